@@ -1,0 +1,31 @@
+"""Elastic contrastive training on Horovod.
+
+The names in `__all__` are the public Python interface. Every submodule is private.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "Cursor": "elastic.cursor",
+    "ElasticState": "elastic.state",
+    "UserError": "errors",
+    "elastic_run": "elastic.recovery",
+    "init": "elastic.membership",
+    "single_process_group": "distributed.discovery",
+}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hvdclip' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"hvdclip.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

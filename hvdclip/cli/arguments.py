@@ -1,0 +1,95 @@
+"""Parses one command's words into its config dataclass."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from hvdclip.config import parsing
+from hvdclip.errors import UserError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(
+    command: str,
+    about: str | None,
+    config_class: type[parsing.Config],
+    words: Sequence[str],
+    advice: Mapping[str, str | None] | None = None,
+) -> parsing.Config:
+    """Flags beat `--config` wherever it stands.
+
+    `advice` holds other tools' flags: what to say about each, or None to accept and ignore it.
+    """
+    advice = advice or {}
+    parser = _Parser(
+        prog=f"hvdclip {command}",
+        usage=_usage(command, config_class),
+        description=about,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--config", metavar="FILE", help="A YAML file of these flags. (default: none)"
+    )
+    for flag in parsing.flags_of(config_class):
+        _register(parser, flag)
+    given, unknown = parser.parse_known_args([x for x in words if advice.get(x, "") is not None])
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        if not word.startswith("-"):
+            raise UserError(f"unexpected word {unknown[0]!r}. Quote a value that holds spaces.")
+        raise UserError(
+            f"unknown flag {word}. {advice.get(word) or parsing.suggestion(config_class, word)}"
+        )
+    raw = {name: value for name, value in vars(given).items() if value not in (None, [])}
+    from_file = parsing.read_settings(config_class, raw.pop("config")) if "config" in raw else {}
+    if {"steps", "epochs"} & raw.keys():  # Two spellings of one setting, the run's length.
+        from_file = {k: v for k, v in from_file.items() if k not in ("steps", "epochs")}
+    return parsing.build(config_class, from_file | parsing.convert_values(config_class, raw))
+
+
+def _usage(command: str, config_class: Any) -> str:
+    needed = [
+        flag.spelling if flag.metadata["positional"] else f"{flag.spelling} {flag.name.upper()}"
+        for flag in parsing.flags_of(config_class)
+        if flag.default is dataclasses.MISSING
+    ]
+    return " ".join(["hvdclip", command, *needed, "[flags]"])
+
+
+def describe_default(flag: parsing.Flag) -> str:
+    if flag.default is dataclasses.MISSING:
+        return "required"
+    if flag.default is None or flag.default == ():
+        return f"default: {flag.metadata['unset'] or 'none'}"
+    if flag.kind is bool:
+        return f"default: {'on' if flag.default else 'off'}"
+    return f"default: {' '.join(map(str, flag.default)) if flag.many else flag.default}"
+
+
+def _register(parser: argparse.ArgumentParser, flag: parsing.Flag) -> None:
+    text = f"{flag.metadata['help']} ({describe_default(flag)})".replace("%", "%%")
+    if flag.metadata["positional"]:
+        count = "*" if flag.many else "?"
+        parser.add_argument(flag.name, nargs=count, default=None, metavar=flag.spelling, help=text)
+        return
+    options: dict[str, Any]
+    if flag.kind is bool:
+        options = {"action": argparse.BooleanOptionalAction}
+    else:
+        choices = flag.metadata["choices"]
+        placeholder = {int: "N", float: "X"}.get(flag.kind, "TEXT")
+        options = {
+            "nargs": "+" if flag.many else None,
+            "metavar": "|".join(choices) if choices else placeholder,
+        }
+    names = [flag.spelling, *flag.metadata["aliases"]]
+    parser.add_argument(*names, dest=flag.name, help=text, **options)

@@ -1,0 +1,1 @@
+"""Installing Horovod, and starting and supervising workers."""

@@ -1,0 +1,1 @@
+"""Settings, as frozen dataclasses. Nothing here imports a heavy library."""

@@ -1,0 +1,49 @@
+"""Which model to build, and where and how it computes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hvdclip.config.fields import REQUIRED, flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    model: str = flag(
+        REQUIRED,
+        "An open_clip name, hf-hub:NAME, local-dir:FOLDER, a run folder or checkpoint, or tiny.",
+        trajectory=True,
+    )
+    pretrained: str | None = flag(
+        None, "An open_clip tag or a file of starting weights.", unset="none", trajectory=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TowerConfig:
+    """What training does to the towers."""
+
+    lock_image: bool = flag(False, "Freeze the picture or audio tower.", trajectory=True)
+    lock_image_unlocked_groups: int = flag(
+        0, "Leave this many top layer groups of it trainable.", minimum=0, trajectory=True
+    )
+    lock_image_freeze_bn_stats: bool = flag(
+        False, "Freeze its batch-norm statistics too.", trajectory=True
+    )
+    lock_text: bool = flag(False, "Freeze the text tower.", trajectory=True)
+    lock_text_unlocked_layers: int = flag(
+        0, "Leave this many top layers of it trainable.", minimum=0, trajectory=True
+    )
+    grad_checkpointing: bool = flag(False, "Recompute activations in backward to save memory.")
+    torchcompile: bool = flag(False, "Compile the towers with torch.compile.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeConfig:
+    device: str = flag("auto", "auto, cpu, cuda or cuda:N; auto gives each worker its own GPU.")
+    precision: str = flag(
+        "fp32",
+        "The arithmetic: amp is float16 with a GradScaler, and fp64 is for checks.",
+        choices=["fp32", "amp", "amp_bf16", "fp64"],
+        trajectory=True,
+    )

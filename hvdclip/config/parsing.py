@@ -1,0 +1,191 @@
+"""Turns command-line words and YAML mappings into config dataclasses, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import functools
+import math
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+
+from hvdclip.errors import UserError
+from hvdclip.textfiles import read_text
+
+Config = TypeVar("Config")
+
+_BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
+    ["false", "no", "off", "0"], False
+)
+_NULLS = ("", "~", "null", "Null", "NULL")
+
+
+@dataclasses.dataclass(frozen=True)
+class Flag:
+    """One leaf field of a config class."""
+
+    name: str
+    kind: type
+    many: bool
+    optional: bool
+    default: Any
+    metadata: Mapping[str, Any]
+
+    @property
+    def spelling(self) -> str:
+        dashed = self.name.replace("_", "-")
+        return dashed.upper() if self.metadata["positional"] else f"--{dashed}"
+
+    def convert(self, value: Any) -> Any:
+        """The typed and checked value. Raises ValueError with what was expected."""
+        if value is None:
+            if self.default is dataclasses.MISSING:
+                raise ValueError("a value")
+            return None if self.optional else self.default
+        if self.many:
+            return tuple(map(self._convert_one, value if isinstance(value, list) else [value]))
+        return self._convert_one(value)
+
+    def _convert_one(self, value: Any) -> Any:
+        if isinstance(value, list | dict):
+            raise ValueError("a single value (put text with brackets in quotes)")
+        text = str(value)
+        if self.kind is bool:
+            if text.strip().lower() not in _BOOLEANS:
+                raise ValueError("true or false")
+            return _BOOLEANS[text.strip().lower()]
+        if self.kind is str:
+            if (choices := self.metadata["choices"]) and text not in choices:
+                raise ValueError(f"one of {', '.join(choices)}")
+            return text
+        return self._convert_number(text)
+
+    def _convert_number(self, text: str) -> float:
+        low, high = self.metadata["minimum"], self.metadata["maximum"]
+        expected = "a whole number" if self.kind is int else "a number"
+        expected += "" if low is None else f", at least {low}"
+        expected += "" if high is None else f", at most {high}"
+        try:
+            number = int(text) if text.isdecimal() else float(text)
+        except ValueError:
+            raise ValueError(expected) from None
+        fits = math.isfinite(number) and (self.kind is float or number == int(number))
+        if not fits or (low is not None and number < low) or (high is not None and number > high):
+            raise ValueError(expected)
+        return self.kind(number)
+
+
+@functools.cache
+def _typed_fields(config_class: Any) -> list[tuple[dataclasses.Field[Any], Any]]:
+    hints = typing.get_type_hints(config_class)
+    return [(field, hints[field.name]) for field in dataclasses.fields(config_class)]
+
+
+def flags_of(config_class: Any) -> Iterator[Flag]:
+    for field, hint in _typed_fields(config_class):
+        if dataclasses.is_dataclass(hint):
+            yield from flags_of(hint)
+            continue
+        optional = isinstance(hint, types.UnionType)
+        kind = typing.get_args(hint)[0] if optional else hint
+        many = typing.get_origin(kind) is tuple
+        kind = typing.get_args(kind)[0] if many else kind
+        yield Flag(field.name, kind, many, optional, field.default, field.metadata)
+
+
+def convert_values(config_class: Any, raw: Mapping[str, Any], origin: str = "") -> dict[str, Any]:
+    """Typed values by field name, from keys in any spelling. `origin` prefixes a message."""
+    flags = {flag.name: flag for flag in flags_of(config_class)}
+    aliases = {_field_name(x): flag for flag in flags.values() for x in flag.metadata["aliases"]}
+    values: dict[str, Any] = {}
+    for key, value in raw.items():
+        flag = (flags | aliases).get(_field_name(key))
+        if flag is None:
+            raise UserError(f"{origin}unknown setting {key!r}. {suggestion(config_class, key)}")
+        if flag.name in values:
+            raise UserError(f"{origin}{key!r} is given twice. Keep one.")
+        try:
+            values[flag.name] = flag.convert(value)
+        except ValueError as expected:
+            name = key if origin else flag.spelling
+            raise UserError(f"{origin}{name} is {value!r}, but needs {expected}.") from None
+    return values
+
+
+def suggestion(config_class: Any, mistyped: str) -> str:
+    spellings = {flag.name: flag.spelling for flag in flags_of(config_class)}
+    nearest = difflib.get_close_matches(_field_name(mistyped), spellings, n=1)
+    return f"Did you mean {spellings[nearest[0]]}?" if nearest else "See --help for the flags."
+
+
+def _field_name(key: str) -> str:
+    return str(key).strip().lower().lstrip("-").replace("-", "_")
+
+
+def build(config_class: type[Config], values: Mapping[str, Any]) -> Config:
+    """The config with these typed values, and defaults for the rest."""
+    arguments = {}
+    for field, hint in _typed_fields(config_class):
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+            arguments[field.name] = build(hint, values)
+        elif field.name in values:
+            arguments[field.name] = values[field.name]
+        elif field.default is dataclasses.MISSING:
+            missing = next(x for x in flags_of(config_class) if x.name == field.name)
+            raise UserError(f"{missing.spelling} is required. {field.metadata['help']}")
+    return config_class(**arguments)
+
+
+def flat_values(config: Any) -> dict[str, Any]:
+    """Every leaf value by field name, as plain data. The inverse of `build`."""
+    values: dict[str, Any] = {}
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            values |= flat_values(value)
+        else:
+            values[field.name] = list(value) if isinstance(value, tuple) else value
+    return values
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Keeps scalars as typed: each flag knows its type, and YAML's guesses spoil `5e-4` and `007`."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if node.style is None and node.value in _NULLS else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} appears twice", key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: str | Path, what: str) -> Any:
+    """Lists, dicts, strings and None. Pass each mapping of settings to `convert_values`."""
+    text = read_text(path, what)
+    try:
+        return yaml.load(text, Loader=_TextLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        line = f", line {mark.line + 1}" if mark else ""
+        raise UserError(
+            f"{path}{line}: {problem}. Write one `name: value` a line, indent with spaces, "
+            "and quote values that hold `: ` or brackets."
+        ) from None
+
+
+def read_settings(config_class: Any, path: str | Path) -> dict[str, Any]:
+    """The typed values of a `--config` file."""
+    raw = read_yaml(path, "the config file") or {}
+    if not isinstance(raw, dict):
+        raise UserError(f"{path} holds no settings. Write one `name: value` a line.")
+    raw.pop("format_version", None)  # A run's own config.yaml carries one.
+    return convert_values(config_class, raw, f"{path}: ")

@@ -1,0 +1,123 @@
+"""Settings of `hvdclip train`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hvdclip.config.data import ReadConfig, TrainDataConfig
+from hvdclip.config.fields import flag
+from hvdclip.config.loss import LossConfig
+from hvdclip.config.model import ComputeConfig, ModelConfig, TowerConfig
+from hvdclip.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchConfig:
+    global_batch_size: int | None = flag(
+        None,
+        "Samples in a step, over all workers; fixed for the whole run.",
+        unset="--batch-size × --accum-freq × the workers at the first start",
+        minimum=1,
+    )
+    batch_size: int = flag(64, "The most samples that a worker encodes at once.", minimum=1)
+    accum_freq: int = flag(1, "Multiplies the default global batch size.", minimum=1)
+    fixed_micro_batches: bool = flag(
+        False,
+        "Cut the batch at the same places at any worker count, for dropout and batch norm.",
+        trajectory=True,
+    )
+    seed: int = flag(
+        0, "Keys the weights, the order and the augmentation.", minimum=0, trajectory=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    lr: float | None = flag(
+        None, "Peak learning rate.", unset="5e-4; 4e-4 from ViT-L up", minimum=0, trajectory=True
+    )
+    beta1: float = flag(0.9, "AdamW's beta 1.", minimum=0, maximum=0.999999, trajectory=True)
+    beta2: float | None = flag(
+        None,
+        "AdamW's beta 2.",
+        unset="0.98 for a ViT, else 0.999",
+        minimum=0,
+        maximum=0.999999,
+        trajectory=True,
+    )
+    eps: float | None = flag(
+        None, "AdamW's epsilon.", unset="1e-6 for a ViT, else 1e-8", minimum=0, trajectory=True
+    )
+    wd: float = flag(
+        0.2, "Weight decay; gains, biases and temperatures have none.", minimum=0, trajectory=True
+    )
+    grad_clip_norm: float | None = flag(
+        None, "Clip the gradient to this norm.", unset="no clipping", minimum=1e-12, trajectory=True
+    )
+    fp16_allreduce: bool = flag(
+        False,
+        "Send gradients as float16; the result then depends on the worker count.",
+        trajectory=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleConfig:
+    epochs: int | None = flag(None, "Train for this many epochs.", unset="use --steps", minimum=1)
+    steps: int | None = flag(None, "Train for this many steps.", unset="use --epochs", minimum=1)
+    warmup: float = flag(
+        0.1, "Warm-up in steps or, below 1, as a share of the run.", minimum=0, trajectory=True
+    )
+    lr_scheduler: str = flag(
+        "cosine",
+        "The rate after warm-up.",
+        choices=["cosine", "const", "const-cooldown"],
+        trajectory=True,
+    )
+    lr_cycles: float = flag(0.5, "Cosine periods after warm-up.", minimum=0, trajectory=True)
+    epochs_cooldown: float | None = flag(
+        None,
+        "Epochs over which const-cooldown falls.",
+        unset="the last fifth of the run",
+        minimum=0,
+        trajectory=True,
+    )
+    lr_cooldown_end: float = flag(0.0, "The rate that it falls to.", minimum=0, trajectory=True)
+    lr_cooldown_power: float = flag(1.0, "The power of its curve.", minimum=0, trajectory=True)
+
+    def __post_init__(self) -> None:
+        if (self.epochs is None) == (self.steps is None):
+            raise UserError("give the run's length with either --epochs or --steps.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    logs: str = flag("logs", "The folder of runs, on storage that all hosts share.")
+    name: str | None = flag(
+        None, "The run's folder under --logs.", unset="the model and a digest of the settings"
+    )
+    resume: str = flag("latest", "The checkpoint to continue from: latest, or its folder.")
+    save_frequency: int = flag(1, "Epochs between checkpoints; 0 for none.", minimum=0)
+    save_every_steps: int = flag(0, "Steps between checkpoints; 0 for none.", minimum=0)
+    save_every_minutes: float = flag(30.0, "Minutes between checkpoints; 0 for none.", minimum=0)
+    keep_checkpoints: int = flag(3, "How many of the newest to keep; 0 keeps all.", minimum=0)
+    stop_at_step: int | None = flag(
+        None, "Save and stop here, leaving the schedule as it is.", unset="the end", minimum=1
+    )
+    log_every_n_steps: int = flag(100, "Steps between progress lines off a terminal.", minimum=1)
+    report_to: str = flag("tensorboard", "Where curves go: tensorboard, wandb, both or none.")
+    profile: bool = flag(False, "Write a trace of a few steps to the run folder.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    model: ModelConfig
+    data: TrainDataConfig
+    reading: ReadConfig
+    batch: BatchConfig
+    schedule: ScheduleConfig
+    optimizer: OptimizerConfig
+    loss: LossConfig
+    towers: TowerConfig
+    compute: ComputeConfig
+    run: RunConfig

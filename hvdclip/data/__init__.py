@@ -1,0 +1,1 @@
+"""Random-access sources, the keyed sample order, decoding and loading."""

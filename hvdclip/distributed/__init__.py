@@ -1,0 +1,1 @@
+"""Collectives over Horovod, torch.distributed or one process."""

@@ -1,0 +1,109 @@
+"""The collectives that everything else is written against."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from hvdclip.distributed import trees
+from hvdclip.errors import JobStop, UserError
+
+Reduction = Literal["sum", "max", "min"]
+Value = TypeVar("Value")
+
+
+class Group(ABC):
+    """The workers of a job. Rank and size are read anew at each use, since a reset changes them.
+
+    Every worker must call each collective, in the same order and with the same `name`. None of
+    them is differentiable or changes its input, and each result is on the input's device.
+    """
+
+    def __init__(self, *, sums_gradients: bool = False) -> None:
+        self.sums_gradients = sums_gradients
+
+    @property
+    @abstractmethod
+    def rank(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @property
+    def gradient_factor(self) -> int:
+        """What a loss multiplies this worker's part of the true gradient by.
+
+        It is the worker count in other people's loops, which average parameter gradients, and 1
+        in our trainer, which sums them.
+        """
+        return 1 if self.sums_gradients else self.size
+
+    @abstractmethod
+    def gather(self, rows: Tensor, name: str) -> Tensor:
+        """All workers' rows, in rank order. Each may bring any number, zero included."""
+
+    @abstractmethod
+    def reduce(self, tensor: Tensor, name: str, op: Reduction = "sum") -> Tensor:
+        """The element-wise sum, maximum or minimum over workers."""
+
+    @abstractmethod
+    def broadcast(self, tensor: Tensor, root: int, name: str) -> Tensor:
+        """The root's tensor. The others pass one of the same shape and type."""
+
+    def reduce_scatter(self, rows: Tensor, counts: Sequence[int], name: str) -> Tensor:
+        """This worker's rows of the sum over workers, worker r owning `counts[r]` of them."""
+        start = sum(counts[: self.rank])
+        return self.reduce(rows, name)[start : start + counts[self.rank]].clone()
+
+    def gather_integers(self, numbers: Sequence[int], name: str) -> list[list[int]]:
+        """Each worker's int64 numbers, by rank. All must bring equally many."""
+        return self.gather(torch.tensor([list(numbers)], dtype=torch.int64), name).tolist()
+
+    def gather_values(self, value: Value, name: str) -> list[Value]:
+        """Each worker's value, by rank: anything that `trees` takes. Tensors arrive on the CPU."""
+        return trees.unpack_all(self.gather(trees.pack(value), name))
+
+    def decide(self, choose: Callable[[], Value], name: str) -> Value:
+        """Rank 0 alone calls `choose`; all get its result, or raise its `JobStop`.
+
+        For whatever depends on a clock or on the disk.
+        """
+        outcome: dict[str, Any] = {}
+        if self.rank == 0:
+            try:
+                outcome = {"value": choose()}
+            except JobStop as stop:
+                outcome = {"stop": str(stop), "mistake": isinstance(stop, UserError)}
+        outcome = self.gather_values(outcome, name)[0]
+        if "stop" in outcome:
+            raise (UserError if outcome["mistake"] else JobStop)(outcome["stop"])
+        return outcome["value"]
+
+
+class SingleProcess(Group):
+    """This process alone, whatever job it is part of."""
+
+    @property
+    def rank(self) -> int:
+        return 0
+
+    @property
+    def size(self) -> int:
+        return 1
+
+    def gather(self, rows: Tensor, name: str) -> Tensor:
+        return rows.detach()
+
+    def reduce(self, tensor: Tensor, name: str, op: Reduction = "sum") -> Tensor:
+        return tensor.detach()
+
+    def broadcast(self, tensor: Tensor, root: int, name: str) -> Tensor:
+        return tensor.detach()
+
+    def reduce_scatter(self, rows: Tensor, counts: Sequence[int], name: str) -> Tensor:
+        return rows.detach()

@@ -1,0 +1,28 @@
+"""How long a worker waits for the others before it calls the wait an error."""
+
+from __future__ import annotations
+
+import os
+
+from hvdclip.errors import JobStop, UserError
+
+_VARIABLE = "HVDCLIP_COLLECTIVE_TIMEOUT"
+
+
+class Stalled(JobStop, RuntimeError):
+    """Some worker is alive but never joined a collective."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"waited {collective_timeout():g} s in {name!r} for workers that never came. Every "
+            "worker must make this call. For a loss that only some workers call, pass "
+            f"group=hvdclip.single_process_group(). If they are only slow, raise {_VARIABLE}."
+        )
+
+
+def collective_timeout() -> float:
+    text = os.environ.get(_VARIABLE, "600")
+    try:
+        return float(text)
+    except ValueError:
+        raise UserError(f"{_VARIABLE} is {text!r}, but needs a number of seconds.") from None

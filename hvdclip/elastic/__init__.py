@@ -1,0 +1,1 @@
+"""Surviving workers that die, join or leave."""

@@ -1,0 +1,51 @@
+"""How this process was started, as its environment tells."""
+
+from __future__ import annotations
+
+import os
+from typing import Literal
+
+Starter = Literal["none", "mpi", "gloo", "elastic", "launcher"]
+
+# Set by `hvdclip launch` for its workers.
+JOB = "HVDCLIP_JOB"
+SLOT = "HVDCLIP_SLOT"
+HEARTBEAT_TIMEOUT = "HVDCLIP_HEARTBEAT_TIMEOUT"
+
+
+def starter() -> Starter:
+    if JOB in os.environ:
+        return "launcher"
+    if "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ:
+        return "elastic" if os.environ.get("HOROVOD_ELASTIC") == "1" else "gloo"
+    return "mpi" if {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"} & os.environ.keys() else "none"
+
+
+def is_elastic() -> bool:
+    return starter() in ("elastic", "launcher")
+
+
+def announced_rank() -> int:
+    """The rank that the starter gave, or the last that a reset did."""
+    return _first(["HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK"], 0)
+
+
+def announced_size() -> int:
+    """How many workers were started, by Horovod's starters or by any other."""
+    names = ["HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE"]
+    return _first([*names, "SLURM_STEP_NUM_TASKS"], 1)
+
+
+def local_slot() -> int:
+    """This worker's place on its machine."""
+    return _first([SLOT, "HOROVOD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"], 0)
+
+
+def local_workers() -> int:
+    if os.environ.get("HOROVOD_GLOO_IFACE") == "lo":  # One machine, under any number of names.
+        return announced_size()
+    return _first(["HOROVOD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"], 1)
+
+
+def _first(names: list[str], default: int) -> int:
+    return next((int(os.environ[x]) for x in names if os.environ.get(x, "").isdecimal()), default)

@@ -1,0 +1,35 @@
+"""The ways in which a job ends early on purpose. Each is one message and an exit code."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class JobStop(Exception):
+    """Ends the whole job with a message and no traceback. Replacing a worker would not help."""
+
+    exit_code = 3
+
+
+class UserError(JobStop, ValueError):
+    """A mistake in a flag, a file or a call. The message names the cause and the remedy."""
+
+    exit_code = 2
+
+
+class Interrupted(JobStop):
+    """A signal asked this worker to leave, and it has done so between two steps."""
+
+    exit_code = 143
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> UserError:
+    """The error for a name that is not among `known`: it lists them, or the nearest of many."""
+    names = sorted(known)
+    if len(names) <= 20:
+        return UserError(f"unknown {kind} {name!r}. Use one of: {', '.join(names)}.")
+    nearest = difflib.get_close_matches(name, names, n=5, cutoff=0.3)
+    return UserError(
+        f"unknown {kind} {name!r}. The nearest are: {', '.join(nearest or names[:5])}."
+    )

@@ -1,0 +1,1 @@
+"""Features, metrics, tasks and probes, shared among workers."""

@@ -1,0 +1,1 @@
+"""Losses over the global batch, exact at any worker count."""

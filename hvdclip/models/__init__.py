@@ -1,0 +1,1 @@
+"""One two-tower interface over the model libraries."""

@@ -1,0 +1,68 @@
+"""The device and the arithmetic that a worker computes in."""
+
+from __future__ import annotations
+
+import os
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hvdclip.config.model import ComputeConfig
+from hvdclip.elastic.environment import local_slot, local_workers
+from hvdclip.errors import UserError
+
+_AUTOCAST = {"amp": torch.float16, "amp_bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: torch.device
+    precision: str
+
+    @classmethod
+    def claim(cls, config: ComputeConfig) -> Compute:
+        """Choose this worker's device, and its part of the machine's cores."""
+        if "OMP_NUM_THREADS" not in os.environ and local_workers() > 1:
+            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // local_workers()))
+        return cls(_claim_device(config.device), config.precision)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the weights and the features."""
+        return torch.float64 if self.precision == "fp64" else torch.float32
+
+    def place(self, network: nn.Module) -> None:
+        network.to(self.device, self.dtype)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        dtype = _AUTOCAST.get(self.precision)
+        return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+
+    def pin(self, packed: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Call it in the background, so that `send` need not wait for the copy."""
+        on_gpu = self.device.type == "cuda"
+        return {name: x.pin_memory() for name, x in packed.items()} if on_gpu else packed
+
+    def send(self, packed: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: x.to(self.device, non_blocking=True) for name, x in packed.items()}
+
+
+def _claim_device(name: str) -> torch.device:
+    kind, _, index = name.partition(":")
+    if kind not in ("auto", "cpu", "cuda") or (index and not index.isdecimal()):
+        raise UserError(f"--device is {name!r}, but needs auto, cpu, cuda or cuda:N.")
+    gpus = 0 if kind == "cpu" else torch.cuda.device_count()
+    if kind != "cuda" and gpus == 0:
+        return torch.device("cpu")
+    # A scheduler that shows each worker one GPU has already chosen.
+    chosen = int(index) if index else 0 if gpus == 1 else local_slot()
+    if chosen >= gpus:
+        raise UserError(
+            f"this worker needs GPU {chosen}, but torch sees {gpus} here. "
+            "Start at most one worker a GPU, or pass --device cpu."
+        )
+    torch.cuda.set_device(chosen)
+    return torch.device("cuda", chosen)

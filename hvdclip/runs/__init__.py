@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, records, TensorBoard and the lease."""

@@ -1,0 +1,1 @@
+"""The one trainer. It is handed its objective and its evaluators."""

@@ -1,0 +1,56 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="hvdclip",
+    version="0.1.0",
+    description="Elastic contrastive training on Horovod, with the same result at any worker count",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10,<3.14",
+    packages=find_packages(include=["hvdclip*"]),
+    package_data={"hvdclip": ["py.typed"]},
+    install_requires=[
+        "torch>=2.13",
+        "torchvision",
+        "open_clip_torch>=4.3,<5",
+        "transformers>=5,<6",
+        "sentencepiece",
+        "safetensors",
+        "numpy",
+        "scipy",
+        "scikit-learn",
+        "pillow",
+        "pyarrow",
+        "braceexpand",
+        "fsspec[http]",
+        "filelock",
+        "mpi4py",
+        "tensorboard",
+        "rich",
+        "psutil",
+        "pyyaml",
+        # Horovod is compiled against the installed torch, so it cannot be listed here:
+        # `hvdclip install-horovod` builds it, and needs these to build and to run.
+        "pip",
+        "setuptools",
+        "wheel",
+        "packaging",
+        "cffi",
+        "cloudpickle",
+    ],
+    extras_require={
+        "dev": [
+            "pytest",
+            "pytest-timeout",
+            "hypothesis",
+            "ruff",
+            "mypy",
+            "import-linter",
+            "types-PyYAML",
+            "types-psutil",
+        ],
+    },
+    entry_points={"console_scripts": ["hvdclip = hvdclip.cli.main:run"]},
+)
