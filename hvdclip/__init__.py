@@ -10,11 +10,18 @@ from typing import Any
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
+    "ClipLoss": "losses.clip",
     "Cursor": "elastic.cursor",
     "ElasticState": "elastic.state",
+    "InfoNCELoss": "losses.infonce",
+    "LPLoss": "losses.linear_probe",
+    "LPMetrics": "losses.linear_probe",
+    "SigLipLoss": "losses.siglip",
     "UserError": "errors",
     "elastic_run": "elastic.recovery",
+    "get_loss": "losses.registry",
     "init": "elastic.membership",
+    "register_loss": "losses.registry",
     "single_process_group": "distributed.discovery",
 }
 

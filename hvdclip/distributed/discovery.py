@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 import torch.distributed as dist
 
 from hvdclip.distributed.group import Group, SingleProcess
 from hvdclip.distributed.torch_group import TorchGroup
 from hvdclip.errors import UserError
+
+_ALONE = ContextVar("alone", default=False)
 
 
 def horovod_is_running() -> bool:
@@ -32,7 +37,7 @@ def current_group(*, sums_gradients: bool = False) -> Group:
 def resolve_group(group: Group | dist.ProcessGroup | None) -> Group:
     """What a public `group=` argument means. Call it at each use: a reset changes the answer."""
     if group is None:
-        return current_group()
+        return SingleProcess() if _ALONE.get() else current_group()
     if isinstance(group, Group):
         return group
     if isinstance(group, dist.ProcessGroup):
@@ -41,6 +46,16 @@ def resolve_group(group: Group | dist.ProcessGroup | None) -> Group:
         f"group is a {type(group).__name__}. Pass None for the running job, a torch.distributed "
         "process group, or hvdclip.single_process_group()."
     )
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Within it, `group=None` means this process: for code that already holds the whole batch."""
+    token = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(token)
 
 
 def single_process_group() -> Group:

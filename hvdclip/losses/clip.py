@@ -16,12 +16,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hvdclip.distributed.discovery import resolve_group
 from hvdclip.distributed.group import SingleProcess
 from hvdclip.errors import UserError
 from hvdclip.losses import foreign
+from hvdclip.losses.base import Loss, Takes
 from hvdclip.losses.gradients import Gradients, attach
 from hvdclip.losses.shares import Shares, agree, scalar_mistake
 from hvdclip.losses.tiles import Block, Tile, merge_logsumexp
@@ -29,12 +30,12 @@ from hvdclip.losses.tiles import Block, Tile, merge_logsumexp
 _IGNORED = ("local_loss", "gather_with_grad", "cache_labels", "rank", "world_size", "use_horovod")
 
 
-class ClipLoss(nn.Module):
-    """The loss of one process on the whole batch, whichever rows each worker holds.
+class ClipLoss(Loss):
+    """CLIP's loss on the global batch. Every worker of `group` must call it.
 
-    Every worker of `group` (by default the running job) must call it. `mlp_loss` gives CLAP's four
-    terms, and `weight_loss_kappa` weights each sample by exp(its similarity to the mean / κ). With
-    `aggregate=False` negatives come from a worker's own rows, so the result depends on the shares.
+    `mlp_loss` gives CLAP's four terms, and `weight_loss_kappa` weights each sample by
+    exp(its similarity to the mean / κ). With `aggregate=False` negatives come from a worker's own
+    rows, so the result depends on the shares.
     """
 
     def __init__(
@@ -46,14 +47,15 @@ class ClipLoss(nn.Module):
         aggregate: bool = True,
         **ignored: Any,
     ) -> None:
-        super().__init__()
+        super().__init__(group)
         foreign.refuse_others("ClipLoss", ignored, _IGNORED)
         if not weight_loss_kappa >= 0:
             raise UserError(f"weight_loss_kappa is {weight_loss_kappa}. Use 0 (off) or more.")
-        self.group = group
         self.mlp_loss = mlp_loss
         self.weight_loss_kappa = weight_loss_kappa
         self.aggregate = aggregate
+        heads = ("logit_scale_t", "a_mlp", "b_mlp") if mlp_loss else ()
+        self.takes = Takes(("a", "b", "logit_scale", *heads))
 
     def forward(
         self,

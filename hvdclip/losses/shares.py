@@ -18,7 +18,8 @@ class Shares:
 
     group: Group
     counts: list[int]
-    extra_counts: list[int]
+    # By rank, whatever else the loss had the workers say.
+    extras: list[list[int]]
     dtype: torch.dtype
     # True if any worker records a graph: the others' rows are negatives in its gradient.
     wants_gradients: bool
@@ -49,9 +50,8 @@ def agree(
     b: Tensor,
     *,
     others: Sequence[Tensor | float | None] = (),
-    extra_count: int = 0,
+    extras: Sequence[int] = (),
     mistake: str | None = None,
-    may_be_empty: bool = False,
 ) -> Shares:
     """Check this worker's pairs `a`, `b` [n, d] against everyone's. Every worker must call it.
 
@@ -66,20 +66,19 @@ def agree(
     report = [
         mistake is not None,
         *((0, 0) if mistake else a.shape),
-        extra_count,
         torch.float64 in (a.dtype, b.dtype),
         torch.is_grad_enabled() and any(x.requires_grad for x in tensors),
     ]
-    reports = group.gather_integers(report, f"{name}.shares")
-    mistaken, counts, widths, extras, doubles, graphs = map(list, zip(*reports, strict=True))
+    reports = group.gather_integers([*report, *extras], f"{name}.shares")
+    mistaken, counts, widths, doubles, graphs, *_ = map(list, zip(*reports, strict=True))
     if any(mistaken):
         raise_together(group, name, mistake)
     if len(set(widths)) > 1:
         raise UserError(f"{name}: the workers' features have widths {widths}. Make them equal.")
-    if not any(counts) and not may_be_empty:
+    if not any(counts):
         raise UserError(f"{name}: no worker has any rows. Skip the step when a batch is empty.")
     dtype = torch.float64 if any(doubles) else torch.float32
-    return Shares(group, counts, extras, dtype, any(graphs))
+    return Shares(group, counts, [x[len(report) :] for x in reports], dtype, any(graphs))
 
 
 def raise_together(group: Group, name: str, mistake: str | None) -> None:

@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from hvdclip.distributed.discovery import resolve_group
 from hvdclip.losses import foreign
+from hvdclip.losses.base import Loss, Takes
 from hvdclip.losses.gradients import Gradients, attach
 from hvdclip.losses.shares import Shares, agree, scalar_mistake
 from hvdclip.losses.tiles import Block, Tile
@@ -27,13 +28,14 @@ _IGNORED = ("cache_labels", "rank", "world_size", "dist_impl", "chunk_size")
 _LINEAR_FROM = 40
 
 
-class SigLipLoss(nn.Module):
-    """The loss of one process on the whole batch. Every worker of `group` must call it."""
+class SigLipLoss(Loss):
+    """SigLIP's loss on the global batch. Every worker of `group` must call it."""
+
+    takes = Takes(("a", "b", "logit_scale", "logit_bias"))
 
     def __init__(self, group: Any = None, **ignored: Any) -> None:
-        super().__init__()
+        super().__init__(group)
         foreign.refuse_others("SigLipLoss", ignored, _IGNORED)
-        self.group = group
 
     def forward(
         self,
