@@ -12,12 +12,24 @@ class ReadConfig:
     """How any data set is read. Every command that reads data takes these."""
 
     dataset_type: str = flag(
-        "auto", "The data's layout; auto detects it.", choices=["auto", "csv", "webdataset"]
+        "auto",
+        "The data's layout; auto detects it, and csv stands for any table.",
+        choices=["auto", "csv", "webdataset", "folder"],
     )
     csv_separator: str | None = flag(None, "A table's separator.", unset="detected")
     csv_img_key: str | None = flag(None, "The column of file paths.", unset="filepath")
     csv_caption_key: str | None = flag(None, "The column of captions.", unset="title")
+    csv_label_key: str | None = flag(None, "The column of labels.", unset="label")
+    label_separator: str | None = flag(
+        None, "What joins several labels in one cell.", unset="one label, or a JSON list"
+    )
     workers: int = flag(1, "Background loaders for each worker.", minimum=0)
+    remote_cache_mb: int = flag(
+        4096, "The most memory in which a worker holds parts of remote shards.", minimum=0
+    )
+    remote_timeout: float = flag(
+        60.0, "Seconds of silence after which a remote read is tried again.", minimum=0.01
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +37,20 @@ class TrainDataConfig:
     train_data: str = flag(REQUIRED, "The training data: a table, shards or a folder.")
     train_num_samples: int | None = flag(
         None, "Samples in an epoch.", unset="all of them", minimum=1, trajectory=True
+    )
+    train_data_upsampling_factors: str | None = flag(
+        None,
+        "How often each source of `A::B` is seen in a pass over the data, such as 1::0.5.",
+        unset="once each",
+        trajectory=True,
+    )
+    shuffle_block: int | None = flag(
+        None,
+        "Neighbouring samples that are used close together in time; 1 is a full shuffle.",
+        unset="1 up to 2,097,152 samples, then 64",
+        minimum=1,
+        maximum=65536,
+        trajectory=True,
     )
     aug_cfg: tuple[str, ...] = flag(
         (), "Augmentation as KEY=VALUE, such as 'scale=(0.8, 1.0)'.", trajectory=True

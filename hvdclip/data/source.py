@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from hvdclip.data.sample import Modality, Sample
+from hvdclip.data.sample import BadSample, Modality, Sample
+
+# How many neighbours a large data set is shuffled by, and a remote shard is read by.
+BLOCK = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +29,22 @@ class SourceInfo:
     multi_label: bool = False
     templates: tuple[str, ...] = ()
     """The data set's own zero-shot prompts, with `{c}` for the class."""
+    has_questions: bool = False
+    has_answers: bool = False
+    score_bounds: tuple[float, float] | None = None
+    """The lowest and the highest score."""
+    score_values: tuple[float, ...] | None = None
+    """The distinct scores, where they are few."""
+    warnings: tuple[str, ...] = ()
+    """Defects that cost samples without leaving a bad one to name, such as a cut shard."""
 
 
 class Source(ABC):
     """Samples 0 to len - 1. Safe to read from several threads."""
 
     info: SourceInfo
+    remote = False
+    """Reads wait on a network, so it pays to make many at once."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -40,3 +56,32 @@ class Source(ABC):
     @abstractmethod
     def locate(self, index: int) -> tuple[str, str]:
         """The file, and the row or member, to name in a message."""
+
+    def share_memory(self, processes: int) -> None:  # noqa: B027
+        """Tells this copy that it is one of so many, which keep to one memory bound together."""
+
+    def first_score_outside(
+        self,
+        low: float = -math.inf,
+        high: float = math.inf,
+        *,
+        allowed: Collection[float] | None = None,
+    ) -> int | None:
+        """The first sample whose score is outside [low, high] or not `allowed`.
+
+        Where there is none, the answer comes from the index and no sample is read.
+        """
+        bounds, values = self.info.score_bounds, self.info.score_values
+        if bounds is None:
+            return None
+        listed = allowed is None or (values is not None and set(values) <= set(allowed))
+        if listed and low <= bounds[0] and bounds[1] <= high:
+            return None
+        for index in range(len(self)):
+            with contextlib.suppress(BadSample):
+                score = self.read(index).score
+                if score is None:
+                    continue
+                if not low <= score <= high or (allowed is not None and score not in allowed):
+                    return index
+        return None

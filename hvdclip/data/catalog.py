@@ -1,0 +1,219 @@
+"""The indexes of a list of files, as one list of records. They are built once, then reused."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import functools
+import itertools
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Protocol
+
+from hvdclip.cache import cache_folder
+from hvdclip.data.facts import Facts
+from hvdclip.data.index import VERSION, Index, IndexWriter, digest_of, load_index, write_index
+from hvdclip.data.retries import DataUnavailable, is_lasting, retry
+from hvdclip.data.storage import File, changed_under_us
+from hvdclip.errors import UserError
+
+_PARALLEL_BYTES = 64 << 20  # Less than this is indexed sooner than processes start.
+_MAX_PROCESSES = 16
+_PROGRESS_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+class Scanner(Protocol):
+    """Writes a record for each sample of a file. A frozen dataclass, whose repr keys the index."""
+
+    def __call__(self, file: File, writer: IndexWriter) -> Facts: ...
+
+
+class Catalog:
+    """Holds a few numbers for each file, and nothing for each sample."""
+
+    def __init__(self, files: Sequence[File], scanner: Scanner) -> None:
+        self.files = files
+        self._indexer = _Indexer(scanner, cache_folder("indexes") / f"v{VERSION}")
+        summary = self._summary()
+        self._digests: list[str] = summary["digests"]
+        self.starts = [0, *itertools.accumulate(summary["counts"])]
+        self.facts = Facts.load(summary["facts"])
+        self.fingerprint: str = summary["fingerprint"]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def part_of(self, index: int) -> int:
+        """The number of the file that holds this sample."""
+        if not 0 <= index < len(self):
+            raise IndexError(f"sample {index} of {len(self)}")
+        return bisect.bisect_right(self.starts, index) - 1
+
+    def read(self, index: int) -> tuple[File, Any, bytes]:
+        """The sample's file, its record, and the record's attachment."""
+        part = self.part_of(index)
+        file = self.files[part]
+
+        def attempt() -> tuple[Any, bytes]:
+            opened = _open_part(self._indexer, file, self._digests[part])
+            try:
+                return opened.read(index - self.starts[part])
+            except OSError:
+                _open_part.cache_clear()
+                raise
+
+        return file, *retry(f"the index of {file.path}", attempt)
+
+    def _summary(self) -> dict[str, Any]:
+        """One small file for the whole list, so that a warm start opens no other index."""
+        path = self._indexer.path("list", self.files[0].path, self.files[-1].path, len(self.files))
+        stamp = digest_of(self.files)
+        if index := load_index(path, stamp):
+            return index.summary
+        facts, counts, digests = Facts(), [], []
+        for part in _index_all(self._indexer, self.files):
+            facts.merge(Facts.load(part["facts"]))
+            counts.append(part["count"])
+            digests.append(part["digest"])
+        fingerprint = digest_of([x for x, count in zip(digests, counts, strict=True) if count])
+        summary = {
+            "counts": counts,
+            "digests": digests,
+            "facts": facts.dump(),
+            "fingerprint": fingerprint,
+        }
+        with _writing(path) as writer:
+            writer.finish(stamp=stamp, **summary)
+        return summary
+
+
+class _Indexer:
+    def __init__(self, scanner: Scanner, folder: Path) -> None:
+        self._scanner, self._folder = scanner, folder
+
+    def path(self, *identity: Any) -> Path:
+        name = digest_of(repr(self._scanner), *identity)
+        return self._folder / name[:2] / f"{name[2:]}.index"
+
+    def load(self, file: File) -> Index | None:
+        return load_index(self.path(file.path), digest_of(file))
+
+    def build(self, file: File, wait: bool) -> Index | None:
+        """None if another process is at it, unless asked to `wait` for that one."""
+        if index := self.load(file):
+            return index
+        path = self.path(file.path)
+        # The lock only saves work, so a holder that seems frozen is not waited for.
+        with _lock(path, 30 + file.size / 5e6 if wait else 0) as held:
+            if not held and not wait:
+                return None
+            if index := self.load(file):
+                return index
+            with _writing(path) as writer:
+                writer.finish(stamp=digest_of(file), facts=self._scan(file, writer).dump())
+            return Index(path)
+
+    def __call__(self, file: File, wait: bool) -> dict[str, Any] | None:
+        index = self.build(file, wait)
+        return index.summary if index else None
+
+    def _scan(self, file: File, writer: IndexWriter) -> Facts:
+        try:
+            return self._scanner(file, writer)
+        except OSError as error:
+            if not is_lasting(error):
+                raise
+            raise UserError(
+                f"cannot read {error.filename or file.path}: {error.strerror or error}. "
+                "Check the path and its permissions."
+            ) from None
+
+
+@functools.lru_cache(maxsize=256)
+def _open_part(indexer: _Indexer, file: File, digest: str) -> Index:
+    index = indexer.build(file, wait=True)  # The cache may have been emptied since the start.
+    if index is None or index.summary["digest"] != digest:
+        raise changed_under_us(file.path)
+    return index
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[IndexWriter]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with write_index(path) as writer:
+            yield writer
+    except DataUnavailable:
+        raise
+    except OSError as error:
+        raise UserError(
+            f"cannot write the index {path}: {error.strerror}. "
+            "Set HVDCLIP_CACHE to a folder that you can write and that has room."
+        ) from None
+
+
+@contextlib.contextmanager
+def _lock(path: Path, seconds: float) -> Iterator[bool]:
+    import filelock
+
+    with contextlib.ExitStack() as stack:
+        held = True
+        try:
+            stack.enter_context(filelock.FileLock(path.with_suffix(".lock"), timeout=seconds))
+        except filelock.Timeout:
+            held = False
+        except (OSError, NotImplementedError):
+            log.debug("cannot lock %s; building it regardless", path)
+        yield held
+
+
+def _index_all(indexer: _Indexer, files: Sequence[File]) -> list[dict[str, Any]]:
+    """Each file's summary. Jobs that start together share the work: none waits until the end."""
+    summaries = {file: index.summary for file in files if (index := indexer.load(file))}
+    missing = [file for file in dict.fromkeys(files) if file not in summaries]
+    size = sum(file.size for file in missing)
+    if size >= _PARALLEL_BYTES:
+        log.info("indexing %d file(s), %.1f GB; this is done once", len(missing), size / 1e9)
+    processes = min(len(missing), os.cpu_count() or 1, _MAX_PROCESSES)
+    reported = time.monotonic()
+    with _pool(indexer, processes if size >= _PARALLEL_BYTES else 1) as run:
+        for wait in (False, True):
+            for file, summary in zip(missing, run(missing, wait), strict=True):
+                if summary:
+                    summaries[file] = summary
+                if time.monotonic() > reported + _PROGRESS_SECONDS:
+                    log.info("indexed %d of %d files", len(summaries), len(files))
+                    reported = time.monotonic()
+            missing = [file for file in missing if file not in summaries]
+    return [summaries[file] for file in files]
+
+
+@contextlib.contextmanager
+def _pool(
+    indexer: _Indexer, processes: int
+) -> Iterator[Callable[[list[File], bool], Iterator[Any]]]:
+    if processes <= 1:
+        yield lambda files, wait: (indexer(file, wait) for file in files)
+        return
+    from hvdclip.data.processes import Child
+
+    idle: SimpleQueue[Child] = SimpleQueue()
+
+    def run_one(file: File, wait: bool) -> Any:
+        child = idle.get()
+        try:
+            return child(file, wait)
+        finally:
+            idle.put(child)
+
+    with ThreadPoolExecutor(processes) as threads, contextlib.ExitStack() as children:
+        for _ in range(processes):
+            idle.put(children.enter_context(contextlib.closing(Child(indexer))))
+        yield lambda files, wait: threads.map(run_one, files, itertools.repeat(wait))

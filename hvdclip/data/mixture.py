@@ -1,0 +1,79 @@
+"""Several sources as one."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+from hvdclip.data.facts import sorted_classes
+from hvdclip.data.index import digest_of
+from hvdclip.data.sample import Sample
+from hvdclip.data.source import Source, SourceInfo
+
+
+class Mixture(Source):
+    """The parts end to end. `Order` gives each part its quota of every pass over the data."""
+
+    def __init__(
+        self,
+        parts: Sequence[Source],
+        factors: Sequence[float] | None = None,
+        shuffle_block: int | None = None,
+    ) -> None:
+        self.parts, self.shuffle_block = parts, shuffle_block
+        weighted = zip(parts, factors or [1] * len(parts), strict=True)
+        self.quotas = [max(round(len(part) * x), int(x > 0)) for part, x in weighted]
+        self.remote = any(part.remote for part in parts)
+        self.info = parts[0].info if len(parts) == 1 else _joint_info([x.info for x in parts])
+        self._starts = [0, *itertools.accumulate(map(len, parts))]
+        self._numbers = {name: number for number, name in enumerate(self.info.classes)}
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _find(self, index: int) -> tuple[Source, int]:
+        number = bisect.bisect_right(self._starts, index) - 1
+        return self.parts[number], index - self._starts[number]
+
+    def read(self, index: int) -> Sample:
+        part, own = self._find(index)
+        sample = part.read(own)
+        if not sample.labels or part.info is self.info or part.info.classes == self.info.classes:
+            return sample
+        names = [part.info.classes[label] for label in sample.labels if self._numbers]
+        return dataclasses.replace(sample, labels=tuple(self._numbers[name] for name in names))
+
+    def locate(self, index: int) -> tuple[str, str]:
+        part, own = self._find(index)
+        return part.locate(own)
+
+    def share_memory(self, processes: int) -> None:
+        for part in self.parts:
+            part.share_memory(processes)
+
+
+def _joint_info(infos: list[SourceInfo]) -> SourceInfo:
+    """Classes are matched by name. The whole has captions, scores or labels if every part has."""
+    classes = infos[0].classes if all(x.classes for x in infos) else ()
+    if classes and any(x.classes != classes for x in infos):
+        classes = tuple(sorted_classes({name for x in infos for name in x.classes}))
+    bounds = [bound for x in infos for bound in x.score_bounds or ()]
+    values = {value for x in infos for value in x.score_values or ()}
+    return SourceInfo(
+        layout=" + ".join(x.layout for x in infos),
+        modality=infos[0].modality,
+        fingerprint=digest_of([x.fingerprint for x in infos]),
+        has_texts=all(x.has_texts for x in infos),
+        has_negatives=any(x.has_negatives for x in infos),
+        has_scores=all(x.has_scores for x in infos),
+        has_questions=all(x.has_questions for x in infos),
+        has_answers=all(x.has_answers for x in infos),
+        classes=classes,
+        multi_label=bool(classes) and any(x.multi_label for x in infos),
+        templates=infos[0].templates,
+        score_bounds=(min(bounds), max(bounds)) if bounds else None,
+        score_values=tuple(sorted(values)) if all(x.score_values for x in infos) else None,
+        warnings=tuple(warning for x in infos for warning in x.warnings),
+    )

@@ -1,0 +1,131 @@
+"""Opens any data set as a `Source`. Every worker calls these on its own, all at once if need be."""
+
+from __future__ import annotations
+
+import logging
+import posixpath
+
+from hvdclip.config.data import ReadConfig, TrainDataConfig
+from hvdclip.data.coco import AnnotationScanner, is_annotation_file, vqa_partner
+from hvdclip.data.columns import ColumnNames
+from hvdclip.data.companions import find_companions
+from hvdclip.data.finding import absolute, find_files, is_shard
+from hvdclip.data.folders import FolderSource
+from hvdclip.data.mixture import Mixture
+from hvdclip.data.sample import Modality
+from hvdclip.data.shards import ShardSource
+from hvdclip.data.source import Source
+from hvdclip.data.storage import File, Storage, storage_for
+from hvdclip.data.suffixes import NOUNS, modality_of
+from hvdclip.data.table_files import TableScanner
+from hvdclip.data.tables import TableSource
+from hvdclip.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def open_source(
+    spec: str, config: ReadConfig, *, split: str | None = None, modality: Modality | None = None
+) -> Source:
+    """`spec` is a path, a URL, a brace list or a glob, or several of those joined by `::`.
+
+    `split` (train, val or test) matters only in a folder that has splits. `modality` is what the
+    model reads: it decides where the data holds several, and data without it is refused.
+    """
+    parts = _open_parts(spec, config, split, modality)
+    return parts[0] if len(parts) == 1 else Mixture(parts)
+
+
+def open_training_source(
+    data: TrainDataConfig, config: ReadConfig, modality: Modality | None = None
+) -> Source:
+    """The training split, with the mixing weights and the shuffle's block for `Order` to apply."""
+    factors = _factors(data.train_data_upsampling_factors, len(data.train_data.split("::")))
+    parts = _open_parts(data.train_data, config, "train", modality)
+    return Mixture(parts, factors, data.shuffle_block)
+
+
+def _factors(text: str | None, sources: int) -> list[float] | None:
+    if text is None:
+        return None
+    try:
+        factors = [float(word) for word in text.split("::")]
+    except ValueError:
+        factors = []
+    if len(factors) != sources or not any(factors) or not all(0 <= x <= 1e6 for x in factors):
+        raise UserError(
+            f"--train-data-upsampling-factors is {text!r}, but needs {sources} number(s) from 0 to "
+            "a million joined by ::, one for each source of --train-data and not all 0."
+        )
+    return factors
+
+
+def _open_parts(
+    spec: str, config: ReadConfig, split: str | None, modality: Modality | None
+) -> list[Source]:
+    parts = []
+    for text in str(spec).split("::"):
+        if not (text := text.strip()):
+            raise UserError(f"the data {spec!r} has an empty part. Give a path, or A::B.")
+        if text.startswith("pipe:"):
+            raise UserError(f"{text} is a command. Give the shards' own s3:// or https:// address.")
+        source = _open_one(absolute(text), config, split, modality)
+        for warning in source.info.warnings:
+            log.warning("%s", warning)
+        if not len(source):
+            raise UserError(
+                f"{text} holds no samples. Give a table with a header and rows, tar shards, or a "
+                "folder of pictures, sounds or videos."
+            )
+        if modality not in (None, source.info.modality):
+            assert modality is not None
+            raise UserError(
+                f"{text} holds {NOUNS[source.info.modality]}s, but {NOUNS[modality]}s are needed. "
+                "Check that the data fits the model and the other sources."
+            )
+        modality = source.info.modality
+        parts.append(source)
+    return parts
+
+
+def _open_one(
+    spec: str, config: ReadConfig, split: str | None, modality: Modality | None
+) -> Source:
+    storage = storage_for(spec, config.remote_timeout)
+    files = find_files(storage, spec, split, config.dataset_type)
+    first = files[0]
+    if any(file.is_folder != first.is_folder for file in files):
+        raise UserError(f"{spec} names both files and folders. Join different sources with ::.")
+    if first.is_folder:
+        folders = [
+            FolderSource(storage, x.path, find_companions(storage, x.path), config, modality)
+            for x in files
+        ]
+        return folders[0] if len(folders) == 1 else Mixture(folders)
+    companions = find_companions(storage, posixpath.dirname(first.path))
+    if _are_shards(storage, first, config.dataset_type):
+        return ShardSource(storage, files, companions, config, modality)
+    if modality_of(first.path):
+        raise UserError(f"{first.path} is a single sample. Give its folder, or a table of files.")
+    if first.path.lower().endswith(".json") and is_annotation_file(storage, first):
+        annotations = AnnotationScanner(
+            storage, vqa_partner(storage, first) if len(files) == 1 else None
+        )
+        return TableSource(files, annotations, companions, config, modality)
+    names = ColumnNames(
+        file=config.csv_img_key,
+        caption=config.csv_caption_key,
+        label=config.csv_label_key,
+        label_separator=config.label_separator,
+        modality=modality,
+    )
+    scanner = TableScanner(storage, names, config.csv_separator)
+    return TableSource(files, scanner, companions, config, modality)
+
+
+def _are_shards(storage: Storage, first: File, dataset_type: str) -> bool:
+    if dataset_type != "auto":
+        return dataset_type == "webdataset"
+    return is_shard(first.path) or (
+        first.size > 512 and storage.read_range(first, 257, 5) == b"ustar"
+    )

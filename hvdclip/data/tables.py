@@ -1,0 +1,141 @@
+"""Data that is a list of rows: tables of files or of texts, and COCO and VQA annotations."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import posixpath
+from collections.abc import Sequence
+
+from hvdclip.config.data import ReadConfig
+from hvdclip.data.catalog import Catalog, Scanner
+from hvdclip.data.columns import Record
+from hvdclip.data.companions import Companions
+from hvdclip.data.facts import natural_key, number_classes
+from hvdclip.data.index import digest_of
+from hvdclip.data.probing import content_digest, map_waiting, spread
+from hvdclip.data.sample import BadSample, Content, Modality, Sample
+from hvdclip.data.sidecars import Notes, assemble, has_texts
+from hvdclip.data.source import Source
+from hvdclip.data.storage import File, Storage, is_url, storage_for
+from hvdclip.data.suffixes import modality_of
+from hvdclip.errors import UserError
+
+
+class TableSource(Source):
+    def __init__(
+        self,
+        files: Sequence[File],
+        scanner: Scanner,
+        companions: Companions,
+        config: ReadConfig,
+        modality: Modality | None,
+    ) -> None:
+        self._timeout = config.remote_timeout
+        self._catalog = Catalog(files, scanner)
+        facts = self._catalog.facts
+        self._unit = facts.details["unit"]
+        names = companions.classes or facts.details.get("classes", ())
+        classes, self._numbers = number_classes(facts.labels, names, files[0].path)
+        if modality and facts.counts["unknown"]:  # Frame folders, or files without a suffix.
+            facts.counts[modality] += facts.counts["unknown"]
+        count = f"{len(files):,} files, each a " if len(files) > 1 else ""
+        columns = f" ({facts.details['columns']})" if "columns" in facts.details else ""
+        self.info = facts.info(
+            layout=f"{count}{facts.details['format']}{columns}",
+            modality=facts.modality(modality),
+            fingerprint="",
+            has_texts=has_texts(facts, len(self), bool(classes)),
+            classes=classes,
+            templates=companions.templates,
+        )
+        self._base = self._find_base(facts.details.get("folders", ()))
+        fingerprint = digest_of(self._catalog.fingerprint, classes, content_digest(self))
+        self.info = dataclasses.replace(self.info, fingerprint=fingerprint)
+
+    def __len__(self) -> int:
+        return len(self._catalog)
+
+    def locate(self, index: int) -> tuple[str, str]:
+        file, record, _ = self._catalog.read(index)
+        return file.path, f"{self._unit} {record['row']}"
+
+    def read(self, index: int) -> Sample:
+        file, record, attachment = self._catalog.read(index)
+        if "bad" in record:
+            raise BadSample(record["bad"])
+        if self.info.has_questions and "question" not in record:
+            raise BadSample("the question is empty. Write one, or remove the row.")
+        content: Content = record.get("text", attachment)
+        if "file" in record and "embedded" not in record:
+            content = self._read_file(*self._resolve(file, record, self._base))
+        key = record.get("file") or f"{posixpath.basename(file.path)}:{record['row']}"
+        notes = Notes(tuple(record.get("texts", ())), tuple(record.get("labels", ())))
+        sample = assemble(key, content, notes, self.info, self._numbers)
+        if not record.keys() & {"negatives", "score", "question"}:
+            return sample
+        number = record.get("question_id")
+        return dataclasses.replace(
+            sample,
+            negatives=tuple(record.get("negatives", ())),
+            score=record.get("score"),
+            question=record.get("question", ""),
+            question_id=index if number == "" else number,
+            answers=tuple(record.get("answers", ())),
+        )
+
+    def _storage(self, path: str) -> Storage:
+        return storage_for(path, self._timeout)
+
+    def _resolve(self, table: File, record: Record, base: str) -> tuple[str, str]:
+        """The row's file, and the folder that must exist for its absence to mean anything."""
+        root = posixpath.dirname(table.path)
+        for part in [base] if base.startswith("/") else filter(None, base.split("/")):
+            root = posixpath.dirname(root) if part == ".." else posixpath.join(root, part)
+        name = record["file"]
+        if is_url(name):
+            return name, root
+        path = posixpath.join(root, os.path.expanduser(name).removeprefix("./"))
+        if "\\" in name and not os.path.exists(path):  # Written on Windows.
+            path = posixpath.join(root, name.replace("\\", "/").removeprefix("./"))
+        return path, root
+
+    def _read_file(self, path: str, root: str) -> Content:
+        storage = self._storage(path)
+        if self.info.modality == "video" and not modality_of(path):
+            found = storage.find(path)
+            if found and found.is_folder:
+                return read_frames(storage, path, storage.list_folder(path)[1], root)
+        return storage.read_sample_file(path, root)
+
+    def _find_base(self, folders: Sequence[str]) -> str:
+        """Where relative paths start: the first candidate under which most of them exist."""
+        rows = [self._catalog.read(index)[:2] for index in spread(len(self))]
+        rows = [(file, x) for file, x in rows if "file" in x and "embedded" not in x]
+        if not rows:
+            return ""
+        table, first = rows[0]
+        self.remote = is_url(self._resolve(table, first, "")[0])
+        found: dict[str, int] = {}
+        for base in ["", *([] if is_url(table.path) else [os.getcwd()]), *folders, "images", ".."]:
+            paths = [self._resolve(*row, base)[0] for row in rows]
+            files = map_waiting(lambda x: self._storage(x).find(x), paths, self.remote)
+            found[base] = sum(file is not None for file in files)
+            if found[base] == len(rows):
+                break
+        best = max(found, key=found.__getitem__)
+        if not found[best]:
+            raise UserError(
+                f"{table.path}, {self._unit} {first['row']}: there is no file "
+                f"{first['file']}, nor any of the others tried. Paths must be absolute, or start "
+                "from the table's folder or the working directory."
+            )
+        return best
+
+
+def read_frames(
+    storage: Storage, folder: str, names: Sequence[str], root: str
+) -> tuple[bytes, ...]:
+    """The pictures of a frame folder, in the order of their numbers."""
+    frames = sorted((x for x in names if modality_of(x) == "image"), key=natural_key)
+    return tuple(storage.read_sample_file(f"{folder}/{name}", root) for name in frames)
