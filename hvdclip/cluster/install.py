@@ -27,7 +27,22 @@ log = logging.getLogger(__name__)
 
 VERSION = "0.28.1"
 SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
-_RECIPE = 1  # Part of the cache key: raise it whenever the edits or switches below change.
+_RECIPE = 2  # Part of the cache key: raise it whenever the edits or switches below change.
+
+# The one change to Horovod's C++. Machines are often taken away together, so a second worker may
+# die while the rest connect anew after the first. As released, that aborts every healthy worker.
+# With this, `hvd.init()` raises instead, and they meet again with their state whole.
+_PLAIN_START = "std::thread(BackgroundThreadLoop, std::ref(horovod_global));"
+_SURVIVABLE_START = """(horovod_global.initialization_failed = false, std::thread([] {
+          try {
+            BackgroundThreadLoop(horovod_global);
+          } catch (const std::exception& error) {
+            LOG(ERROR) << "Horovod could not start: " << error.what();
+            horovod_global.process_set_table.Get(0).gloo_context.Finalize();
+            global_gloo_context.Finalize();
+            horovod_global.initialization_failed = true;
+          }
+        }));"""
 
 
 @dataclass(frozen=True)
@@ -56,7 +71,7 @@ class Build:
 
 
 def install_horovod(config: InstallConfig) -> str:
-    """Make sure that the right Horovod is installed, building it if need be. Returns its version."""
+    """Install the right Horovod, building it if need be, and return its version."""
     build = Build(
         mpi=toolchain.has_mpi() if config.mpi is None else config.mpi,
         nccl=toolchain.has_gpu() if config.nccl is None else config.nccl,
@@ -89,7 +104,7 @@ def _build_wheel(build: Build, source: str | None, folder: Path, build_log: Path
     with tempfile.TemporaryDirectory(prefix="hvdclip-horovod-") as name:
         scratch = Path(name)
         tree = _unpack(Path(source) if source else _download(scratch, build_log), scratch)
-        _adapt_build_files(tree, build)
+        _adapt_source(tree, build)
         switches = {
             "HOROVOD_WITH_PYTORCH": "1",
             "HOROVOD_WITH_GLOO": "1",
@@ -139,14 +154,15 @@ def _unpack(archive: Path, scratch: Path) -> Path:
     return scratch / f"horovod-{VERSION}"
 
 
-def _adapt_build_files(tree: Path, build: Build) -> None:
-    """Horovod's last release predates current torch. Only build files change, no C++."""
+def _adapt_source(tree: Path, build: Build) -> None:
+    """Horovod's last release predates current torch."""
     standard = "set(CMAKE_CXX_STANDARD {})"
     edits = [
         ("CMakeLists.txt", standard.format(14), standard.format(17)),
         ("horovod/torch/CMakeLists.txt", standard.format(14), standard.format(20)),
         # Debug information for torch's headers doubles the time and the size.
         ("setup.py", "'RelWithDebInfo'", "'Release'"),
+        ("horovod/common/operations.cc", _PLAIN_START, _SURVIVABLE_START),
     ]
     if build.nccl:
         # CUDA 13's headers need C++17.
