@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 from typing import Literal
+
+from hvdclip.errors import UserError
 
 Starter = Literal["none", "mpi", "gloo", "elastic", "launcher"]
 
@@ -36,6 +39,10 @@ def announced_size() -> int:
     return _first([*names, "SLURM_STEP_NUM_TASKS"], 1)
 
 
+def speaks_for_the_job() -> bool:
+    return announced_rank() == 0
+
+
 def local_slot() -> int:
     """This worker's place on its machine."""
     return _first([SLOT, "HOROVOD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"], 0)
@@ -49,3 +56,18 @@ def local_workers() -> int:
 
 def _first(names: list[str], default: int) -> int:
     return next((int(os.environ[x]) for x in names if os.environ.get(x, "").isdecimal()), default)
+
+
+def refuse_unconnected_copies() -> None:
+    """Several workers that cannot reach each other would each train alone, into one folder."""
+    size = announced_size()
+    if (size > 1 or starter() != "none") and importlib.util.find_spec("horovod") is None:
+        raise UserError(
+            f"this is one of {size} workers, but Horovod is not installed. "
+            "Run `hvdclip install-horovod`, or start a single process."
+        )
+    if size > 1 and starter() == "none":
+        raise UserError(
+            f"this is one of {size} processes whose starter Horovod cannot use. "
+            "Start them with `hvdclip launch`, horovodrun or mpirun."
+        )

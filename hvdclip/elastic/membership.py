@@ -1,0 +1,159 @@
+"""Starts Horovod in this worker, at first and after each reset."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import socket
+import sys
+from types import ModuleType, TracebackType
+from typing import Any
+from unittest import mock
+
+import psutil
+
+from hvdclip.distributed.discovery import horovod_is_running
+from hvdclip.distributed.patience import collective_timeout
+from hvdclip.elastic import environment, heartbeat, rendezvous, stopping
+from hvdclip.elastic.notices import Left, notices
+from hvdclip.errors import JobStop, UserError
+
+log = logging.getLogger(__name__)
+
+_MEETING_SECONDS = 5
+
+
+def init(comm: Any = None) -> None:
+    """Use it in place of `hvd.init()`. Every worker must call it; a lone process needs no Horovod.
+
+    Under MPI, Horovod starts from `comm`, an mpi4py communicator (by default the world), and an
+    uncaught error aborts all ranks. In an elastic job, call it after slow set-up such as building
+    the model: the other workers go on training, or at least wait safely, until then.
+    """
+    starter = "mpi" if comm is not None else environment.starter()
+    if starter == "elastic":
+        _import_horovod()
+        _listen_for_host_changes()
+    if starter == "none" or horovod_is_running():
+        notices.can_save = True
+        return
+    hvd = _import_horovod()
+    if starter == "mpi":
+        _start_mpi(hvd, comm)
+    elif starter == "gloo":
+        if not rendezvous.meet(collective_timeout(), stopping.job_has_stopped):
+            stopping.follow_the_job()
+            raise JobStop("some workers never started. Look for their errors above.")
+        hvd.init()
+    else:
+        heartbeat.start()
+        _connect(hvd, has_place=starter == "elastic")
+    notices.member = notices.can_save = True
+
+
+def regroup() -> None:
+    """Leave the current group and join the next."""
+    hvd = _import_horovod()
+    notices.member = True
+    # Only the launcher forms a group, whatever its size, for a worker that wants to save and go.
+    notices.can_save = environment.starter() == "launcher"
+    if notices.leaving and not notices.can_save:
+        raise Left("stopped by a signal.")
+    notices.connections.cut()
+    hvd.shutdown()
+    _connect(hvd, has_place=False)
+    notices.can_save = True
+
+
+def _import_horovod() -> ModuleType:
+    try:
+        import horovod.torch as hvd
+    except Exception as error:  # Horovod has its own error for a build against another torch.
+        raise UserError(
+            f"Horovod does not load ({error}). Run `hvdclip install-horovod`."
+        ) from None
+    if not hasattr(hvd, "init"):
+        raise UserError("Horovod was built without torch. Run `hvdclip install-horovod`.")
+    return hvd
+
+
+def _connect(hvd: ModuleType, *, has_place: bool) -> None:
+    while True:
+        stopping.follow_the_job()
+        try:
+            if not has_place:
+                notices.hosts_changed = False
+                if not rendezvous.take_place():
+                    raise Removed("this worker has been removed from the job.")
+                heartbeat.enter_generation()
+            has_place = False
+            met = rendezvous.meet(_MEETING_SECONDS, lambda: notices.peer_lost)
+        except OSError:
+            raise Removed("the job's driver has gone.") from None
+        if met and _start_gloo(hvd):
+            return
+
+
+class Removed(Left):
+    """The driver has no place for this worker, which is no failure of its host."""
+
+    exit_code = 0
+
+
+_gloo_has_started = False
+
+
+def _start_gloo(hvd: ModuleType) -> bool:
+    global _gloo_has_started
+    # From its second start on, an elastic Horovod would ask the driver for a place again. It
+    # remembers from the first that NCCL has to be interruptible.
+    restart, _gloo_has_started = _gloo_has_started or notices.member, True
+    atexit.unregister(hvd.mpi_ops._basics.shutdown)  # Each start registers it once more.
+    os.environ["HOROVOD_ELASTIC"] = "0" if restart else "1"
+    try:
+        with notices.connections.noting():
+            hvd.init()
+    except ValueError:
+        log.warning("a worker was lost while the others connected; meeting again")
+        notices.connections.cut()
+        hvd.shutdown()
+        return False
+    finally:
+        os.environ["HOROVOD_ELASTIC"] = "1"
+    if notices.peer_lost:
+        notices.connections.cut()
+    return True
+
+
+def _listen_for_host_changes() -> None:
+    """Horovod's notification server, on the job's interface instead of on all of them."""
+    from horovod.common.elastic import notification_manager
+    from horovod.runner.common.util import network
+
+    addresses = psutil.net_if_addrs()[os.environ["HOROVOD_GLOO_IFACE"]]
+    own = next(x.address for x in addresses if x.family == socket.AF_INET)
+    notification_manager.register_listener(notices)
+    with mock.patch.object(network, "find_port", lambda serve: (serve((own, 0)), None)):
+        notification_manager.init()
+
+
+def _start_mpi(hvd: ModuleType, comm: Any) -> None:
+    if not hvd.mpi_built():
+        raise UserError(
+            "this Horovod was built without MPI. Run `hvdclip install-horovod --mpi`, "
+            "or start the job with `horovodrun --gloo`."
+        )
+    from mpi4py import MPI
+
+    comm = MPI.COMM_WORLD if comm is None else comm
+    report = sys.excepthook
+
+    def abort(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        # A rank that merely exits would wait in MPI_Finalize for ranks that wait for it.
+        report(kind, error, trace)
+        sys.stderr.flush()
+        comm.Abort(1)
+
+    sys.excepthook = abort
+    hvd.init(comm=comm)

@@ -1,0 +1,133 @@
+"""How each kind of object in an `ElasticState` is remembered and put back."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hvdclip.distributed import trees
+from hvdclip.distributed.optimizer import drop_gradients
+from hvdclip.elastic.horovod_names import HorovodInternalError
+
+
+class Part:
+    """Anything with `state_dict`. Its small state is all of it, and each commit copies that."""
+
+    def __init__(self, subject: Any) -> None:
+        self.subject = subject
+
+    def whole(self) -> Any:
+        return self.subject.state_dict()
+
+    def load_whole(self, state: Any) -> None:
+        self.subject.load_state_dict(state)
+
+    def small(self) -> Any:
+        """What may change between two optimiser steps."""
+        return self.whole()
+
+    def load_small(self, state: Any) -> None:
+        self.load_whole(state)
+
+    def drop_unfinished_step(self) -> None:
+        pass
+
+
+class ModulePart(Part):
+    def __init__(self, subject: nn.Module) -> None:
+        super().__init__(subject)
+        saved = subject.state_dict().keys()
+        self._names = [name for name, _ in subject.named_buffers() if name in saved]
+
+    def small(self) -> dict[str, Tensor]:
+        return {name: self.subject.get_buffer(name) for name in self._names}
+
+    @torch.no_grad()
+    def load_small(self, state: dict[str, Tensor]) -> None:
+        for name, buffer in self.small().items():
+            buffer.copy_(state[name])
+
+    def drop_unfinished_step(self) -> None:
+        self.subject.zero_grad()
+
+
+class ScalerPart(Part):
+    def load_whole(self, state: Any) -> None:
+        if state:  # A disabled scaler's is empty.
+            super().load_whole(state)
+
+    def drop_unfinished_step(self) -> None:
+        # Stopped after `unscale_`, it would refuse the next one.
+        getattr(self.subject, "_per_optimizer_states", {}).clear()
+
+
+class OptimizerPart(Part):
+    """Counts steps, since the weights can be trusted after a failure only if there was none."""
+
+    def __init__(self, subject: Optimizer, *, one_step_a_commit: bool) -> None:
+        super().__init__(subject)
+        self.stepped = False
+        self.stepping = False
+        self._one_step_a_commit = one_step_a_commit
+        # Horovod's optimiser runs both hooks twice: around its own step and around the real one.
+        subject.register_step_pre_hook(self._before_step)
+        subject.register_step_post_hook(self._after_step)
+
+    def _before_step(self, *_: Any) -> None:
+        if self.stepped and self._one_step_a_commit:
+            raise RuntimeError(
+                "a second optimiser step without state.commit(): a failure now could not be rolled "
+                "back. Commit after every step, or pass copy_weights=True to ElasticState."
+            )
+        self.stepping = True
+
+    def _after_step(self, *_: Any) -> None:
+        self.stepped, self.stepping = True, False
+
+    def small(self) -> list[dict[str, Any]]:
+        return [{k: v for k, v in x.items() if k != "params"} for x in self.subject.param_groups]
+
+    def load_small(self, state: list[dict[str, Any]]) -> None:
+        for group, settings in zip(self.subject.param_groups, state, strict=True):
+            group.update(settings)
+
+    def drop_unfinished_step(self) -> None:
+        drop_gradients(self.subject)
+        # Inside a step, only the allreduce raises this, and it comes before any weight moves.
+        if isinstance(sys.exc_info()[1], HorovodInternalError):
+            self.stepping = False
+
+
+class ValuePart(Part):
+    """A plain attribute of the state, such as a number or a list."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        super().__init__(owner)
+        self._name = name
+
+    def whole(self) -> Any:
+        return getattr(self.subject, self._name)
+
+    def load_whole(self, state: Any) -> None:
+        setattr(self.subject, self._name, state)
+
+
+def part_for(owner: Any, name: str, *, copy_weights: bool) -> Part:
+    subject = getattr(owner, name)
+    if isinstance(subject, nn.Module):
+        return ModulePart(subject)
+    if isinstance(subject, Optimizer):
+        return OptimizerPart(subject, one_step_a_commit=not copy_weights)
+    if isinstance(subject, torch.amp.GradScaler):
+        return ScalerPart(subject)
+    return Part(subject) if hasattr(subject, "state_dict") else ValuePart(owner, name)
+
+
+def independent_copy(tree: Any) -> Any:
+    """Tensors stay on their devices."""
+    skeleton, tensors = trees.flatten(tree)
+    return trees.unflatten(skeleton, [tensor.clone() for tensor in tensors])

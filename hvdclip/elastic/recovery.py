@@ -1,0 +1,99 @@
+"""Runs a function again after each change of workers."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from hvdclip.distributed.patience import Stalled
+from hvdclip.elastic import environment, membership, stopping
+from hvdclip.elastic.horovod_names import HorovodInternalError, HostsUpdatedInterrupt
+from hvdclip.elastic.notices import notices
+from hvdclip.elastic.sharing import SharedWork
+from hvdclip.elastic.state import ElasticState
+from hvdclip.errors import JobStop
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_MOST_STALLS_IN_A_ROW = 2
+
+
+@dataclass(frozen=True)
+class Reset:
+    """Why and when this worker last left a group."""
+
+    failure: bool
+    time: float
+
+
+last_reset: Reset | None = None
+
+
+def elastic_run(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Use it in place of `hvd.elastic.run`, on a function whose first argument is the state.
+
+    Survivors notice a death at once, a slow or dead joiner harms nobody, and the state is synced
+    after every reset. Outside an elastic job the function runs once.
+    """
+
+    @functools.wraps(function)
+    def run(state: ElasticState, *args: Any, **kwargs: Any) -> Result:
+        global last_reset
+        membership.init()
+        stalls = 0
+        while True:
+            try:
+                state.sync()
+                return function(state, *args, **kwargs)
+            except HostsUpdatedInterrupt:
+                last_reset, stalls = Reset(False, time.time()), 0
+            except (HorovodInternalError, Stalled) as error:
+                stalls = stalls + 1 if isinstance(error, Stalled) else 0
+                _raise_unless_survivable(error, stalls)
+                notices.connections.cut()
+                last_reset = Reset(True, time.time())
+                log.debug("lost a worker: %s", error)
+                state.restore()
+            membership.regroup()
+            state.on_reset()
+
+    return run
+
+
+def _raise_unless_survivable(error: Exception, stalls: int) -> None:
+    # A worker that is alive but stuck never comes to the next group, unless a launcher kills it.
+    if stalls > (_MOST_STALLS_IN_A_ROW if environment.starter() == "launcher" else 0):
+        raise error
+    if environment.is_elastic():
+        return
+    if not notices.catches_signals:  # A user's own program.
+        raise error
+    if environment.starter() == "gloo":
+        stopping.follow_the_job()
+    raise JobStop(
+        "lost contact with another worker. The same command continues from the last checkpoint; "
+        "under `hvdclip launch` the job would have gone on."
+    )
+
+
+def join() -> None:
+    """Join the job as one of hvdclip's own commands, once all slow set-up is done."""
+    # What has been imported and built lives as long as the process; collecting need not visit it.
+    gc.freeze()
+    gc.set_threshold(2000)
+    membership.init()
+
+
+def run_shared(job: Callable[[SharedWork], Result]) -> Result:
+    """Join the job, and call `job` again after each reset until it returns."""
+    join()
+    state = ElasticState()
+    work = SharedWork(state.check_host_updates)
+    return elastic_run(lambda _: job(work))(state)

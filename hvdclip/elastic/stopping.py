@@ -1,0 +1,89 @@
+"""Ends a job of many workers with one copy of its message."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import time
+
+from hvdclip.elastic import environment, store
+from hvdclip.elastic.notices import Left, notices
+from hvdclip.errors import JobStop
+
+SCOPE = "hvdclip_stop"
+
+
+class _Followed(JobStop):
+    """Another worker has stopped the job and given the reason."""
+
+
+def announce(stop: JobStop) -> int:
+    """Tell the user and the other workers, and return this worker's exit code."""
+    message, starter = f"hvdclip: {stop}", environment.starter()
+    if isinstance(stop, _Followed):
+        return stop.exit_code
+    try:
+        if isinstance(stop, Left) or (environment.announced_size() == 1 and starter != "launcher"):
+            _say(message)
+        elif starter == "launcher":
+            store.put(SCOPE, os.environ["HOROVOD_HOSTNAME"], json.dumps([stop.exit_code, message]))
+        elif starter in ("gloo", "elastic"):
+            _say_once_through_the_store(message, stop.exit_code)
+        else:
+            _say_once_by_rank(message, stop.exit_code)
+    except OSError:
+        _say(message)
+    return stop.exit_code
+
+
+def job_has_stopped() -> bool:
+    return _exit_code_of_job() is not None
+
+
+def follow_the_job() -> None:
+    """Raise if a worker has stopped the job, which horovodrun would take for a mere lost host."""
+    if (code := _exit_code_of_job()) is not None:
+        stop = _Followed("another worker has stopped the job.")
+        stop.exit_code = code
+        raise stop
+
+
+def _exit_code_of_job() -> int | None:
+    with contextlib.suppress(OSError):
+        if environment.starter() != "launcher" and (code := store.get(SCOPE, "exit_code")):
+            return int(code)
+    return None
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _say_once_through_the_store(message: str, exit_code: int) -> None:
+    # What stops a joiner before its first step may be wrong with its host alone.
+    if notices.member or environment.starter() == "gloo":
+        store.put(SCOPE, "exit_code", str(exit_code))
+    if store.get(SCOPE, "speaker") is None:
+        # The store has no compare-and-set, so the last claim to arrive within a moment wins.
+        store.put(SCOPE, "speaker", store.own_name())
+        time.sleep(0.5)
+        if store.get(SCOPE, "speaker") in (store.own_name(), None):
+            _say(message)
+            store.put(SCOPE, "said", "yes")
+    # The first worker to exit takes the others along, perhaps before one has spoken.
+    deadline = time.monotonic() + 3
+    while store.get(SCOPE, "said") is None and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def _say_once_by_rank(message: str, exit_code: int) -> None:
+    """mpirun and its like end all ranks with the first, so later ranks just hold back."""
+    rank = environment.announced_rank()
+    if rank > 0:
+        time.sleep((3 if notices.member else 15) + min(rank, 20) / 2)
+    _say(message)
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is not None and mpi.Is_initialized():
+        mpi.COMM_WORLD.Abort(exit_code)
