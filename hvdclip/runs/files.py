@@ -1,0 +1,53 @@
+"""Writing files so that a crash leaves either the old content or the new."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hvdclip.errors import JobStop, UserError
+
+
+def flush_to_disk(path: Path) -> None:
+    """A file's content, or a folder's list of names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_text(path: Path, text: str) -> None:
+    aside = path.with_name(f".{path.name}.{os.getpid()}")
+    aside.write_text(text, encoding="utf-8")
+    flush_to_disk(aside)
+    aside.replace(path)
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON object with a `format_version`. Raises OSError or ValueError if it is not one."""
+    content = json.loads(path.read_bytes())
+    if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
+        raise ValueError("it has no format_version")
+    if content["format_version"] > newest:
+        raise UserError(
+            f"{path} has format version {content['format_version']}, and this hvdclip reads up "
+            f"to {newest}. Upgrade hvdclip."
+        )
+    return content
+
+
+@contextlib.contextmanager
+def writing(what: str | Path) -> Iterator[None]:
+    """Turns a failed write into one message. Another worker would meet the same disk."""
+    try:
+        yield
+    except OSError as error:
+        raise JobStop(
+            f"cannot write {what}: {error.strerror or error}. Earlier checkpoints are whole. Free "
+            "some space or mend the storage, and give the same command again."
+        ) from None

@@ -1,0 +1,85 @@
+"""What lies where in a run folder, and how to read it without torch."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hvdclip.errors import UserError
+from hvdclip.runs.files import read_versioned
+
+FORMAT_VERSION = 1
+IDENTITY = "run.json"
+
+Record = dict[str, Any]
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step_{step:08d}"
+
+
+def checkpoint_folders(run: Path) -> list[Path]:
+    """The published ones, oldest first."""
+    found = (x for x in run.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", x.name))
+    return sorted(found, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step_"))
+
+
+def read_identity(run: Path) -> dict[str, Any]:
+    try:
+        return read_versioned(run / IDENTITY, FORMAT_VERSION)
+    except UserError:
+        raise
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{run} is not a run folder: {IDENTITY} cannot be read "
+            f"({getattr(error, 'strerror', error)}). Give the folder LOGS/NAME of a training run."
+        ) from None
+
+
+def read_records(run: Path, kind: str) -> Iterator[Record]:
+    """The lines of `metrics`, `events` or `results`, less one that is still being written."""
+    path = run / f"{kind}.jsonl"
+    if path.exists():
+        with path.open("rb") as file:
+            yield from filter(None, map(parse_record, file))
+
+
+def read_backwards(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each line with its offset, last first. A week of records is never read to find their end."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        position, rest = file.seek(0, 2), b""
+        while position > 0:
+            size = min(position, 1 << 16)
+            position = file.seek(position - size)
+            rest = file.read(size) + rest
+            lines = rest.splitlines(keepends=True)
+            offset = position + len(rest)
+            rest = lines.pop(0) if position > 0 and lines else b""
+            for line in reversed(lines):
+                offset -= len(line)
+                yield offset, line
+
+
+def last_record(run: Path, kind: str) -> Record | None:
+    records = (parse_record(line) for _, line in read_backwards(run / f"{kind}.jsonl"))
+    return next(filter(None, records), None)
+
+
+def parse_record(line: bytes) -> Record | None:
+    """None for a torn line."""
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return (
+        record if line.endswith(b"\n") and isinstance(record, dict) and "step" in record else None
+    )
