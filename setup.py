@@ -10,7 +10,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10,<3.14",
     packages=find_packages(include=["hvdclip*"]),
-    package_data={"hvdclip": ["py.typed"]},
+    package_data={"hvdclip": ["py.typed", "models/presets/*/*.json"]},
     install_requires=[
         "torch>=2.13",
         "torchvision",

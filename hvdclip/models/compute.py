@@ -41,6 +41,12 @@ class Compute:
         dtype = _AUTOCAST.get(self.precision)
         return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
 
+    def seed(self, seed: int) -> None:
+        """Of torch's generators for the CPU and this device."""
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
     def pin(self, packed: dict[str, Tensor]) -> dict[str, Tensor]:
         """Call it in the background, so that `send` need not wait for the copy."""
         on_gpu = self.device.type == "cuda"

@@ -1,0 +1,128 @@
+"""open_clip's two-tower models."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import json
+import logging
+import math
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import open_clip
+from open_clip.transformer import VisionTransformer
+from torch import nn
+
+from hvdclip.config.loss import LossConfig
+from hvdclip.config.model import TowerConfig
+from hvdclip.errors import UserError, unknown_name
+from hvdclip.models.open_clip_towers import ImageTower, TextTower
+from hvdclip.models.two_tower import TwoTowerModel
+
+_CONFIG = "open_clip_config.json"
+
+
+class OpenClipModel(TwoTowerModel):
+    library = "open_clip"
+    network: Any
+    a: ImageTower
+    b: TextTower
+
+    def __init__(self, network: nn.Module, tokenizer: Any, model_cfg: dict[str, Any]) -> None:
+        self.network = network
+        self.model_cfg = model_cfg
+        self.a = ImageTower(network)
+        self.b = TextTower(network, tokenizer)
+        self.vit_width = _vit_width(self.network.visual)
+
+    def loss_parameters(self) -> dict[str, nn.Parameter]:
+        found = {name: getattr(self.network, name, None) for name in ("logit_scale", "logit_bias")}
+        return {name: parameter for name, parameter in found.items() if parameter is not None}
+
+    def configure_training(self, config: TowerConfig) -> None:
+        if config.lock_image:
+            self.network.visual.lock(
+                config.lock_image_unlocked_groups, config.lock_image_freeze_bn_stats
+            )
+        if config.lock_text:
+            lock = getattr(self.network, "lock_text_tower", None) or self.network.text.lock
+            lock(config.lock_text_unlocked_layers)
+        if config.grad_checkpointing:
+            self.network.set_grad_checkpointing(True)
+        if config.torchcompile:
+            self.a.compile()
+            self.b.compile()
+
+    def save_architecture(self, folder: Path) -> None:
+        content = {"model_cfg": self.model_cfg, "preprocess_cfg": self.a.preprocess_cfg}
+        (folder / _CONFIG).write_text(json.dumps(content, indent=2))
+        if self.model_cfg.get("text_cfg", {}).get("hf_tokenizer_name"):
+            self.b.tokenizer.save_pretrained(folder)
+
+
+def build_open_clip(name: str, pretrained: str | None, loss: LossConfig) -> OpenClipModel:
+    model_cfg = _read_model_cfg(name)
+    if "vision_cfg" not in model_cfg:
+        raise UserError(f"open_clip's {name} has no picture tower. Use an image-text model.")
+    overrides = {}
+    if loss.siglip and model_cfg.get("init_logit_bias") is None:
+        overrides = {"init_logit_scale": math.log(10), "init_logit_bias": -10.0}
+    file = pretrained if pretrained and Path(pretrained).is_file() else None
+    tag = None if file else pretrained
+    if tag and (":" in name or not open_clip.get_pretrained_cfg(name.replace("/", "-"), tag)):
+        tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "none"
+        raise UserError(f"--pretrained {tag} is no file, nor a tag of this model (tags: {tags}).")
+    with _explaining(f"cannot build {name}"):
+        network = open_clip.create_model(
+            name, tag, load_weights=not file, pretrained_text=not pretrained, **overrides
+        )
+        tokenizer = open_clip.get_tokenizer(name if ":" in name else name.replace("/", "-"))
+    if file:
+        with _explaining(f"cannot load {file} into {name}"):
+            open_clip.load_checkpoint(network, file, weights_only=True)
+    if not isinstance(network, open_clip.CLIP | open_clip.CustomTextCLIP | open_clip.CoCa):
+        raise UserError(f"open_clip's {name} is not a two-tower model. Use a CLIP, SigLIP or CoCa.")
+    return OpenClipModel(network, tokenizer, model_cfg | overrides)
+
+
+def _read_model_cfg(name: str) -> dict[str, Any]:
+    scheme, _, place = name.partition(":")
+    if scheme not in ("local-dir", "hf-hub"):
+        if (found := open_clip.get_model_config(name.replace("/", "-"))) is not None:
+            return found
+        if "/" in name:
+            raise UserError(f"--model {name} is no folder here. For a hub model use hf-hub:{name}.")
+        raise unknown_name("model", name, [*open_clip.list_models(), "tiny"])
+    with _explaining(f"cannot read the {_CONFIG} of {name}"):
+        if scheme == "hf-hub":
+            return copy.deepcopy(open_clip.factory._get_hf_config(place)["model_cfg"])
+        return json.loads(Path(place, _CONFIG).read_bytes())["model_cfg"]
+
+
+@contextlib.contextmanager
+def _explaining(action: str) -> Iterator[None]:
+    """open_clip reports a user's bad file or name with any kind of exception."""
+    # It also warns of random weights where they are wanted, or about to be replaced.
+    logging.getLogger("open_clip.factory").setLevel(logging.ERROR)
+    try:
+        yield
+    except pickle.UnpicklingError:
+        raise UserError(
+            f"{action}: it is not a file of plain tensors, and hvdclip unpickles nothing else. "
+            "Save its state_dict alone, or as safetensors."
+        ) from None
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400] or type(error).__name__
+        raise UserError(f"{action}: {cause}. Check --model and --pretrained.") from None
+
+
+def _vit_width(visual: Any) -> int | None:
+    if isinstance(visual, VisionTransformer):
+        return visual.transformer.width
+    # timm's plain vision transformers, and EVA, are one flat list of blocks on a patch embedding.
+    trunk = getattr(visual, "trunk", None)
+    is_vit = hasattr(trunk, "patch_embed") and hasattr(trunk, "num_prefix_tokens")
+    return getattr(trunk, "embed_dim", None) if is_vit else None

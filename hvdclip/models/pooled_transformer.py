@@ -1,0 +1,145 @@
+"""Runs open_clip's plain transformers for their one pooled token, and for nothing else.
+
+Two savings leave the vectors and gradients as they are. Only the pooled token leaves the last
+block, so that block needs its query and MLP for one row a sample. And under a causal mask nothing
+after a caption's end reaches that token, so padding is never computed: the tokens of all captions
+lie end to end, and are spread into a rectangle only for attention.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from open_clip import CLIP
+from open_clip.transformer import ResidualAttentionBlock, TextTransformer, VisionTransformer
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from hvdclip.models.two_tower import Packed
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where flat tokens stand in a [rows, length] rectangle."""
+
+    rows: int
+    pooled: Tensor
+    causal: bool = False
+    spread: Tensor | None = None
+    """The token of each cell. Padding repeats the row's last one, which nothing attends to."""
+    collect: Tensor | None = None
+    """The cell of each token."""
+    real: Tensor | None = None
+
+
+def fits_pictures(visual: Any) -> bool:
+    plain = type(visual) is VisionTransformer and visual.attn_pool is None
+    return plain and visual.pool_type == "tok" and _has_plain_blocks(visual.transformer)
+
+
+def fits_texts(text: Any) -> bool:
+    if type(text) not in (CLIP, TextTransformer) or text.attn_mask is None:
+        return False
+    extras = getattr(text, "cls_emb", None) is not None or getattr(text, "use_pad_mask", False)
+    pools_the_end = _text_setting(text, "pool_type") in ("argmax", "eos")
+    return not extras and pools_the_end and _has_plain_blocks(text.transformer)
+
+
+def _has_plain_blocks(transformer: Any) -> bool:
+    return {type(block) for block in transformer.resblocks} == {ResidualAttentionBlock}
+
+
+def _text_setting(text: Any, name: str) -> Any:
+    return getattr(text, f"text_{name}" if type(text) is CLIP else name)
+
+
+def pool_pictures(visual: Any, pictures: Tensor) -> Tensor:
+    tokens = visual._embeds(pictures)
+    rows, length, width = tokens.shape
+    layout = _Layout(rows, pooled=torch.arange(rows, device=tokens.device) * length)
+    return visual.ln_post(_run(visual.transformer, tokens.reshape(-1, width), layout))
+
+
+def pack_tokens(text: Any, tokens: Tensor) -> Packed:
+    """The layout is worked out on the CPU, so that the device never has to report a length."""
+    if _text_setting(text, "pool_type") == "eos":
+        lengths = (tokens == _text_setting(text, "eos_id")).int().argmax(1) + 1
+    else:
+        lengths = tokens.argmax(1) + 1
+    columns = torch.arange(int(lengths.max()))
+    real = columns < lengths[:, None]
+    last = lengths.cumsum(0) - 1
+    spread = torch.minimum((last - lengths + 1)[:, None] + columns, last[:, None])
+    return {
+        "tokens": tokens[:, : len(columns)][real],
+        "positions": columns.expand_as(real)[real],
+        "pooled": last,
+        "spread": spread.flatten(),
+        "collect": real.flatten().nonzero().flatten(),
+        "real": real,
+    }
+
+
+def pool_texts(text: Any, packed: Packed) -> Tensor:
+    positions = functional.embedding(packed["positions"], text.positional_embedding)
+    tokens = text.token_embedding(packed["tokens"]) + positions
+    rows, pooled = len(packed["real"]), packed["pooled"]
+    if len(packed["spread"]) == len(tokens):
+        layout = _Layout(rows, pooled, causal=True)
+    else:
+        layout = _Layout(rows, pooled, True, packed["spread"], packed["collect"], packed["real"])
+    return text.ln_final(_run(text.transformer, tokens, layout))
+
+
+def _run(transformer: Any, tokens: Tensor, layout: _Layout) -> Tensor:
+    for block in transformer.resblocks:
+        run = _last_block if block is transformer.resblocks[-1] else _block
+        if transformer.grad_checkpointing:
+            tokens = checkpoint(run, block, tokens, layout, use_reentrant=False)
+        else:
+            tokens = run(block, tokens, layout)
+    return tokens
+
+
+def _block(block: Any, tokens: Tensor, layout: _Layout) -> Tensor:
+    attention = block.attn
+    projected = functional.linear(
+        block.ln_1(tokens), attention.in_proj_weight, attention.in_proj_bias
+    )
+    query, key, value = _heads(projected, 3, attention, layout.rows, layout.spread)
+    mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=layout.causal)
+    mixed = mixed.transpose(1, 2).reshape(-1, tokens.shape[1])
+    if layout.collect is not None:
+        mixed = mixed.index_select(0, layout.collect)
+    return _finish(block, tokens, mixed)
+
+
+def _last_block(block: Any, tokens: Tensor, layout: _Layout) -> Tensor:
+    attention, width = block.attn, tokens.shape[1]
+    weights = attention.in_proj_weight.split([width, 2 * width])
+    biases = attention.in_proj_bias.split([width, 2 * width])
+    normed = block.ln_1(tokens)
+    asking = functional.linear(normed.index_select(0, layout.pooled), weights[0], biases[0])
+    (query,) = _heads(asking, 1, attention, layout.rows, None)
+    answering = functional.linear(normed, weights[1], biases[1])
+    key, value = _heads(answering, 2, attention, layout.rows, layout.spread)
+    mask = None if layout.real is None else layout.real[:, None, None, :]
+    mixed = functional.scaled_dot_product_attention(query, key, value, attn_mask=mask)
+    return _finish(block, tokens.index_select(0, layout.pooled), mixed.reshape(-1, width))
+
+
+def _heads(
+    flat: Tensor, parts: int, attention: Any, rows: int, spread: Tensor | None
+) -> list[Tensor]:
+    """[tokens, parts × width] to `parts` tensors of [rows, heads, length, head width]."""
+    cells = flat if spread is None else flat.index_select(0, spread)
+    split = cells.view(rows, -1, parts, attention.num_heads, attention.head_dim).unbind(2)
+    return [part.transpose(1, 2) for part in split]
+
+
+def _finish(block: Any, tokens: Tensor, mixed: Tensor) -> Tensor:
+    tokens = tokens + block.ls_1(block.attn.out_proj(mixed))
+    return tokens + block.ls_2(block.mlp(block.ln_2(tokens)))
