@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from hvdclip.elastic import environment, heartbeat, stopping
+from hvdclip.elastic.notices import notices
 from hvdclip.errors import JobStop, unknown_name
 
 # Each command is the module of its name here. Its docstring is its help, and its
@@ -16,6 +20,10 @@ COMMANDS = {
     "install-horovod": "Build Horovod against the installed torch.",
     "train": "Train a contrastive model, alone or under horovodrun.",
 }
+
+
+# Every worker of a job runs these.
+WORKER_COMMANDS = ("train", "eval", "probe", "embed")
 
 
 def main(words: Sequence[str]) -> int:
@@ -36,13 +44,29 @@ def main(words: Sequence[str]) -> int:
 
 def run() -> NoReturn:
     """The program."""
+    # The collector would spend seconds on the objects that importing torch creates, and again at
+    # exit. A job turns it back on when it starts its work.
+    gc.set_threshold(500_000)
     _log_to_stderr()
+    words = sys.argv[1:]
     try:
-        code = main(sys.argv[1:])
+        if words and words[0] in WORKER_COMMANDS:
+            _become_worker()
+        code = main(words)
     except JobStop as stop:
-        print(f"hvdclip: {stop}", file=sys.stderr)
-        code = stop.exit_code
+        code = stopping.announce(stop)
+    except KeyboardInterrupt:
+        code = 130
+    gc.freeze()
     sys.exit(code)
+
+
+def _become_worker() -> None:
+    heartbeat.start()
+    notices.catch_signals()
+    environment.refuse_unconnected_copies()
+    # Horovod logs each lost worker as an uncaught exception. We report it ourselves.
+    os.environ.setdefault("HOROVOD_LOG_LEVEL", "fatal" if environment.is_elastic() else "warning")
 
 
 def _overview() -> str:
@@ -57,9 +81,17 @@ class _Formatter(logging.Formatter):
         return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
 
 
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # A progress bar replaces sys.stderr while it runs, to keep lines above itself.
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
 def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
+    handler = _Handler()
     handler.setFormatter(_Formatter())
+    # What every worker would say alike is said by one.
+    handler.addFilter(lambda x: x.levelno > logging.INFO or environment.speaks_for_the_job())
     log = logging.getLogger("hvdclip")
     log.addHandler(handler)
     log.setLevel(logging.INFO)

@@ -130,7 +130,7 @@ def _field_name(key: str) -> str:
 def build(config_class: type[Config], values: Mapping[str, Any]) -> Config:
     """The config with these typed values, and defaults for the rest."""
     arguments = {}
-    for field, hint in _typed_fields(config_class):
+    for field, hint in _typed_fields(typing.cast(Any, config_class)):
         if isinstance(hint, type) and dataclasses.is_dataclass(hint):
             arguments[field.name] = build(hint, values)
         elif field.name in values:
@@ -154,7 +154,7 @@ def flat_values(config: Any) -> dict[str, Any]:
 
 
 class _TextLoader(yaml.BaseLoader):
-    """Keeps scalars as typed: each flag knows its type, and YAML's guesses spoil `5e-4` and `007`."""
+    """Keeps scalars as typed, since YAML's guesses spoil `5e-4` and `007`."""
 
     def construct_scalar(self, node: Any) -> Any:
         return None if node.style is None and node.value in _NULLS else node.value

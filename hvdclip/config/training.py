@@ -101,6 +101,9 @@ class RunConfig:
     save_every_steps: int = flag(0, "Steps between checkpoints; 0 for none.", minimum=0)
     save_every_minutes: float = flag(30.0, "Minutes between checkpoints; 0 for none.", minimum=0)
     keep_checkpoints: int = flag(3, "How many of the newest to keep; 0 keeps all.", minimum=0)
+    best_metric: str | None = flag(
+        None, "Also keep the checkpoint that is best by this evaluation metric.", unset="none"
+    )
     stop_at_step: int | None = flag(
         None, "Save and stop here, leaving the schedule as it is.", unset="the end", minimum=1
     )

@@ -1,0 +1,29 @@
+"""The batches and rates of a whole run, which follow from its settings and its global batch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hvdclip.config.training import TrainConfig
+from hvdclip.data.order import Order
+from hvdclip.data.source import Source
+from hvdclip.training.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Course:
+    batch_size: int
+    order: Order
+    schedule: Schedule
+
+    @classmethod
+    def chart(cls, config: TrainConfig, source: Source, batch_size: int) -> Course:
+        assert config.optimizer.lr is not None
+        order = Order(
+            source,
+            seed=config.batch.seed,
+            batch_size=batch_size,
+            epoch_samples=config.data.train_num_samples,
+        )
+        schedule = Schedule(config.schedule, config.optimizer.lr, order.steps_per_epoch)
+        return cls(batch_size, order, schedule)

@@ -1,0 +1,78 @@
+"""Has this worker's micro-batches of the next steps ready before they are needed."""
+
+from __future__ import annotations
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from hvdclip.data.loader import Loader
+from hvdclip.data.order import Order
+from hvdclip.data.rows import Rows
+from hvdclip.data.sample import BadRecord
+from hvdclip.models.compute import Compute
+from hvdclip.training.objective import Batch, Objective
+
+_STEPS_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    start: int
+    """Its first row in the global batch, which keys its random numbers."""
+    ids: list[int]
+    bad: list[BadRecord]
+    batch: Batch
+    """Empty if every sample was bad."""
+
+
+class Feed:
+    """Serves `steps` in order, for one plan. A reset makes a new one."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        order: Order,
+        objective: Objective,
+        compute: Compute,
+        *,
+        seed: int,
+        plan: list[range],
+        steps: range,
+    ) -> None:
+        self._loader, self._order, self._objective = loader, order, objective
+        self._compute, self._seed, self._plan = compute, seed, plan
+        self._steps = iter(steps)
+        self._packer = ThreadPoolExecutor(1, "pack")
+        self._ahead: deque[list[tuple[Future[Rows], Future[MicroBatch]]]] = deque()
+        self._order_next()
+
+    def next(self) -> list[MicroBatch]:
+        ready = [packed.result() for _, packed in self._ahead[0]]
+        self._ahead.popleft()
+        while len(self._ahead) < _STEPS_AHEAD and self._order_next():
+            pass
+        return ready
+
+    def close(self) -> None:
+        for futures in self._ahead:
+            for loading, _ in futures:
+                loading.cancel()
+        self._packer.shutdown(wait=False, cancel_futures=True)
+
+    def _order_next(self) -> bool:
+        if (step := next(self._steps, None)) is None:
+            return False
+        epoch, epoch_step = divmod(step, self._order.steps_per_epoch)
+        ids = self._order.batch(epoch, epoch_step)
+        self._ahead.append([])
+        for rows in self._plan:
+            loading = self._loader.submit(ids[rows.start : rows.stop], seed=self._seed, epoch=epoch)
+            self._ahead[-1].append((loading, self._packer.submit(self._pack, rows.start, loading)))
+        return True
+
+    def _pack(self, start: int, loading: Future[Rows]) -> MicroBatch:
+        rows = loading.result()
+        batch = self._objective.pack(rows) if rows.ids else {}
+        pinned = {name: self._compute.pin(packed) for name, packed in batch.items()}
+        return MicroBatch(start, rows.ids, rows.bad, pinned)

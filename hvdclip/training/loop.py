@@ -1,0 +1,222 @@
+"""The outer loop: attach to the run folder, then save, evaluate and step until the end."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from hvdclip.config.training import TrainConfig
+from hvdclip.data.loader import Loader
+from hvdclip.data.source import Source
+from hvdclip.distributed.discovery import current_group
+from hvdclip.distributed.group import Group
+from hvdclip.elastic import recovery
+from hvdclip.elastic.notices import Left
+from hvdclip.errors import JobStop, UserError
+from hvdclip.models.compute import Compute
+from hvdclip.models.two_tower import TwoTowerModel
+from hvdclip.runs.layout import Record
+from hvdclip.runs.records import event
+from hvdclip.training import plan
+from hvdclip.training.course import Course
+from hvdclip.training.display import Display, describe_time
+from hvdclip.training.evaluators import Evaluations, Evaluator
+from hvdclip.training.feed import Feed
+from hvdclip.training.keeper import Keeper
+from hvdclip.training.objective import Objective
+from hvdclip.training.profiling import tracing
+from hvdclip.training.roll_call import RollCall, call_roll
+from hvdclip.training.step import NonFinite, Outcome, Stepper
+from hvdclip.training.stopwatch import Stopwatch
+from hvdclip.training.survey import depends_on_cuts, survey
+
+log = logging.getLogger(__name__)
+
+# A few bad samples in the first small batches say little about their share of the data.
+_FEWEST_SAMPLES_TO_JUDGE = 1000
+
+
+class Trainer:
+    def __init__(
+        self,
+        run: Path,
+        config: TrainConfig,
+        *,
+        model: TwoTowerModel,
+        objective: Objective,
+        source: Source,
+        loader: Loader,
+        compute: Compute,
+        evaluators: Sequence[Evaluator] = (),
+    ) -> None:
+        """Joins the job once all that is slow has been done. The optimiser's presets are filled."""
+        self._config, self._objective, self._source = config, objective, source
+        self._loader, self._compute = loader, compute
+        surveyed = survey(objective, compute, loader, len(source))
+        recovery.join()
+        self._stepper = Stepper(objective, surveyed, compute, config.optimizer)
+        self._keeper = Keeper(run, config, model, source, self._stepper)
+        self._evaluations = Evaluations(evaluators, self._keeper, config.run.best_metric)
+        self._cursor, self._progress = self._keeper.cursor, self._keeper.progress
+        self._introduced = False
+
+    def train(self) -> None:
+        job_ends = False
+        try:
+            recovery.elastic_run(lambda _: self._train_with_these_workers())(self._keeper.state)
+            job_ends = True
+        except torch.OutOfMemoryError:
+            raise UserError(self._out_of_memory_advice()) from None
+        except JobStop as stop:
+            job_ends = not isinstance(stop, Left)
+            raise
+        finally:
+            self._keeper.close(job_ends=job_ends)
+
+    def _train_with_these_workers(self) -> None:
+        group, keeper, cursor = current_group(sums_gradients=True), self._keeper, self._cursor
+        if not keeper.attach(group):
+            log.info("%s is already finished. Choose another --name for a new run.", keeper.run)
+            return
+        assert self._progress.identity is not None
+        course = Course.chart(
+            self._config, self._source, self._progress.identity["global_batch_size"]
+        )
+        total, settings = course.schedule.total, self._config.run
+        end = min(total, settings.stop_at_step or total)
+        self._introduce(group, course)
+        keeper.pause(group)
+        with (
+            contextlib.closing(self._feed(group, course, end)) as feed,
+            contextlib.closing(Display(total, settings.log_every_n_steps)) as display,
+            tracing(keeper.run if settings.profile and group.rank == 0 else None) as traced,
+        ):
+            while cursor.step < end:
+                keeper.save_if_owed(group)
+                self._evaluations.run_due(group, last=False)
+                record = self._step(group, course, feed)
+                if group.rank == 0:
+                    display.show(record)
+                traced()
+        keeper.save(group)
+        self._evaluations.run_due(group, last=cursor.step == total)
+        if cursor.step == total:
+            keeper.finish(group)
+        log.info(
+            "%s step %d of %d. %s.\nThe run is in %s",
+            "Finished" if cursor.step == total else "Stopped at",
+            *(cursor.step, total, describe_time(self._progress.seconds), keeper.run),
+        )
+
+    def _step(self, group: Group, course: Course, feed: Feed) -> Record:
+        keeper, cursor, watch = self._keeper, self._cursor, Stopwatch()
+        keeper.attempted = cursor.step + 1
+        micro_batches = feed.next()
+        roll = call_roll(
+            group, micro_batches, self._objective, save_is_due=keeper.timed_save_is_due()
+        )
+        watch.lap("data")
+        rate, key = course.schedule.rate(cursor.step), (self._config.batch.seed, cursor.step)
+        outcome = Outcome()
+        try:
+            if roll.samples:
+                outcome = self._stepper.step(
+                    group, micro_batches, rate=rate, key=key, count=roll.count, watch=watch
+                )
+        except NonFinite as trouble:
+            keeper.state.restore()
+            keeper.save(group)
+            raise JobStop(
+                f"at step {cursor.step + 1} {trouble}. The last good state, step {cursor.step}, is "
+                f"saved in {keeper.run}. Try a lower --lr, a longer --warmup or --grad-clip-norm."
+            ) from None
+        record = {
+            "step": cursor.step + 1,
+            "epoch": cursor.epoch,
+            **vars(outcome),
+            "lr": rate,
+            "samples": roll.samples,
+            "batch_digest": roll.digest,
+            "world_size": group.size,
+            "time": time.time(),
+            "seconds": {phase: round(spent, 6) for phase, spent in watch.seconds.items()},
+        }
+        if self._stepper.scaler.is_enabled():
+            record["grad_scale"] = self._stepper.scaler.get_scale()
+        cursor.advance(course.order.steps_per_epoch)
+        self._account_for(record, roll)
+        keeper.commit(group)
+        if roll.bad:
+            self._stop_if_too_many_are_bad(group, course, roll)
+        return record
+
+    def _account_for(self, record: Record, roll: RollCall) -> None:
+        cursor, progress, settings = self._cursor, self._progress, self._config.run
+        self._keeper.journal.add("metrics", record)
+        for bad in roll.bad:
+            self._keeper.journal.add("events", event("bad_sample", cursor.step, **bad))
+        progress.bad_samples += len(roll.bad)
+        for phase, spent in record["seconds"].items():
+            progress.seconds[phase] = progress.seconds.get(phase, 0.0) + spent
+        by_steps = settings.save_every_steps and cursor.step % settings.save_every_steps == 0
+        by_epochs = settings.save_frequency and cursor.epoch % settings.save_frequency == 0
+        if roll.save_is_due or by_steps or (by_epochs and cursor.epoch_step == 0):
+            progress.save_wanted = cursor.step
+
+    def _stop_if_too_many_are_bad(self, group: Group, course: Course, roll: RollCall) -> None:
+        bad, seen = self._progress.bad_samples, self._cursor.step * course.batch_size
+        limit, last = self._config.data.max_bad_fraction, roll.bad[-1]
+        if bad == len(roll.bad) and group.rank == 0:
+            log.warning("left out a bad sample; events.jsonl names each: %s", _describe_bad(last))
+        if bad > limit * max(seen, min(_FEWEST_SAMPLES_TO_JUDGE, len(self._source))):
+            self._keeper.save(group)
+            raise UserError(
+                f"{bad} of {seen} samples so far are bad, over --max-bad-fraction {limit}. The "
+                f"last: {_describe_bad(last)} Step {self._cursor.step} is saved. Mend the data "
+                "(`hvdclip check` lists what is wrong), or raise the limit and continue."
+            )
+
+    def _feed(self, group: Group, course: Course, end: int) -> Feed:
+        batch = self._config.batch
+        rows = plan.micro_batches(
+            course.batch_size,
+            batch.batch_size,
+            group.rank,
+            group.size,
+            fixed=batch.fixed_micro_batches,
+        )
+        parts = self._loader, course.order, self._objective, self._compute
+        return Feed(*parts, seed=batch.seed, plan=rows, steps=range(self._cursor.step, end))
+
+    def _introduce(self, group: Group, course: Course) -> None:
+        if self._introduced:
+            return
+        self._introduced = True
+        log.info(
+            f"Training {self._config.model.model} on {len(self._source):,} samples: "
+            f"{course.schedule.total:,} steps of {course.batch_size:,}, on {group.size} worker(s), "
+            f"{self._compute.device.type}, {self._compute.precision}. Run: {self._keeper.run}"
+        )
+        if depends_on_cuts(self._objective.network) and not self._config.batch.fixed_micro_batches:
+            log.info(
+                "This model has dropout or batch norm, so runs at different worker counts agree in "
+                "distribution only. --fixed-micro-batches makes them agree step by step."
+            )
+
+    def _out_of_memory_advice(self) -> str:
+        identity, size = self._progress.identity or {}, self._config.batch.batch_size
+        whole = identity.get("global_batch_size", size)
+        in_use = min(size, -(-whole // max(1, current_group().size)))
+        return (
+            f"{self._compute.device} ran out of memory. Try --batch-size {max(1, in_use // 2)} "
+            f"--global-batch-size {whole}, which gives the same gradients, or --grad-checkpointing."
+        )
+
+
+def _describe_bad(record: Record) -> str:
+    return f"{record['file']}, {record['row']}: {record['reason']}"

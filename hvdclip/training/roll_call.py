@@ -1,0 +1,46 @@
+"""The small collective that opens each step: what did the workers really load?"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from hvdclip.distributed.group import Group
+from hvdclip.training.feed import MicroBatch
+from hvdclip.training.objective import Objective
+
+
+@dataclass(frozen=True)
+class RollCall:
+    samples: int
+    digest: str
+    count: int
+    """The divisor of the per-sample term."""
+    bad: list[dict[str, Any]]
+    save_is_due: bool
+
+
+def call_roll(
+    group: Group, micro_batches: Sequence[MicroBatch], objective: Objective, *, save_is_due: bool
+) -> RollCall:
+    """Every worker must call it. A save is due for all if it is by any one's clock."""
+    ids = [sample for micro_batch in micro_batches for sample in micro_batch.ids]
+    bad = [asdict(record) for micro_batch in micro_batches for record in micro_batch.bad]
+    count = sum(objective.count(x.batch) for x in micro_batches if x.ids)
+    mine = [len(ids), _digest(ids), count, len(bad), int(save_is_due)]
+    answers = group.gather_integers(mine, "roll_call")
+    samples, digest, count, any_bad, due = map(sum, zip(*answers, strict=True))
+    if any_bad:
+        bad = [record for part in group.gather_values(bad, "roll_call.bad") for record in part]
+    return RollCall(samples, f"{digest % 2**64:016x}", count, bad, due > 0)
+
+
+def _digest(ids: list[int]) -> int:
+    """A sum of SplitMix64 hashes, so that neither order nor sharing matters."""
+    mixed = np.array(ids, dtype=np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return int(mixed.view(np.int64).sum())

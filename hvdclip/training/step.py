@@ -1,0 +1,200 @@
+"""One update from the exact gradient of the whole batch, however the batch is cut.
+
+Every micro-batch but the largest is encoded without a graph. The global loss then gives each
+feature its true gradient, which goes back through the kept graph, and through each other
+micro-batch encoded again with the same random numbers. Gradients are summed over workers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hvdclip.config.training import OptimizerConfig
+from hvdclip.distributed import optimizer as summed
+from hvdclip.distributed.group import Group
+from hvdclip.errors import JobStop
+from hvdclip.models.compute import Compute
+from hvdclip.training.adamw import build_adamw
+from hvdclip.training.feed import MicroBatch
+from hvdclip.training.objective import Encoded, Objective
+from hvdclip.training.stopwatch import Stopwatch
+from hvdclip.training.survey import Survey, running_statistics
+
+_MOST_OVERFLOWS = 40  # Each halves the scale, which starts at 2¹⁶.
+
+
+class NonFinite(JobStop):
+    """Raised on all workers alike, before any weight has moved."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float | None = None
+    grad_norm: float | None = None
+    logit_scale: float | None = None
+
+
+class Stepper:
+    """Build it once the job has been joined. `config` has been through `with_presets`."""
+
+    def __init__(
+        self, objective: Objective, survey: Survey, compute: Compute, config: OptimizerConfig
+    ) -> None:
+        self._objective, self._survey, self._compute = objective, survey, compute
+        self._clip = config.grad_clip_norm
+        self._statistics = running_statistics(objective.network)
+        self.optimizer = summed.sum_over_workers(
+            build_adamw(survey.parameters, config),
+            survey.parameters,
+            as_float16=config.fp16_allreduce,
+        )
+        self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.precision == "amp")
+
+    def step(
+        self,
+        group: Group,
+        micro_batches: Sequence[MicroBatch],
+        *,
+        rate: float,
+        key: tuple[int, int],
+        count: int,
+        watch: Stopwatch,
+    ) -> Outcome:
+        """Every worker must call it, with or without micro-batches. `group` sums gradients.
+
+        `key` is (seed, step), and `count` the sum of `Objective.count` over the global batch.
+        The weights move after the last collective, so a failure finds them whole.
+        """
+        work = [x for x in micro_batches if x.ids]
+        parameters = list(self._survey.parameters.values())
+        statistics = [x.clone() for x in self._statistics]
+        for _ in range(_MOST_OVERFLOWS):
+            loss, logit_scale = self._find_gradients(group, work, key, max(count, 1), watch)
+            summed.synchronize(self.optimizer)
+            watch.lap("allreduce")
+            self.scaler.unscale_(self.optimizer)
+            norm = torch.nn.utils.get_total_norm([x.grad for x in parameters if x.grad is not None])
+            # The step's one wait for the device. Every worker reads the same numbers.
+            numbers = torch.stack(
+                [x.reshape(()).to(norm) for x in (loss, norm, logit_scale)]
+            ).tolist()
+            if math.isfinite(numbers[0]) and math.isfinite(numbers[1]):
+                self._update(parameters, norm, rate)
+                watch.lap("update")
+                return Outcome(*numbers)
+            summed.drop_gradients(self.optimizer)
+            self._put_back(statistics)
+            if not (self.scaler.is_enabled() and math.isfinite(numbers[0])):
+                break
+            self.scaler.update()
+        raise NonFinite(f"the loss is {numbers[0]:.4g} and the gradient norm {numbers[1]:.4g}")
+
+    def _update(self, parameters: list[torch.nn.Parameter], norm: Tensor, rate: float) -> None:
+        if self._clip is not None:
+            torch.nn.utils.clip_grads_with_norm_(parameters, self._clip, norm)
+        for parameter_group in self.optimizer.param_groups:
+            parameter_group["lr"] = rate
+        summed.step_synchronized(self.optimizer)
+        self.scaler.update()
+        self._objective.after_update()
+        summed.drop_gradients(self.optimizer)
+
+    def _find_gradients(
+        self,
+        group: Group,
+        work: list[MicroBatch],
+        key: tuple[int, int],
+        count: int,
+        watch: Stopwatch,
+    ) -> tuple[Tensor, Tensor]:
+        """Leaves this worker's part in `.grad`. Returns the global loss and the logit scale."""
+        summed.expect_passes(self.optimizer, len(work))
+        kept = max(range(len(work)), key=lambda i: len(work[i].ids), default=0)
+        passes = sorted(range(len(work)), key=lambda i: i != kept)
+        loss = torch.zeros((), device=self._compute.device, dtype=self._compute.dtype)
+        self.scaler.scale(loss)  # The scaler must have scaled something, even on an empty share.
+        arguments = self._objective.arguments()
+        logit_scale = arguments.get("logit_scale", loss + math.nan).detach()
+        graphs: dict[int, Encoded] = {}
+        slopes: list[dict[str, Tensor]] = [{} for _ in work]
+        owed: list[tuple[Tensor, Tensor]] = []
+        if self._survey.no_features:
+            with torch.no_grad():
+                features = {i: self._encode(work[i], key).features for i in passes[1:]}
+            if work:
+                graphs[kept] = self._encode(work[kept], key)
+                features[kept] = graphs[kept].features
+            watch.lap("encode")
+            in_order = [features.pop(i) for i in range(len(work))]
+            loss, slopes, owed = self._global_term(group, in_order, arguments)
+            watch.lap("loss")
+        sample_term = torch.zeros_like(loss)
+        for i in passes:
+            with self._statistics_left_alone(i not in graphs and bool(self._survey.no_features)):
+                encoded = graphs.pop(i, None) or self._encode(work[i], key)
+                owed += [(encoded.features[name], slope) for name, slope in slopes[i].items()]
+                if encoded.sample_term is not None:
+                    part = encoded.sample_term / count
+                    owed.append((self.scaler.scale(part), torch.ones_like(part)))
+                    sample_term += part.detach()
+                # The arguments' gradients ride along: Horovod counts the passes of a parameter.
+                _backward(owed)
+        _backward(owed)
+        watch.lap("encode")
+        if self._survey.has_sample_term:
+            loss = loss + group.reduce(sample_term[None], "step.sample_term")[0]
+        return loss, logit_scale
+
+    def _global_term(
+        self, group: Group, features: list[dict[str, Tensor]], arguments: dict[str, Tensor]
+    ) -> tuple[Tensor, list[dict[str, Tensor]], list[tuple[Tensor, Tensor]]]:
+        """The loss, and its scaled slope for each micro-batch's features and for each argument."""
+        inputs = {
+            name: torch.cat([none, *(x[name].detach() for x in features)])
+            for name, none in self._survey.no_features.items()
+        } | {name: x.detach() for name, x in arguments.items()}
+        for tensor in inputs.values():
+            tensor.requires_grad_(tensor.is_floating_point())
+        loss = self._objective.global_term(inputs, group)
+        self.scaler.scale(loss).backward()
+        found = {name: x.grad for name, x in inputs.items() if x.grad is not None}
+        cut = {
+            name: found[name].split([len(x[name]) for x in features])
+            for name in found
+            if name not in arguments and features
+        }
+        slopes = [{name: parts[i] for name, parts in cut.items()} for i in range(len(features))]
+        return loss.detach(), slopes, [(x, found[k]) for k, x in arguments.items() if k in found]
+
+    def _encode(self, micro_batch: MicroBatch, key: tuple[int, int]) -> Encoded:
+        digest = hashlib.blake2b(repr((*key, micro_batch.start)).encode(), digest_size=8).digest()
+        self._compute.seed(int.from_bytes(digest, "little"))
+        batch = {name: self._compute.send(packed) for name, packed in micro_batch.batch.items()}
+        with self._compute.autocast():
+            return self._objective.encode(batch)
+
+    @contextlib.contextmanager
+    def _statistics_left_alone(self, is_replay: bool) -> Iterator[None]:
+        before = [x.clone() for x in self._statistics] if is_replay else None
+        yield
+        if before is not None:
+            self._put_back(before)
+
+    def _put_back(self, statistics: list[Tensor]) -> None:
+        for buffer, before in zip(self._statistics, statistics, strict=True):
+            buffer.copy_(before)
+
+
+def _backward(owed: list[tuple[Tensor, Tensor]]) -> None:
+    """One pass for all (output, slope) pairs, which it takes out of the list."""
+    pairs = [pair for pair in owed if pair[0].requires_grad]  # A locked tower's need none.
+    owed.clear()
+    if pairs:
+        torch.autograd.backward([x for x, _ in pairs], [slope for _, slope in pairs])

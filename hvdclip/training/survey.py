@@ -1,0 +1,81 @@
+"""What one trial pass over a few samples tells about an objective."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hvdclip.data.loader import Loader
+from hvdclip.data.rows import Rows
+from hvdclip.distributed.group import SingleProcess
+from hvdclip.errors import UserError
+from hvdclip.models.compute import Compute
+from hvdclip.training.objective import Objective
+
+
+@dataclass(frozen=True)
+class Survey:
+    parameters: dict[str, nn.Parameter]
+    """Those that the loss reaches. Horovod would give the others zero gradients, and so decay."""
+    no_features: dict[str, Tensor]
+    """The features of an empty share, which towers cannot make."""
+    has_sample_term: bool
+
+
+def survey(objective: Objective, compute: Compute, loader: Loader, samples: int) -> Survey:
+    """Changes neither weights nor statistics, calls no collective, and warms the worker up."""
+    batch = objective.pack(_some_rows(loader, samples))
+    objective.network.eval()
+    with torch.compiler.set_stance("force_eager"), compute.autocast():
+        encoded = objective.encode({name: compute.send(x) for name, x in batch.items()})
+    objective.network.train()
+    terms = [] if encoded.sample_term is None else [encoded.sample_term]
+    if encoded.features:
+        terms.append(
+            objective.global_term(encoded.features | objective.arguments(), SingleProcess())
+        )
+    reached = _leaves(terms)
+    parameters = {k: x for k, x in objective.network.named_parameters() if id(x) in reached}
+    if not parameters:
+        raise UserError("nothing is left to train. Lock fewer layers.")
+    for parameter in objective.network.parameters():
+        parameter.requires_grad_(id(parameter) in reached)
+    no_features = {name: x.detach()[:0].clone() for name, x in encoded.features.items()}
+    return Survey(parameters, no_features, encoded.sample_term is not None)
+
+
+def _some_rows(loader: Loader, samples: int) -> Rows:
+    for count in (2, 16, 128):
+        ids = np.linspace(0, samples - 1, min(count, samples), dtype=np.int64)
+        if (rows := loader.submit(ids, seed=0, epoch=0).result()).ids:
+            return rows
+    first = rows.bad[0]
+    raise UserError(
+        f"none of {len(rows.bad)} samples from all over the data can be used. The first is "
+        f"{first.file}, {first.row}: {first.reason} `hvdclip check` lists them all."
+    )
+
+
+def _leaves(outputs: list[Tensor]) -> set[int]:
+    waiting = [x.grad_fn for x in outputs if x.grad_fn is not None]
+    seen = set(waiting)
+    while waiting:
+        fresh = {x for x, _ in waiting.pop().next_functions if x is not None} - seen
+        seen |= fresh
+        waiting += fresh
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
+def running_statistics(network: nn.Module) -> list[Tensor]:
+    tracking = (x for x in network.modules() if getattr(x, "track_running_stats", False))
+    return [buffer for module in tracking for buffer in module.buffers(recurse=False)]
+
+
+def depends_on_cuts(network: nn.Module) -> bool:
+    """Whether it has dropout of some kind or batch norm."""
+    rates = ("p", "prob", "drop_prob", "dropout", "attention_dropout")
+    found = (getattr(module, name, 0) for module in network.modules() for name in rates)
+    return bool(running_statistics(network)) or any(isinstance(x, float) and x > 0 for x in found)
