@@ -20,6 +20,7 @@ from filelock import FileLock
 
 from hvdclip.cache import cache_folder
 from hvdclip.cluster import toolchain
+from hvdclip.cluster.source_edits import apply_edits, source_edits
 from hvdclip.config.cluster import InstallConfig
 from hvdclip.errors import JobStop, UserError
 
@@ -27,22 +28,6 @@ log = logging.getLogger(__name__)
 
 VERSION = "0.28.1"
 SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
-_RECIPE = 2  # Part of the cache key: raise it whenever the edits or switches below change.
-
-# The one change to Horovod's C++. Machines are often taken away together, so a second worker may
-# die while the rest connect anew after the first. As released, that aborts every healthy worker.
-# With this, `hvd.init()` raises instead, and they meet again with their state whole.
-_PLAIN_START = "std::thread(BackgroundThreadLoop, std::ref(horovod_global));"
-_SURVIVABLE_START = """(horovod_global.initialization_failed = false, std::thread([] {
-          try {
-            BackgroundThreadLoop(horovod_global);
-          } catch (const std::exception& error) {
-            LOG(ERROR) << "Horovod could not start: " << error.what();
-            horovod_global.process_set_table.Get(0).gloo_context.Finalize();
-            global_gloo_context.Finalize();
-            horovod_global.initialization_failed = true;
-          }
-        }));"""
 
 
 @dataclass(frozen=True)
@@ -60,7 +45,7 @@ class Build:
     def version(self) -> str:
         """The wheel's version. Its local part tells an installed build from any other."""
         facts = [
-            _RECIPE,
+            source_edits(cuda=self.nccl),
             sysconfig.get_config_var("SOABI"),
             platform.libc_ver(),
             importlib.metadata.version("torch"),
@@ -104,7 +89,7 @@ def _build_wheel(build: Build, source: str | None, folder: Path, build_log: Path
     with tempfile.TemporaryDirectory(prefix="hvdclip-horovod-") as name:
         scratch = Path(name)
         tree = _unpack(Path(source) if source else _download(scratch, build_log), scratch)
-        _adapt_source(tree, build)
+        apply_edits(tree, source_edits(cuda=build.nccl))
         switches = {
             "HOROVOD_WITH_PYTORCH": "1",
             "HOROVOD_WITH_GLOO": "1",
@@ -152,30 +137,6 @@ def _unpack(archive: Path, scratch: Path) -> Path:
         tar.extraction_filter = lambda member, _: member
         tar.extractall(scratch)
     return scratch / f"horovod-{VERSION}"
-
-
-def _adapt_source(tree: Path, build: Build) -> None:
-    """Horovod's last release predates current torch."""
-    standard = "set(CMAKE_CXX_STANDARD {})"
-    edits = [
-        ("CMakeLists.txt", standard.format(14), standard.format(17)),
-        ("horovod/torch/CMakeLists.txt", standard.format(14), standard.format(20)),
-        # Debug information for torch's headers doubles the time and the size.
-        ("setup.py", "'RelWithDebInfo'", "'Release'"),
-        ("horovod/common/operations.cc", _PLAIN_START, _SURVIVABLE_START),
-    ]
-    if build.nccl:
-        # CUDA 13's headers need C++17.
-        old, new = "set(CMAKE_CUDA_STANDARD 11)", "set(CMAKE_CUDA_STANDARD 17)"
-        edits.append(("horovod/common/ops/cuda/CMakeLists.txt", old, new))
-    else:
-        # A CUDA build of torch and any nvcc on PATH would otherwise force a CUDA build.
-        found = 'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)'
-        edits.append(("cmake/Modules/FindPytorch.cmake", found, "set(Pytorch_CUDA FALSE)"))
-    for name, old, new in edits:
-        text = (tree / name).read_text()
-        assert old in text, f"{name} has no {old}"
-        (tree / name).write_text(text.replace(old, new))
 
 
 def _pip(

@@ -1,0 +1,63 @@
+"""What is changed in Horovod's source before it is built, and why."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+Edit = tuple[str, str, str]  # A file, a text in it, and its replacement.
+
+_GLOO_PAIR = "third_party/gloo/gloo/transport/tcp/pair.cc"
+
+_ALWAYS: list[Edit] = [
+    # The last release predates current torch, whose headers need C++20.
+    ("CMakeLists.txt", "CMAKE_CXX_STANDARD 14", "CMAKE_CXX_STANDARD 17"),
+    ("horovod/torch/CMakeLists.txt", "CMAKE_CXX_STANDARD 14", "CMAKE_CXX_STANDARD 20"),
+    # Debug information for those headers doubles the time and the size.
+    ("setup.py", "'RelWithDebInfo'", "'Release'"),
+    # Machines are often taken away together, so a second worker may die while the rest connect
+    # after the first. That would abort every healthy worker. With this `hvd.init()` raises
+    # instead, and they meet again with their state whole.
+    (
+        "horovod/common/operations.cc",
+        "std::thread(BackgroundThreadLoop, std::ref(horovod_global));",
+        """(horovod_global.initialization_failed = false, std::thread([] {
+          try {
+            BackgroundThreadLoop(horovod_global);
+          } catch (const std::exception& error) {
+            LOG(ERROR) << "Horovod could not start: " << error.what();
+            horovod_global.process_set_table.Get(0).gloo_context.Finalize();
+            global_gloo_context.Finalize();
+            horovod_global.initialization_failed = true;
+          }
+        }));""",
+    ),
+    # Gloo sizes a socket's send buffer by an early message, which turns the kernel's tuning off
+    # and can pin it at a few KB. Each 64 KB of a gradient then waits 40 ms for a delayed ACK.
+    (_GLOO_PAIR, "if (sendBufferSize_ < size) {", "if (false) {"),
+    # Its event loop spins on a busy lock, for a whole time slice if the holder shares its core.
+    (_GLOO_PAIR, "  if (!lock) {\n", "  if (!lock) {\n    sched_yield();\n"),
+]
+
+# A CUDA build of torch and any nvcc on PATH would otherwise force a CUDA build.
+_WITHOUT_CUDA: Edit = (
+    "cmake/Modules/FindPytorch.cmake",
+    'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)',
+    "set(Pytorch_CUDA FALSE)",
+)
+# CUDA 13's headers need C++17.
+_WITH_CUDA: Edit = (
+    "horovod/common/ops/cuda/CMakeLists.txt",
+    "CMAKE_CUDA_STANDARD 11",
+    "CMAKE_CUDA_STANDARD 17",
+)
+
+
+def source_edits(*, cuda: bool) -> list[Edit]:
+    return [*_ALWAYS, _WITH_CUDA if cuda else _WITHOUT_CUDA]
+
+
+def apply_edits(tree: Path, edits: list[Edit]) -> None:
+    for name, old, new in edits:
+        text = (tree / name).read_text()
+        assert text.count(old) == 1, f"{name} must hold {old} once"
+        (tree / name).write_text(text.replace(old, new))
