@@ -93,3 +93,17 @@ def _register(parser: argparse.ArgumentParser, flag: parsing.Flag) -> None:
         }
     names = [flag.spelling, *flag.metadata["aliases"]]
     parser.add_argument(*names, dest=flag.name, help=text, **options)
+
+
+def split_at_command(
+    name: str, words: Sequence[str], commands: Sequence[str]
+) -> tuple[Sequence[str], Sequence[str]]:
+    """A command's own words, and the command after `--` that it is to run."""
+    marks = ["--"] if "--" in words else commands
+    at = next((i for i, word in enumerate(words) if word in marks), len(words))
+    own, command = words[:at], words[at + ("--" in words) :]
+    if not {"-h", "--help"} & set(own) and (not command or command[0] not in commands):
+        raise UserError(
+            f"end `hvdclip {name}` with `--` and the command to run: {', '.join(commands)}."
+        )
+    return own, command

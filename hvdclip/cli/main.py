@@ -18,6 +18,11 @@ from hvdclip.errors import JobStop, unknown_name
 # `main(words) -> int` imports nothing heavy until the flags have been parsed.
 COMMANDS = {
     "install-horovod": "Build Horovod against the installed torch.",
+    "doctor": "Say what is built, and run a two-worker collective.",
+    "demo": "Train on digits with two workers, and kill one on the way.",
+    "launch": "Run train, eval, probe or embed as an elastic job.",
+    "drill": "Check on your own model and data that faults change nothing.",
+    "status": "Show a run's progress, workers and faults.",
     "train": "Train a contrastive model, alone or under horovodrun.",
 }
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hvdclip.config.fields import flag
+from hvdclip.config.fields import REQUIRED, flag
+from hvdclip.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,3 +14,78 @@ class InstallConfig:
     nccl: bool | None = flag(None, "Build with NCCL for GPUs.", unset="if there is a GPU")
     source: str | None = flag(None, "Horovod's source archive, for offline use.", unset="download")
     force: bool = flag(False, "Build again even if a cached wheel fits.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorConfig:
+    collective: bool = flag(True, "Start two workers and let them add two numbers.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoConfig:
+    logs: str = flag("logs", "The folder of runs.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatusConfig:
+    run: str = flag(REQUIRED, "The run's folder.", positional=True)
+    json: bool = flag(False, "Print JSON.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchConfig:
+    num_proc: int | None = flag(
+        None, "Workers to start with.", unset="every slot listed", minimum=1, aliases=["-np"]
+    )
+    min_np: int = flag(1, "With fewer workers the job waits.", minimum=1)
+    max_np: int | None = flag(None, "The job grows up to this many.", unset="-np", minimum=1)
+    hosts: str | None = flag(
+        None, "HOST:SLOTS,... reached over ssh.", unset="this machine", aliases=["-H"]
+    )
+    hostfile: str | None = flag(
+        None, "A file of HOST:SLOTS lines, read again every second.", unset="none"
+    )
+    host_discovery_script: str | None = flag(
+        None, "A command that prints HOST:SLOTS lines, run every second.", unset="none"
+    )
+    slots: int = flag(1, "The slots of a host that is listed without any.", minimum=1)
+    network_interface: str | None = flag(
+        None, "The interface that a job on several hosts uses.", unset="the one that reaches them"
+    )
+    ssh_port: int | None = flag(None, "The hosts' ssh port.", unset="ssh's own", minimum=1)
+    ssh_identity_file: str | None = flag(None, "The private key for ssh.", unset="ssh's own")
+    ssh_option: tuple[str, ...] = flag((), "Further ssh settings, each as NAME=VALUE.")
+    heartbeat_timeout: float = flag(30.0, "Seconds of silence that end a worker.", minimum=1)
+    start_timeout: float = flag(
+        600.0, "Seconds to wait for all -np workers before starting with fewer.", minimum=0
+    )
+    elastic_timeout: float = flag(
+        3600.0, "Seconds to wait for hosts below --min-np before saving and stopping.", minimum=0
+    )
+    worker_logs: str | None = flag(
+        None, "The folder for each worker's log.", unset="workers/ in the run folder, or the cache"
+    )
+
+    def __post_init__(self) -> None:
+        sources = [self.hosts, self.hostfile, self.host_discovery_script]
+        if sum(x is not None for x in sources) > 1:
+            raise UserError("give only one of -H, --hostfile and --host-discovery-script.")
+        if self.num_proc is None and not any(sources):
+            raise UserError("give the number of workers with -np, or their hosts with -H.")
+        sizes = [x for x in (self.min_np, self.num_proc, self.max_np) if x is not None]
+        if sizes != sorted(sizes):
+            raise UserError("the worker counts must be in the order --min-np, -np, --max-np.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrillConfig:
+    num_proc: int = flag(3, "Workers, all on this machine.", minimum=2, aliases=["-np"])
+    steps: int = flag(60, "How many of the run's first steps to compare.", minimum=20)
+    tolerance: float | None = flag(
+        None,
+        "The largest relative difference that counts as rounding.",
+        unset="1e-6 in fp64, 1e-2 in fp32, else 0.25",
+        minimum=0,
+    )
+    heartbeat_timeout: float = flag(5.0, "Seconds of silence that end a worker.", minimum=1)
+    output: str | None = flag(None, "Keep both runs and drill.json here.", unset="keep nothing")

@@ -17,20 +17,26 @@ from pathlib import Path
 class GlooConnections:
     def __init__(self) -> None:
         self._inodes: dict[int, int] = {}
+        self._older: set[int] | None = None
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
         """Around `hvd.init()`. Gloo's sockets are those in the epoll sets that it creates, which
         leaves out whatever other threads connect meanwhile."""
-        before = set(_watched_sockets().values())
+        self._older = set(_watched_sockets().values())
         try:
             yield
         finally:
-            self._inodes = {fd: x for fd, x in _watched_sockets().items() if x not in before}
+            self._inodes, self._older = self._current(), None
+
+    def _current(self) -> dict[int, int]:
+        if (older := self._older) is None:
+            return self._inodes
+        return {fd: inode for fd, inode in _watched_sockets().items() if inode not in older}
 
     def cut(self) -> None:
         """Every pending and later collective fails at once, here and on the peers. Any thread."""
-        inodes, self._inodes = self._inodes, {}
+        inodes, self._inodes = self._current(), {}
         for descriptor, inode in inodes.items():
             # The descriptor may be closed by now, or be another file's.
             with contextlib.suppress(OSError):

@@ -49,6 +49,8 @@ def local_slot() -> int:
 
 
 def local_workers() -> int:
+    if starter() == "launcher":
+        return 1  # It has shared out the cores already.
     if os.environ.get("HOROVOD_GLOO_IFACE") == "lo":  # One machine, under any number of names.
         return announced_size()
     return _first(["HOROVOD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"], 1)

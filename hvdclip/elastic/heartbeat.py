@@ -43,7 +43,8 @@ def _beat() -> None:
     while True:
         try:
             # The launcher holds the request until it has news, or for a part of its patience.
-            answer = store.get(SCOPE, f"{name}:{seen}:{int(notices.leaving)}", timeout=patience)
+            beat = f"{name}:{seen}:{int(notices.leaving)}:{notices.step}"
+            answer = store.get(SCOPE, beat, timeout=patience)
         except ConnectionRefusedError:
             _perish("the launcher has gone")
         except OSError:
@@ -60,6 +61,8 @@ def _beat() -> None:
 def _take_in(news: dict[str, int]) -> int:
     """Returns the edition to wait beyond, or -1 to hear this one again."""
     notices.stopping = bool(news["stopping"])
+    if news["leave"]:
+        notices.leaving = True
     with _lock:
         current = news["generation"] == _generation
         if current:

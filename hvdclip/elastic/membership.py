@@ -33,12 +33,12 @@ def init(comm: Any = None) -> None:
     """
     starter = "mpi" if comm is not None else environment.starter()
     if starter == "elastic":
-        _import_horovod()
+        import_horovod()
         _listen_for_host_changes()
     if starter == "none" or horovod_is_running():
         notices.can_save = True
         return
-    hvd = _import_horovod()
+    hvd = import_horovod()
     if starter == "mpi":
         _start_mpi(hvd, comm)
     elif starter == "gloo":
@@ -54,7 +54,7 @@ def init(comm: Any = None) -> None:
 
 def regroup() -> None:
     """Leave the current group and join the next."""
-    hvd = _import_horovod()
+    hvd = import_horovod()
     notices.member = True
     # Only the launcher forms a group, whatever its size, for a worker that wants to save and go.
     notices.can_save = environment.starter() == "launcher"
@@ -66,7 +66,7 @@ def regroup() -> None:
     notices.can_save = True
 
 
-def _import_horovod() -> ModuleType:
+def import_horovod() -> ModuleType:
     try:
         import horovod.torch as hvd
     except Exception as error:  # Horovod has its own error for a build against another torch.

@@ -25,6 +25,8 @@ class Notices:
     can_save: bool = False
     """A signal should wait for the next step boundary."""
     catches_signals: bool = False
+    step: int = 0
+    """The last commit's, by which the launcher tells bad luck from a crash loop."""
     connections: GlooConnections = field(default_factory=GlooConnections)
 
     def on_hosts_updated(self, timestamp: int, update: int) -> None:

@@ -95,5 +95,10 @@ def run_shared(job: Callable[[SharedWork], Result]) -> Result:
     """Join the job, and call `job` again after each reset until it returns."""
     join()
     state = ElasticState()
-    work = SharedWork(state.check_host_updates)
+
+    def end_round() -> None:
+        state.cursor.advance()
+        state.commit()
+
+    work = SharedWork(end_round)
     return elastic_run(lambda _: job(work))(state)

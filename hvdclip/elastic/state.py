@@ -77,6 +77,7 @@ class ElasticState(State):
     def save(self) -> None:
         """The local half of a commit."""
         self._standing = max(self._standing, 0) + 1
+        notices.step = self.cursor.step
         self._remember()
 
     def check_host_updates(self) -> None:

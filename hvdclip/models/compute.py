@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hvdclip.config.model import ComputeConfig
-from hvdclip.elastic.environment import local_slot, local_workers
+from hvdclip.elastic.environment import local_slot, local_workers, starter
 from hvdclip.errors import UserError
 
 _AUTOCAST = {"amp": torch.float16, "amp_bf16": torch.bfloat16}
@@ -63,8 +63,8 @@ def _claim_device(name: str) -> torch.device:
     gpus = 0 if kind == "cpu" else torch.cuda.device_count()
     if kind != "cuda" and gpus == 0:
         return torch.device("cpu")
-    # A scheduler that shows each worker one GPU has already chosen.
-    chosen = int(index) if index else 0 if gpus == 1 else local_slot()
+    # A scheduler that shows each MPI rank one GPU has already chosen.
+    chosen = int(index) if index else 0 if gpus == 1 and starter() == "mpi" else local_slot()
     if chosen >= gpus:
         raise UserError(
             f"this worker needs GPU {chosen}, but torch sees {gpus} here. "

@@ -1,0 +1,23 @@
+"""Say what is installed and built, and run a collective on two workers.
+
+Example:
+  hvdclip doctor
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hvdclip.cli.arguments import parse
+from hvdclip.config.cluster import DoctorConfig
+
+
+def main(words: Sequence[str]) -> int:
+    config = parse("doctor", __doc__, DoctorConfig, words)
+    from hvdclip.cluster import doctor
+
+    for subject, finding in doctor.findings():
+        print(f"{subject:<17}{finding}", flush=True)
+    if config.collective:
+        doctor.run_collective()
+    return 0

@@ -1,0 +1,33 @@
+"""Run train, eval, probe or embed as an elastic job that replaces dead and frozen workers.
+
+Example:
+  hvdclip launch -np 4 -- train --config run.yaml
+  hvdclip launch -np 16 --min-np 8 -H node1:8,node2:8 -- train --config run.yaml
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from hvdclip.cache import cache_folder
+from hvdclip.cli.arguments import parse, split_at_command
+from hvdclip.cli.main import WORKER_COMMANDS
+from hvdclip.config.cluster import LaunchConfig
+
+
+def main(words: Sequence[str]) -> int:
+    own, command = split_at_command("launch", words, WORKER_COMMANDS)
+    config = parse("launch", __doc__, LaunchConfig, own)
+    # A mistyped flag is found here, before any worker has started.
+    settings = importlib.import_module(f"hvdclip.cli.{command[0]}").read_config(command[1:])
+    from hvdclip.cluster.launcher import Launcher
+    from hvdclip.training.identity import run_folder
+
+    if config.worker_logs is not None:
+        logs = Path(config.worker_logs)
+    else:
+        logs = run_folder(settings) / "workers" if command[0] == "train" else cache_folder("logs")
+    Launcher(config, ["-m", "hvdclip", *command], logs).run()
+    return 0
