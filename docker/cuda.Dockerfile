@@ -1,0 +1,23 @@
+# From the checkout's root: docker build -f docker/cuda.Dockerfile -t hvdclip:cuda .
+FROM nvidia/cuda:13.0.0-devel-ubuntu24.04
+
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates python3-dev python3-venv g++ make cmake libopenmpi-dev openmpi-bin \
+        openssh-client openssh-server procps tini \
+    && rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_* \
+    && userdel --remove ubuntu \
+    && useradd --create-home --uid 1000 --shell /bin/bash hvdclip \
+    && install -d -o hvdclip -m 700 /home/hvdclip/.ssh \
+    && install -d -o hvdclip /opt/hvdclip /work
+
+COPY --chown=hvdclip . /opt/hvdclip
+USER 1000
+# No GPU is visible during a build, so the architectures are named: A100, H100 and B200.
+ARG HOROVOD_BUILD_CUDA_CC_LIST=80,90,100
+RUN PIP_NO_CACHE_DIR=1 /opt/hvdclip/launch/setup.sh --nccl
+ENV PATH=/opt/hvdclip/.venv/bin:$PATH
+WORKDIR /work
+ENTRYPOINT ["tini", "--"]
+CMD ["hvdclip", "--help"]

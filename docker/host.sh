@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Makes a container a host for `hvdclip launch`: an sshd without root, that takes the keys in
+# ~/.ssh/authorized_keys. On SIGTERM its workers drain before it ends.
+set -euo pipefail
+keys=$(mktemp -d)
+ssh-keygen -q -t ed25519 -N '' -f "$keys/host"
+
+/usr/sbin/sshd -D -e -f /dev/null -h "$keys/host" -p "${SSH_PORT:-2222}" \
+  -o "ListenAddress=${SSH_ADDRESS:-0.0.0.0}" -o "PidFile=$keys/pid" \
+  -o "AuthorizedKeysFile=${SSH_AUTHORIZED_KEYS:-.ssh/authorized_keys}" \
+  -o PasswordAuthentication=no -o KbdInteractiveAuthentication=no -o StrictModes=no \
+  -o MaxStartups=256 -o LogLevel=ERROR &
+sshd=$!
+
+leaves() {
+  local children child
+  children=$(pgrep -P "$1" || true)
+  for child in $children; do
+    if [[ $(cat "/proc/$child/comm") == sshd* ]]; then leaves "$child"; else echo "$child"; fi
+  done
+}
+
+drain() {
+  workers=$(leaves $sshd)
+  kill $sshd
+  for worker in $workers; do kill -TERM "$worker" || true; done
+  for worker in $workers; do tail --pid="$worker" -f /dev/null; done
+  exit 0
+}
+trap drain TERM INT
+wait $sshd

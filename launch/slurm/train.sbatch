@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# An elastic run that saves and requeues itself before its time limit. From the checkout's root:
+#
+#   sbatch launch/slurm/train.sbatch --config run.yaml
+#
+# The launcher reaches the job's other nodes over ssh (as pam_slurm_adopt allows).
+#SBATCH --job-name=hvdclip
+#SBATCH --nodes=4
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --time=24:00:00
+#SBATCH --no-kill
+#SBATCH --requeue
+#SBATCH --signal=B:USR1@300
+#SBATCH --open-mode=append
+set -uo pipefail
+
+"${VENV:-.venv}/bin/hvdclip" launch --host-discovery-script launch/discovery/slurm.sh \
+  --slots "${SLURM_GPUS_ON_NODE:-1}" -- train "$@" &
+launcher=$!
+
+# Slurm requeues a preempted job by itself. At the time limit we have to ask.
+out_of_time=
+trap 'out_of_time=yes; kill -TERM $launcher' USR1
+trap 'kill -TERM $launcher' TERM
+
+# A trap ends `wait` early, while the launcher is still saving.
+while kill -0 $launcher 2>/dev/null; do wait $launcher; done
+wait $launcher
+code=$?
+
+if [ -n "$out_of_time" ] && [ $code = 143 ]; then
+  exec scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $code
