@@ -58,3 +58,31 @@ class TrainDataConfig:
     max_bad_fraction: float = flag(
         0.05, "Save and stop when more than this share of samples is bad.", minimum=0, maximum=1
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckConfig:
+    data: str = flag(REQUIRED, "A table, shards or a folder.", positional=True)
+    read: ReadConfig
+    split: str | None = flag(
+        None, "Which split of a folder.", unset="the first", choices=["train", "val", "test"]
+    )
+    modality: str | None = flag(
+        None,
+        "What to read, where the data holds several kinds.",
+        unset="detected",
+        choices=["image", "audio", "video", "text"],
+    )
+    limit: int | None = flag(
+        None, "Decode only so many samples, spread over the data.", unset="all", minimum=1
+    )
+    max_bad_fraction: float = flag(
+        TrainDataConfig.max_bad_fraction,
+        "Exit 2 when more than this share of samples is bad.",
+        minimum=0,
+        maximum=1,
+    )
+    json: bool = flag(False, "Print the findings as JSON, with every bad sample.")
+    preview: str | None = flag(None, "Draw a contact sheet, after augmentation, in this PNG file.")
+    image_size: int = flag(224, "The side of a picture in the sheet.", minimum=8, maximum=1024)
+    aug_cfg: tuple[str, ...] = flag((), "The sheet's augmentation, as for `hvdclip train`.")

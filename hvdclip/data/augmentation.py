@@ -14,7 +14,7 @@ from PIL import Image, ImageEnhance
 
 from hvdclip.errors import UserError, unknown_name
 
-Box = tuple[int, int, int, int]  # Left, top, right, bottom.
+Box = tuple[float, float, float, float]  # Left, top, right, bottom.
 
 _EXAMPLES = {
     "scale": "(0.8, 1.0), two rising shares of the area",

@@ -25,6 +25,7 @@ from hvdclip.errors import UserError
 _PARALLEL_BYTES = 64 << 20  # Less than this is indexed sooner than processes start.
 _MAX_PROCESSES = 16
 _PROGRESS_SECONDS = 5
+_LOCK_SECONDS = 30
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +112,7 @@ class _Indexer:
             return index
         path = self.path(file.path)
         # The lock only saves work, so a holder that seems frozen is not waited for.
-        with _lock(path, 30 + file.size / 5e6 if wait else 0) as held:
+        with _lock(path, _LOCK_SECONDS + file.size / 5e6 if wait else 0) as held:
             if not held and not wait:
                 return None
             if index := self.load(file):

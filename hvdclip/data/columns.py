@@ -25,8 +25,8 @@ _TARGETS = ("label", "labels", "score", "scores")
 _ANSWERS = ("answers", "answer")
 _ROW_NUMBERS = ("", "unnamed0", "indexlevel0", "id", "idx", "index")
 _SWIFT = [
-    ("messages", "positivemessages", "negativemessages"),
-    ("query", "response", "rejectedresponse"),
+    ("messages", "positive_messages", "negative_messages"),
+    ("query", "response", "rejected_response"),
 ]
 
 
@@ -63,7 +63,7 @@ class ColumnNames:
     def known(self) -> set[str]:
         """The names by which a header row is recognised."""
         named = [plain(x) for x in (self.file, self.caption, self.label) if x]
-        swift = [name for form in _SWIFT for name in form]
+        swift = [plain(name) for form in _SWIFT for name in form]
         return {*named, *_FILES, *_CAPTIONS, *_LABELS, *_TARGETS, *_ANSWERS, *swift, "question"}
 
 
@@ -184,7 +184,9 @@ def choose_columns(
     header = _Header(path, dict.fromkeys(column for row in first_rows for column in row))
     if any(map(names_media, header.columns)):
         raise header.error("has no header row", "Add one, such as filepath,title.")
-    file = None if names.modality == "text" else _file_column(header, first_rows, names)
+    # For a text model, a column named `path` or `url` may be just another text.
+    of_files = any(map(names_media, first_rows[0].values())) and header.find(_FILES)
+    file = _file_column(header, first_rows, names) if of_files or names.modality != "text" else None
     if file is None:
         if names.modality not in (None, "text"):
             assert names.modality is not None
@@ -237,12 +239,10 @@ def _file_column(header: _Header, rows: Sequence[Row], names: ColumnNames) -> st
 
 def _text_columns(header: _Header, rows: Sequence[Row], names: ColumnNames) -> TextColumns:
     target = header.find(_TARGETS, names.label, "--csv-label-key")
-    for first, second, third in _SWIFT:
-        anchor, positive = header.find([first]), header.find([second])
-        if anchor and (positive or first == "messages"):
-            usual = {"messages": "negative_messages", "query": "rejected_response"}[first]
-            negatives = (header.find([third]) or usual,)
-            return TextColumns(anchor, positive or "positive_messages", negatives, target, None)
+    for form in _SWIFT:
+        anchor, positive, negative = (header.find([plain(name)]) for name in form)
+        if anchor and (positive or negative or form[0] == "messages"):
+            return TextColumns(anchor, positive or form[1], (negative or form[2],), target, None)
     texts = [x for x in header.columns if x != target and plain(x) not in _ROW_NUMBERS]
     if target and (text := header.find(["text"])) and plain(target).startswith("label"):
         # Hugging Face's classification sets spell the label out in a further column.

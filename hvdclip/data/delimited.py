@@ -149,9 +149,10 @@ class _Rows:
     def _is_own_row(self, line: str, opening: list[str]) -> bool:
         """Whether a line inside an open quote is rather the next row, and the quote a stray."""
         cells = line.rstrip("\n").split(self._separator)
-        files = [i for i, cell in enumerate(opening) if names_media(cell)]
+        files = [i for i, cell in enumerate(opening) if names_media(_without_quotes(cell))]
         if files:
-            return len(cells) >= self._width and names_media(cells[min(files[0], len(cells) - 1)])
+            cell = _without_quotes(cells[min(files[0], len(cells) - 1)])
+            return len(cells) >= self._width and names_media(cell)
         return self._separator == "\t" and len(cells) == len(opening) == self._width
 
 

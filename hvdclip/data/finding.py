@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from hvdclip.data import splits
 from hvdclip.data.companions import read_list
@@ -51,12 +51,7 @@ def _expand(storage: Storage, spec: str) -> list[File]:
         if storage.remote and not storage.find(spec) and _has_shard_count(storage, spec):
             return [File(spec, 0, "", is_folder=True)]  # Not every server lists its folders.
         return _stat_all(storage, [spec])
-    try:
-        paths = list(itertools.islice(braceexpand(spec, escape=False), _MAX_FILES + 1))
-    except UnbalancedBracesError:
-        raise UserError(f"the braces of {spec} do not match. Write {{00000..00099}}.tar.") from None
-    if len(paths) > _MAX_FILES:
-        raise UserError(f"{spec} names over {_MAX_FILES:,} files. Check its range.")
+    paths = _expand_braces(spec)
     if wild:
         paths = [x for pattern in paths for x in sorted(storage.glob(pattern), key=natural_key)]
         paths = [x for x in paths if not is_litter(x.rpartition("/")[2])]
@@ -64,6 +59,20 @@ def _expand(storage: Storage, spec: str) -> list[File]:
         if not paths:
             raise UserError(f"no file matches {spec}. Check the pattern.")
     return _stat_all(storage, paths)
+
+
+def _expand_braces(spec: str) -> list[str]:
+    too_many = UserError(f"{spec} names over {_MAX_FILES:,} files. Check its range.")
+    # braceexpand holds each range in memory before it yields the first name.
+    if any(abs(int(b) - int(a)) > _MAX_FILES for a, b in re.findall(r"(-?\d+)\.\.(-?\d+)", spec)):
+        raise too_many
+    try:
+        paths = list(itertools.islice(braceexpand(spec, escape=False), _MAX_FILES + 1))
+    except ValueError:
+        raise UserError(f"the braces of {spec} do not match. Write {{00000..00099}}.tar.") from None
+    if len(paths) > _MAX_FILES:
+        raise too_many
+    return paths
 
 
 def _has_shard_count(storage: Storage, folder: str) -> bool:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from random import Random
 
@@ -13,12 +11,11 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from hvdclip.data.augmentation import Augmentation, Box
-from hvdclip.data.sample import BadSample, Content, undecodable
+from hvdclip.data.sample import BadSample, Content, decoding
 from hvdclip.errors import unknown_name
 
-__all__ = ["Augmentation", "PrepareImage", "decode_image"]
-
 MAX_PIXELS = 150_000_000
+_TOO_LARGE = f"the picture has over {MAX_PIXELS:,} pixels. Scale it down."
 # Pillow knows more, but some of those run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _FILTERS = {
@@ -62,33 +59,27 @@ class PrepareImage:
         assert isinstance(content, bytes)
         if random is None:
             return self.transform(decode_image(content), None)
-        with _decoding(content):
+        with decoding("picture", content):
             image, orientation = _open(content)
-            stored = image.size
-            width, height = stored[::-1] if orientation >= 5 else stored
-            box = left, top, right, bottom = self.augmentation.crop(width, height, random)
-            # JPEG can decode at 1/2, 1/4 or 1/8 of its size, for much less work.
-            shrink = min((right - left) / self.size[1], (bottom - top) / self.size[0])
-            reduced = None
-            if shrink >= 2:
-                reduced = image.draft(
-                    None, (math.ceil(stored[0] / shrink), math.ceil(stored[1] / shrink))
-                )
+            width, height = image.size[::-1] if orientation >= 5 else image.size
+            left, top, right, bottom = self.augmentation.crop(width, height, random)
+            spare = min((right - left) / self.size[1], (bottom - top) / self.size[0])
+            scale = _decode_smaller(image, spare)
             image = _as_seen(image, orientation)
-        return self._augment(image, box, reduced[1][2] / stored[0] if reduced else 1, random)
+        # A reduced JPEG ends in a partial pixel, which mirroring brings to the front.
+        x = image.width - width * scale if orientation in (2, 3, 6, 7) else 0
+        y = image.height - height * scale if orientation in (3, 4, 7, 8) else 0
+        box = x + left * scale, y + top * scale, x + right * scale, y + bottom * scale
+        return self._augment(image, box, random)
 
     def transform(self, image: Image.Image, random: Random | None) -> np.ndarray:
         """The same for a picture that is already decoded, in mode RGB or L."""
         if random is None:
             return _pixels(self._fit(image))
-        return self._augment(image, self.augmentation.crop(*image.size, random), 1, random)
+        return self._augment(image, self.augmentation.crop(*image.size, random), random)
 
-    def _augment(self, image: Image.Image, box: Box, scale: float, random: Random) -> np.ndarray:
-        left, top, right, bottom = (edge * scale for edge in box)
-        height, width = self.size
-        image = image.resize(
-            (width, height), _FILTERS[self.interpolation], (left, top, right, bottom)
-        )
+    def _augment(self, image: Image.Image, box: Box, random: Random) -> np.ndarray:
+        image = image.resize(self.size[::-1], _FILTERS[self.interpolation], box)
         return _pixels(self.augmentation.recolour(_rgb(image), random))
 
     def _fit(self, image: Image.Image) -> Image.Image:
@@ -122,7 +113,7 @@ class PrepareImage:
 
 def decode_image(content: bytes) -> Image.Image:
     """The upright picture in mode RGB or L, on white where it is transparent."""
-    with _decoding(content):
+    with decoding("picture", content):
         return _as_seen(*_open(content))
 
 
@@ -138,22 +129,9 @@ def _pixels(image: Image.Image) -> np.ndarray:
     return np.array(_rgb(image))
 
 
-@contextlib.contextmanager
-def _decoding(content: bytes) -> Iterator[None]:
-    try:
-        yield
-    except (BadSample, MemoryError):
-        raise
-    except Image.DecompressionBombError:
-        raise _too_large() from None
-    except Image.UnidentifiedImageError:
-        raise undecodable("picture", content, "its format is unknown") from None
-    except Exception as error:  # Pillow's plugins raise nearly anything on damaged input.
-        raise undecodable("picture", content, str(error)) from None
-
-
-def _too_large() -> BadSample:
-    return BadSample(f"the picture has over {MAX_PIXELS:,} pixels. Scale it down.")
+def check_pixels(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise BadSample(_TOO_LARGE)
 
 
 def _open(content: bytes) -> tuple[Image.Image, int]:
@@ -163,14 +141,23 @@ def _open(content: bytes) -> tuple[Image.Image, int]:
     if not common:
         Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
-    image = Image.open(io.BytesIO(content), formats=formats)
-    if image.width * image.height > MAX_PIXELS:
-        raise _too_large()
+    try:
+        image = Image.open(io.BytesIO(content), formats=formats)
+    except Image.DecompressionBombError:
+        raise BadSample(_TOO_LARGE) from None
+    check_pixels(*image.size)
     orientation = 1
     if "exif" in image.info:  # A TIFF has none there, and Pillow turns it by itself.
         with contextlib.suppress(Exception):  # Damaged metadata does not spoil the pixels.
             orientation = int(image.getexif().get(ExifTags.Base.Orientation, 1))
     return image, orientation if orientation in _TURNS else 1
+
+
+def _decode_smaller(image: Image.Image, spare: float) -> float:
+    """Has a JPEG decode at 1/2, 1/4 or 1/8 of its size, for much less work. Returns that scale."""
+    width, height = image.size
+    reduced = spare >= 2 and image.draft(None, (int(width / spare) or 1, int(height / spare) or 1))
+    return reduced[1][2] / width if reduced else 1
 
 
 def _as_seen(image: Image.Image, orientation: int) -> Image.Image:

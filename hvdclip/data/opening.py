@@ -101,7 +101,8 @@ def _open_one(
             FolderSource(storage, x.path, find_companions(storage, x.path), config, modality)
             for x in files
         ]
-        return folders[0] if len(folders) == 1 else Mixture(folders)
+        filled = [folder for folder in folders if len(folder)] or folders
+        return filled[0] if len(filled) == 1 else Mixture(filled)
     companions = find_companions(storage, posixpath.dirname(first.path))
     if _are_shards(storage, first, config.dataset_type):
         return ShardSource(storage, files, companions, config, modality)

@@ -18,8 +18,8 @@ _PROBES = 64
 _THREADS = 32
 
 
-def spread(size: int) -> list[int]:
-    count = min(size, _PROBES)
+def spread(size: int, most: int = _PROBES) -> list[int]:
+    count = min(size, most)
     return [n * size // count for n in range(count)]
 
 

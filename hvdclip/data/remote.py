@@ -121,7 +121,7 @@ class RemoteStorage(Storage):
 
     def list_folder(self, path: str) -> tuple[list[str], list[str]]:
         folder = f"{path}/" if self.scheme in _WEB else path
-        folders, files = set(), set()
+        folders, files = set[str](), set[str]()
         for entry in self._call(path, lambda filesystem: filesystem.ls(folder, detail=True)):
             name = entry["name"].rstrip("/")
             if path.endswith(name) or "?" in name:  # The folder itself, or a link that sorts it.

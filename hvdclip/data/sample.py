@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,6 +31,8 @@ class Sample:
     """Indices into the source's `classes`."""
     score: float | None = None
     """The target of a pair loss."""
+    image_id: int | str | None = None
+    """What COCO's result files call the picture."""
     question: str = ""
     question_id: int | str | None = None
     answers: tuple[str, ...] = ()
@@ -38,14 +43,23 @@ class BadSample(Exception):
     """One sample cannot be used, on any worker or attempt. The message is the cause and remedy."""
 
 
-def undecodable(noun: str, content: bytes, cause: str) -> BadSample:
+@contextlib.contextmanager
+def decoding(noun: str, content: bytes) -> Iterator[None]:
+    """Blames the sample for what a decoder raises, which on damaged input is nearly anything."""
     if not content:
-        return BadSample("the file is empty. Fetch it again, or remove the sample.")
-    if content[:256].lstrip().startswith(b"<"):
-        cause = "it is a web page or other markup"
-    return BadSample(
-        f"the {noun} cannot be decoded: {cause}. Fetch it again, or remove the sample."
-    )
+        raise BadSample("the file is empty. Fetch it again, or remove the sample.")
+    try:
+        yield
+    except (BadSample, MemoryError):
+        raise
+    except Exception as error:
+        # Without the buffer's address, every worker gives the same reason.
+        cause = re.sub(r" ?<_io\.BytesIO[^>]*>|: '<none>'", "", str(error)).rstrip(".")
+        if content[:256].lstrip().startswith(b"<"):
+            cause = "it is a web page or other markup"
+        raise BadSample(
+            f"the {noun} cannot be decoded: {cause}. Fetch it again, or remove the sample."
+        ) from None
 
 
 def check_file_size(size: int) -> None:

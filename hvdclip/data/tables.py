@@ -72,6 +72,8 @@ class TableSource(Source):
         key = record.get("file") or f"{posixpath.basename(file.path)}:{record['row']}"
         notes = Notes(tuple(record.get("texts", ())), tuple(record.get("labels", ())))
         sample = assemble(key, content, notes, self.info, self._numbers)
+        if self._unit == "image":
+            return dataclasses.replace(sample, image_id=record["row"])
         if not record.keys() & {"negatives", "score", "question"}:
             return sample
         number = record.get("question_id")

@@ -9,7 +9,26 @@ from PIL import Image
 
 from hvdclip.config.data import ReadConfig
 from hvdclip.data.opening import open_source
-from hvdclip.data.sample import BadSample
+from hvdclip.data.sample import BadSample, Sample
+from hvdclip.data.source import Source, SourceInfo
+
+
+class Counting(Source):
+    """Any number of samples, each the text of its own number."""
+
+    info = SourceInfo(layout="numbers", modality="text", fingerprint="")
+
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def read(self, index):
+        return Sample(str(index), str(index), ("a", "b", "c"), tuple("xyz"[: index % 4]))
+
+    def locate(self, index):
+        return "numbers", str(index)
 
 
 def noise(seed, size=(40, 32)):
@@ -84,3 +103,29 @@ def samples_of(source):
 
 def pairs_of(source):
     return [x if isinstance(x, str) else (x.content, *x.texts) for x in samples_of(source)]
+
+
+def tone(rate, seconds):
+    return 0.5 * np.sin(2 * np.pi * 440 * np.arange(round(rate * seconds)) / rate)
+
+
+def sound(waveform, rate, kind="WAV"):
+    import soundfile
+
+    soundfile.write(buffer := io.BytesIO(), waveform, rate, format=kind)
+    return buffer.getvalue()
+
+
+def video(frames, container="mp4", codec="libx264"):
+    from tests.jobs import require
+
+    require("av")
+    import av
+
+    with av.open(buffer := io.BytesIO(), "w", format=container) as output:
+        stream = output.add_stream(codec, rate=25, options={"g": "10", "bf": "2", "crf": "8"})
+        stream.width, stream.height = frames[0].size
+        for frame in frames:
+            output.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        output.mux(stream.encode())
+    return buffer.getvalue()

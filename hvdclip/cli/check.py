@@ -1,0 +1,101 @@
+"""Decode a data set as training would, and report what it holds and every bad sample.
+
+Exit 0 means that training could go ahead.
+
+Example:
+  hvdclip check 'shards/{00000..00099}.tar' --workers 8 --preview sheet.png
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+from hvdclip.cli.arguments import parse
+from hvdclip.config.data import CheckConfig
+from hvdclip.data.sample import Modality
+from hvdclip.data.suffixes import NOUNS
+from hvdclip.errors import JobStop, UserError
+
+FORMAT_VERSION = 1
+_SHOWN_BAD = 50
+_SHOWN_CLASSES = 10
+
+
+def main(words: Sequence[str]) -> int:
+    config = parse("check", __doc__, CheckConfig, words)
+    from hvdclip.data.retries import DataUnavailable
+
+    try:
+        found = _examine(config)
+    except DataUnavailable as error:
+        raise JobStop(str(error)) from None
+    if config.json:
+        print(json.dumps({"format_version": FORMAT_VERSION} | found, indent=2))
+    else:
+        print("\n".join(map(_printable, _describe(found))))
+    bad, checked = len(found["bad"]), found["checked"]
+    if bad > config.max_bad_fraction * checked or bad == checked:
+        raise UserError(
+            f"{bad:,} of {checked:,} samples are bad, and --max-bad-fraction is "
+            f"{config.max_bad_fraction:g}. Mend or remove them, or raise it."
+        )
+    return 0
+
+
+def _examine(config: CheckConfig) -> dict[str, Any]:
+    from hvdclip.data.augmentation import Augmentation
+    from hvdclip.data.images import PrepareImage
+    from hvdclip.data.opening import open_source
+    from hvdclip.data.preview import draw_preview
+    from hvdclip.data.survey import survey
+
+    side = config.image_size
+    frame = PrepareImage((side, side), augmentation=Augmentation.parse(config.aug_cfg))
+    modality = cast("Modality | None", config.modality)
+    source = open_source(config.data, config.read, split=config.split, modality=modality)
+    info = source.info
+    if not (info.has_texts or info.classes or info.has_questions):
+        raise UserError(
+            f"{config.data} has no captions and no labels; it was read as: {info.layout}. "
+            "Add a title or label column, a .txt beside each file, or a folder for each class."
+        )
+    if config.preview:
+        draw_preview(source, frame, config.preview)
+    return survey(source, workers=config.read.workers, limit=config.limit)
+
+
+def _describe(found: dict[str, Any]) -> Iterator[str]:
+    noun, bad, twice = NOUNS[found["modality"]], found["bad"], found["duplicates"]
+    part = f" among {found['checked']:,} checked" if found["checked"] < found["total"] else ""
+    lines = [
+        ("detected", found["layout"]),
+        ("samples", f"{found['total']:,}: {found['samples']:,} usable, {len(bad):,} bad{part}"),
+    ]
+    for name, size in found["sizes"].items():
+        span = f"{size['min']:,} to {size['max']:,}, median {size['median']:,}"
+        lines.append(
+            (name.replace("_", " "), span if size["min"] < size["max"] else f"{size['min']:,}")
+        )
+    if classes := found["classes"]:
+        shown = ", ".join(f"{x['name']} ({x['samples']:,})" for x in classes[:_SHOWN_CLASSES])
+        lines.append(
+            ("classes", f"{len(classes):,}: {shown}{', ...' * (len(classes) > _SHOWN_CLASSES)}")
+        )
+    if found["scores"]:
+        lines.append(("scores", "{:g} to {:g}".format(*found["scores"])))
+    counts = (
+        f"{twice['contents']:,} {noun}s, {twice['captions']:,} captions, {twice['pairs']:,} pairs"
+    )
+    lines.append(("duplicates", counts))
+    lines += [("", f"{again} repeats {first}") for first, again in twice["examples"][:3]]
+    yield from (f"{name:<22}{text}" for name, text in lines)
+    yield from (f"bad: {x['file']}, {x['row']}: {x['reason']}" for x in bad[:_SHOWN_BAD])
+    if len(bad) > _SHOWN_BAD:
+        yield f"... and {len(bad) - _SHOWN_BAD:,} more bad samples, which --json lists."
+
+
+def _printable(line: str) -> str:
+    """File and class names come from the data, and must not steer the terminal."""
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in line)

@@ -1,0 +1,77 @@
+import io
+import json
+from random import Random
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import soundfile
+
+from hvdclip.data.audio import PrepareAudio
+from hvdclip.data.sample import BadSample
+from tests.data.files import opened, samples_of, sound, tone, write_files, write_tar
+
+
+@pytest.mark.parametrize("rate", [8000, 16_000, 44_100, 48_000])
+def test_any_rate_and_a_silent_channel_give_the_same_waveform(rate):
+    stereo = np.stack([tone(rate, 1), np.zeros(rate)], axis=1)
+    for kind in ("WAV", "FLAC"):
+        found = PrepareAudio(48_000, 1)(sound(stereo, rate, kind), None)
+        assert found.dtype == np.float32 and found.shape == (48_000,)
+        assert np.abs(found - tone(48_000, 1) / 2)[2000:-2000].max() < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["OGG", "MP3"])
+def test_lossy_formats_keep_their_pitch(kind):
+    found = PrepareAudio(16_000, 1)(sound(tone(44_100, 3), 44_100, kind), None)
+    assert np.abs(np.fft.rfft(found)).argmax() == 440
+
+
+def test_short_clips_are_filled():
+    content = sound(np.array([1, 2, 3]) / 8, 8000)
+    for fill, expected in {"pad": "12300000", "repeat": "12312312", "repeatpad": "12312300"}.items():
+        assert (PrepareAudio(8000, 0.001, fill)(content, None) * 8).tolist() == list(map(int, expected))
+
+
+def test_long_clips_are_cropped_at_random_in_training_and_in_the_middle_otherwise():
+    content, prepare = sound(np.arange(12) / 16, 8000, "FLAC"), PrepareAudio(8000, 0.001)
+    assert (prepare(content, None) * 16).tolist() == list(range(2, 10))
+    crops = {tuple(prepare(content, Random(seed)) * 16) for seed in range(40)}
+    assert crops == {tuple(range(start, start + 8)) for start in range(5)}
+
+
+def test_broken_sounds_are_bad_samples():
+    soundfile.write(nan := io.BytesIO(), np.full(99, np.nan), 8000, "FLOAT", format="WAV")
+    flac = sound(np.random.default_rng(0).uniform(-1, 1, 40_000), 8000, "FLAC")
+    for content, reason in [
+        (b"", "empty"),
+        (b"<html>", "web page"),
+        (flac[: len(flac) // 2], "cannot be decoded"),
+        (sound(np.zeros(0), 8000), "no length"),
+        (nan.getvalue(), "not finite"),
+    ]:
+        with pytest.raises(BadSample, match=reason):
+            PrepareAudio(8000, 5)(content, None)
+
+
+def test_clap_shards_have_captions_and_tags(tmp_path):
+    clip = sound(tone(8000, 0.1), 8000, "FLAC")
+    notes = [{"text": ["a", "b"], "tag": ["dog", "bark"]}, {"text": "c", "tag": ["dog"]}, {"text": "d", "tag": []}]
+    members = [(f"mnt/train/{n}.0.flac", clip) for n in range(3)]
+    members += [(f"mnt/train/{n}.0.json", json.dumps(x)) for n, x in enumerate(notes)]
+    write_tar(tmp_path / "train/0.tar", members)
+    source = opened(write_files(tmp_path, {"train/sizes.json": '{"0.tar": 3}'}), "train")
+    info = source.info
+    assert (info.modality, info.classes, info.multi_label) == ("audio", ("bark", "dog"), True)
+    found = [(x.content, x.texts, x.labels) for x in samples_of(source)]
+    assert found == [(clip, ("a", "b"), (1, 0)), (clip, ("c",), (1,)), (clip, ("d",), ())]
+
+
+def test_tables_and_class_folders_of_sounds(tmp_path):
+    clip = sound(tone(8000, 0.1), 8000)
+    write_files(tmp_path, {"x/dog/0.WAV": clip, "t.csv": "filepath,title\nx/dog/0.WAV,bark\n"})
+    pq.write_table(pa.table({"audio": [{"bytes": clip}], "text": ["bark"]}), tmp_path / "t.parquet")
+    for name in ("x", "t.csv", "t.parquet"):
+        source = opened(tmp_path / name)
+        assert (source.info.modality, source.read(0).content) == ("audio", clip)
