@@ -2,6 +2,10 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+# Without a floor, pip falls back to an s3fs from 2020, which pins no fsspec.
+S3 = ["s3fs>=2025.2"]
+VIDEO = ["av>=14.1"]
+
 setup(
     name="hvdclip",
     version="0.1.0",
@@ -22,6 +26,8 @@ setup(
         "scipy",
         "scikit-learn",
         "pillow",
+        "soundfile",
+        "soxr",
         "pyarrow",
         "braceexpand",
         "fsspec[http]",
@@ -41,7 +47,14 @@ setup(
         "cloudpickle",
     ],
     extras_require={
+        "s3": S3,
+        "video": VIDEO,
         "dev": [
+            *S3,
+            *VIDEO,
+            "moto[s3]",
+            "flask",
+            "flask-cors",
             "pytest",
             "pytest-timeout",
             "hypothesis",

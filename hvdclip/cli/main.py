@@ -23,6 +23,7 @@ COMMANDS = {
     "launch": "Run train, eval, probe or embed as an elastic job.",
     "drill": "Check on your own model and data that faults change nothing.",
     "status": "Show a run's progress, workers and faults.",
+    "check": "Decode a data set, and report what it holds and what is bad.",
     "train": "Train a contrastive model, alone or under horovodrun.",
 }
 
