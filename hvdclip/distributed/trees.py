@@ -34,7 +34,7 @@ def flatten(tree: Any) -> tuple[Any, list[Tensor]]:
             return {kind: [[visit(key), visit(value)] for key, value in node.items()]}
         for kind, container in _SEQUENCES.items():
             if isinstance(node, container):
-                return {kind: [visit(item) for item in node]}  # type: ignore[attr-defined]
+                return {kind: [visit(item) for item in node]}
         raise TypeError(
             f"a {type(node).__name__} cannot be shared or saved. Use tensors, arrays, numbers, "
             "strings and containers of them, or an object whose state_dict() holds only those."

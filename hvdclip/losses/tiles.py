@@ -47,7 +47,7 @@ class Block:
     def __init__(self, a: Tensor, b: Tensor, scale: Tensor) -> None:
         self.a, self.b, self.scale = a, b, scale
         # Exponents are raised to this floor, which is far too low to show in any sum, because exp
-        # and the matrix products after it are many times slower on numbers that underflow.
+        # and the matrix products after it are many times slower on a CPU when numbers underflow.
         self.floor = 0.6 * math.log(torch.finfo(a.dtype).tiny)
         tiling = CPU_TILING if a.device.type == "cpu" else GPU_TILING
         self._side = tiling.side
@@ -79,7 +79,11 @@ class Block:
 
     def exp_above(self, tile: Tile, level: Tensor, out: Tensor) -> Tensor:
         """exp(tile − level), written to `out`."""
-        return torch.sub(tile.values, level, out=out).clamp_(min=self.floor).exp_()
+        torch.sub(tile.values, level, out=out)
+        if out.device.type != "cpu":
+            return out.exp_()
+        # torch's exp2 is several times faster than its exp on CPUs that MKL does not favour.
+        return out.clamp_(min=self.floor).mul_(math.log2(math.e)).exp2_()
 
     def add_logsumexp(self, tile: Tile, dim: int, running: Tensor) -> None:
         """Merge the tile's log-sum-exp along `dim` into `running`, in place."""
