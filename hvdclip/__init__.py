@@ -22,6 +22,7 @@ _HOMES = {
     "get_loss": "losses.registry",
     "init": "elastic.membership",
     "register_loss": "losses.registry",
+    "register_task": "evaluation.registry",
     "single_process_group": "distributed.discovery",
 }
 

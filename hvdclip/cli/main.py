@@ -25,6 +25,9 @@ COMMANDS = {
     "status": "Show a run's progress, workers and faults.",
     "check": "Decode a data set, and report what it holds and what is bad.",
     "train": "Train a contrastive model, alone or under horovodrun.",
+    "eval": "Run zero-shot classification, retrieval, or a suite of tasks.",
+    "probe": "Fit and test a linear probe.",
+    "embed": "Write a data set's features as .npy files.",
 }
 
 

@@ -23,10 +23,11 @@ def main(words: Sequence[str]) -> int:
     config = read_config(words)
     from hvdclip.data.loader import Loader
     from hvdclip.data.opening import open_training_source
+    from hvdclip.evaluation.validation import build_evaluators
     from hvdclip.models.builder import build_model
     from hvdclip.models.compute import Compute
     from hvdclip.training.adamw import with_presets
-    from hvdclip.training.evaluators import Evaluator, check_best_metric
+    from hvdclip.training.evaluators import check_best_metric
     from hvdclip.training.identity import run_folder
     from hvdclip.training.loop import Trainer
     from hvdclip.training.objective import build_objective
@@ -41,7 +42,7 @@ def main(words: Sequence[str]) -> int:
     model.configure_training(config.towers)
     compute.place(model.network)
     objective = build_objective(config.loss, model, source)
-    evaluators: list[Evaluator] = []
+    evaluators = build_evaluators(config.validation, model, compute, config.reading, objective)
     check_best_metric(config.run.best_metric, evaluators)
     prepare, on_gpu = model.a.preparation(config.data.aug_cfg), compute.device.type == "cuda"
     with Loader(source, prepare, workers=config.reading.workers, processes=on_gpu) as loader:

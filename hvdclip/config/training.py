@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hvdclip.config.data import ReadConfig, TrainDataConfig
+from hvdclip.config.evaluation import ValidationConfig
 from hvdclip.config.fields import flag
 from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import ComputeConfig, ModelConfig, TowerConfig
@@ -123,4 +124,5 @@ class TrainConfig:
     loss: LossConfig
     towers: TowerConfig
     compute: ComputeConfig
+    validation: ValidationConfig
     run: RunConfig

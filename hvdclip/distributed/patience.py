@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 from hvdclip.errors import JobStop, UserError
 
 _VARIABLE = "HVDCLIP_COLLECTIVE_TIMEOUT"
+_FACTOR = ContextVar("patience", default=1.0)
 
 
 class Stalled(JobStop, RuntimeError):
@@ -23,6 +27,16 @@ class Stalled(JobStop, RuntimeError):
 def collective_timeout() -> float:
     text = os.environ.get(_VARIABLE, "600")
     try:
-        return float(text)
+        return float(text) * _FACTOR.get()
     except ValueError:
         raise UserError(f"{_VARIABLE} is {text!r}, but needs a number of seconds.") from None
+
+
+@contextlib.contextmanager
+def longer(factor: float) -> Iterator[None]:
+    """Within it, wait `factor` times as long: another worker is known to have slow work."""
+    token = _FACTOR.set(factor)
+    try:
+        yield
+    finally:
+        _FACTOR.reset(token)

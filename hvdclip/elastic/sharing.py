@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from hvdclip.distributed import patience
 from hvdclip.distributed.discovery import current_group
 from hvdclip.distributed.group import Group
 
 Result = TypeVar("Result")
+
+_SLOW_PATIENCE = 24
+_PIECES_IN_A_MESSAGE = 16
 
 
 class SharedWork:
@@ -22,32 +27,56 @@ class SharedWork:
     def __init__(self, pause: Callable[[], None] = lambda: None) -> None:
         self._pause = pause
         self._finished: dict[str, dict[int, Any]] = {}
+        self._used: list[str] = []
 
     @property
     def group(self) -> Group:
         return current_group(sums_gradients=True)
 
     def map(
-        self, name: str, count: int, compute: Callable[[Sequence[int]], Iterable[Result]]
+        self,
+        name: str,
+        count: int,
+        compute: Callable[[Sequence[int]], Iterable[Result]],
+        *,
+        slow: bool = False,
     ) -> list[Result]:
         """The results of pieces 0 to `count` - 1, on every worker. Every worker must call it.
 
         `compute` gets this worker's piece numbers at once, so that it can load ahead, and yields
         their results lazily and in order: anything that `trees` takes. It must call no collective,
         and a piece's result must not depend on who computes it. `name` is unique to the work.
+        A `slow` piece may keep the others waiting for longer than a collective normally may.
         """
         group = self.group
-        finished = self._finished.setdefault(name, {})
-        self._level(group, finished)
+        finished = self._level(group, name)
         missing = [piece for piece in range(count) if piece not in finished]
         mine = missing[group.rank :: group.size]
-        results = iter(compute(mine)) if mine else iter(())
-        for turn in range(-(-len(missing) // group.size)):
-            if turn < len(mine):
-                finished[mine[turn]] = next(results)
-            self._exchange(group, finished, mine[turn : turn + 1])
-            self._pause()
+
+        def compute_mine() -> Iterator[Result]:
+            yield from compute(mine)
+
+        results: Any = compute_mine()
+        with contextlib.closing(results), patience.longer(_SLOW_PATIENCE if slow else 1):
+            for turn in range(-(-len(missing) // group.size)):
+                if turn < len(mine):
+                    finished[mine[turn]] = next(results)
+                self._exchange(group, finished, mine[turn : turn + 1])
+                self._pause()
         return [finished[piece] for piece in range(count)]
+
+    def once(self, name: str, stage: Callable[[], Result]) -> Result:
+        """Run a stage of the job, collectives and all, unless a worker already holds its result.
+
+        Every worker must call it. The result is kept in place of the stage's pieces.
+        """
+        finished = self._level(self.group, name)
+        if not finished:
+            start = len(self._used)
+            finished[0] = stage()
+            for inner in self._used[start:]:
+                self.forget(inner)
+        return finished[0]
 
     def forget(self, name: str | None = None) -> None:
         """Free the pieces of one `map`, or of all. A later reset would compute them again."""
@@ -56,17 +85,20 @@ class SharedWork:
         else:
             self._finished.pop(name, None)
 
-    def _level(self, group: Group, finished: dict[int, Any]) -> None:
+    def _level(self, group: Group, name: str) -> dict[int, Any]:
         """Give every worker each piece that any of them holds."""
+        self._used.append(name)
+        finished = self._finished.setdefault(name, {})
         held = [set(x) for x in group.gather_values(list(finished), "shared.held")]
         uneven = sorted(set.union(*held) - set.intersection(*held))
-        for start in range(0, len(uneven), 16):
+        for start in range(0, len(uneven), _PIECES_IN_A_MESSAGE):
             owned = [
                 piece
-                for piece in uneven[start : start + 16]
+                for piece in uneven[start : start + _PIECES_IN_A_MESSAGE]
                 if group.rank == next(rank for rank, x in enumerate(held) if piece in x)
             ]
             self._exchange(group, finished, owned)
+        return finished
 
     def _exchange(self, group: Group, finished: dict[int, Any], pieces: Sequence[int]) -> None:
         for part in group.gather_values({x: finished[x] for x in pieces}, "shared.pieces"):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from hvdclip.config.plugins import load_plugin
 from hvdclip.errors import UserError, unknown_name
 from hvdclip.losses.base import INPUTS, LabelRange, Loss, Takes
 from hvdclip.losses.clip import ClipLoss
@@ -86,13 +86,7 @@ def _find(name: str) -> _Entry:
         if name not in _LOSSES:
             raise unknown_name("loss", name, [*_LOSSES, "package.module:Class"])
         return _LOSSES[name]
-    module, _, attribute = name.partition(":")
-    try:
-        definition = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise UserError(
-            f"cannot load the loss {name!r}: {error}. Install its package or add it to PYTHONPATH."
-        ) from None
+    definition = load_plugin("loss", name)
     return next((x for x in _LOSSES.values() if x.definition is definition), _Entry(definition))
 
 

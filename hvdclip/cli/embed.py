@@ -1,0 +1,20 @@
+"""Write a data set's features as .npy files, alone or as one worker of a job.
+
+Example:
+  hvdclip embed --model logs/vit-b --data pairs.csv --output features/
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hvdclip.cli.arguments import parse
+from hvdclip.config.evaluation import EmbedCommand
+
+
+def main(words: Sequence[str]) -> int:
+    config = parse("embed", __doc__, EmbedCommand, words)
+    from hvdclip.evaluation.embedding import embed
+
+    embed(config)
+    return 0

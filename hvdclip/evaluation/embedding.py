@@ -1,0 +1,151 @@
+"""Writes a data set's features as NumPy files, a chunk at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+from torch import Tensor
+
+from hvdclip.config.evaluation import EmbedCommand
+from hvdclip.data.opening import open_source
+from hvdclip.elastic.recovery import run_shared
+from hvdclip.elastic.sharing import SharedWork
+from hvdclip.errors import UserError
+from hvdclip.evaluation import results
+from hvdclip.evaluation.encoder import Encoder
+from hvdclip.evaluation.features import Features
+from hvdclip.runs.files import flush_to_disk
+
+log = logging.getLogger(__name__)
+
+_SUMMARY = "embedding.json"
+_ARRAYS = ("features", "ids", "labels", "text_features", "text_rows")
+_FILES = (*(f"{name}.npy" for name in _ARRAYS), "samples.jsonl", "bad_samples.jsonl")
+_ASIDE = ".unfinished-"
+
+
+def embed(config: EmbedCommand) -> None:
+    """Every worker of the job calls it. After a reset, rank 0 writes again from the cache."""
+    folder = Path(config.output)
+    results.check_writable(folder, folder=True)
+    encoder = Encoder.build(config.encoder, config.reading.workers)
+    modality = encoder.model.a.modality
+    source = open_source(config.data, config.reading, split=config.split, modality=modality)
+    info = source.info
+    summary = {
+        "format_version": results.FORMAT_VERSION,
+        **vars(config.encoder.model),
+        "data": config.data,
+        "features": config.features,
+        "classes": list(info.classes),
+    }
+
+    def job(work: SharedWork) -> None:
+        def on_rank_0(action: Callable[..., None], *arguments: Any) -> None:
+            work.group.decide(functools.partial(_explained, folder, action, *arguments), "embed")
+
+        with contextlib.closing(
+            _Writer(folder, bool(info.classes) and not info.multi_label)
+        ) as out:
+            on_rank_0(out.start)
+            for chunk in encoder.stream(work, source, config.features):
+                texts = [x for sample in chunk.samples for x in sample.texts if config.captions]
+                vectors = encoder.embed_texts(work, texts, config.features) if texts else None
+                on_rank_0(out.add, chunk, vectors)
+            on_rank_0(out.finish, summary)
+
+    run_shared(job)
+
+
+def _explained(folder: Path, action: Callable[..., None], *arguments: Any) -> None:
+    try:
+        action(*arguments)
+    except OSError as error:
+        raise results.cannot_write(folder, error) from None
+
+
+class _Writer:
+    """Files grow in a hidden folder, and replace an earlier embedding only when all are whole."""
+
+    def __init__(self, folder: Path, single_labels: bool) -> None:
+        self._folder, self._single_labels = folder, single_labels
+        self._aside: Path | None = None
+        self._shapes: dict[str, list[int]] = {}
+        self._samples = self._bad = 0
+
+    def start(self) -> None:
+        folder = self._folder
+        ours = (folder / _SUMMARY).exists() or any(folder.glob(f"{_ASIDE}*"))
+        if taken := [name for name in _FILES if (folder / name).exists() and not ours]:
+            raise UserError(f"{folder} already holds a {taken[0]}. Choose another --output.")
+        folder.mkdir(parents=True, exist_ok=True)
+        left_behind = list(folder.glob(f"{_ASIDE}*"))
+        self._aside = Path(tempfile.mkdtemp(prefix=_ASIDE, dir=folder))
+        for path in left_behind:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def add(self, chunk: Features, text_vectors: Tensor | None) -> None:
+        samples = chunk.samples
+        self._add_lines("bad_samples.jsonl", [vars(x) for x in chunk.bad])
+        lines = [
+            {"id": id_, "key": x.key, "labels": x.labels, "texts": x.texts}
+            for id_, x in zip(chunk.ids, samples, strict=True)
+        ]
+        self._add_lines("samples.jsonl", lines)
+        if samples:
+            self._append("features", chunk.vectors.numpy())
+            self._append("ids", np.array(chunk.ids, dtype=np.int64))
+        if samples and self._single_labels:
+            self._append("labels", np.array([x.labels[0] for x in samples], dtype=np.int64))
+        if text_vectors is not None:
+            rows = self._samples + np.arange(len(samples), dtype=np.int64)
+            self._append("text_features", text_vectors.numpy())
+            self._append("text_rows", rows.repeat([len(x.texts) for x in samples]))
+        self._samples, self._bad = self._samples + len(samples), self._bad + len(chunk.bad)
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        assert self._aside is not None
+        (self._folder / _SUMMARY).unlink(missing_ok=True)
+        for name in _FILES:
+            if (self._aside / name).exists():
+                flush_to_disk(self._aside / name)
+                (self._aside / name).replace(self._folder / name)
+            else:
+                (self._folder / name).unlink(missing_ok=True)
+        counts = {"samples": self._samples, "bad_samples": self._bad, "shapes": self._shapes}
+        results.write_json(self._folder / _SUMMARY, summary | counts)
+        if self._bad:
+            log.warning(f"left out {self._bad:,} bad sample(s); bad_samples.jsonl names each.")
+        print(f"Wrote the features of {self._samples:,} samples to {self._folder}", flush=True)
+
+    def close(self) -> None:
+        if self._aside is not None:
+            shutil.rmtree(self._aside, ignore_errors=True)
+
+    def _add_lines(self, name: str, records: list[dict[str, Any]]) -> None:
+        assert self._aside is not None
+        with (self._aside / name).open("a") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+
+    def _append(self, name: str, rows: np.ndarray) -> None:
+        assert self._aside is not None
+        shape = self._shapes.setdefault(name, [0, *rows.shape[1:]])
+        shape[0] += len(rows)
+        path = self._aside / f"{name}.npy"
+        path.touch()
+        with path.open("r+b") as file:
+            # NumPy pads the header so that the first axis can grow in place.
+            header = {"descr": rows.dtype.str, "fortran_order": False, "shape": tuple(shape)}
+            npy.write_array_header_1_0(file, header)
+            file.seek(0, 2)
+            file.write(np.ascontiguousarray(rows).data)

@@ -1,0 +1,214 @@
+"""The one path from data to features: shared among workers, elastic and cached.
+
+Batches are cut at multiples of the batch size at any worker count, so each sample is encoded once
+and among the same neighbours. Every worker must call each method that takes a `SharedWork`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hvdclip.config.evaluation import EncoderConfig
+from hvdclip.data.index import digest_of
+from hvdclip.data.loader import Loader
+from hvdclip.data.rows import Rows
+from hvdclip.data.sample import BadRecord
+from hvdclip.data.source import Source
+from hvdclip.elastic.sharing import SharedWork
+from hvdclip.errors import UserError
+from hvdclip.evaluation.feature_cache import FeatureCache, model_digest
+from hvdclip.evaluation.features import Features, Parcel, join_columns
+from hvdclip.models.builder import build_model
+from hvdclip.models.compute import Compute
+from hvdclip.models.two_tower import Tower, TwoTowerModel
+
+log = logging.getLogger(__name__)
+
+# About this many rows make one file of the cache, and are all that `stream` holds at once.
+CHUNK_ROWS = 1 << 16
+_BATCHES_AHEAD = 3
+_SECONDS_BETWEEN_LINES = 30
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Another use of the model than its first tower's vectors, such as a loss or a caption."""
+
+    name: str
+    columns: Callable[[Rows], dict[str, Tensor]]
+    """Tensors with one row a sample. It is called without gradients, under autocast."""
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """`model` is in eval mode at each call. `weights` tells its weights from any others."""
+
+    model: TwoTowerModel
+    compute: Compute
+    batch_size: int
+    loaders: int
+    weights: str
+    cache: FeatureCache | None = None
+
+    @classmethod
+    def build(cls, config: EncoderConfig, loaders: int) -> Encoder:
+        compute, model = Compute.claim(config.compute), build_model(config.model)
+        weights = model_digest(model)
+        compute.place(model.network)
+        model.network.eval()
+        cache = FeatureCache(config.feature_cache_gb) if config.feature_cache_gb else None
+        return cls(model, compute, config.batch_size, loaders, weights, cache)
+
+    def open_loader(self, source: Source) -> Loader:
+        on_gpu = self.compute.device.type == "cuda"
+        return Loader(source, self.model.a.preparation(), workers=self.loaders, processes=on_gpu)
+
+    def extract(self, work: SharedWork, source: Source, how: str | Pass = "projected") -> Features:
+        """`how` is "projected" for unit vectors, "pooled" for those before the projection."""
+        return Features.join(self.stream(work, source, how))
+
+    def stream(self, work: SharedWork, source: Source, how: str | Pass) -> Iterator[Features]:
+        """The same, a chunk at a time."""
+        if isinstance(how, str):
+            tower, name = self.model.a, how
+            how = Pass(name, lambda rows: {"vectors": self._encode(tower, rows.inputs, name)})
+        data = how.name, repr(self.model.a.preparation()), source.info.fingerprint
+        usable, first_bad, progress = 0, list[BadRecord](), _Progress(work, len(source))
+        with contextlib.ExitStack() as stack:
+            loader = functools.cache(lambda: stack.enter_context(self.open_loader(source)))
+            for batches in self._chunks(len(source)):
+                parcel = self._fetch_or_compute(
+                    work,
+                    self._key(*data, batches[0].start),
+                    batches,
+                    lambda mine: self._encode_rows(loader(), mine, how, progress),
+                    join=lambda parts: Features.join(map(Features.from_parcel, parts)).parcel(),
+                    is_current=lambda parcel: _still_bad(parcel, loader),
+                )
+                features = Features.from_parcel(parcel)
+                if "vectors" in features.columns:
+                    _refuse_non_finite(features.vectors, [x.key for x in features.samples])
+                usable, first_bad = usable + len(features.ids), first_bad or features.bad[:1]
+                yield features
+        if not usable:
+            raise UserError(
+                f"none of the {len(source):,} samples can be used. The first is "
+                f"{describe_bad(first_bad[0])} `hvdclip check` lists them all."
+            )
+
+    def embed_texts(self, work: SharedWork, texts: Sequence[str], how: str = "projected") -> Tensor:
+        """[len(texts), d] from the second tower. Equal texts are encoded once."""
+        # Texts of like length share a batch, which is cut to its longest.
+        distinct = sorted(set(texts), key=lambda text: (len(text), text))
+
+        def encode(mine: list[range]) -> Iterator[Parcel]:
+            for rows in mine:
+                with torch.no_grad(), self.compute.autocast():
+                    vectors = self._encode(self.model.b, distinct[rows.start : rows.stop], how)
+                yield {"vectors": vectors.cpu()}
+
+        parts = []
+        for batches in self._chunks(len(distinct)):
+            key = self._key("texts", how, distinct[batches[0].start : batches[-1].stop])
+            parts.append(self._fetch_or_compute(work, key, batches, encode, join=join_columns))
+        vectors = join_columns(parts)["vectors"]
+        _refuse_non_finite(vectors, distinct)
+        places = {text: place for place, text in enumerate(distinct)}
+        return vectors[[places[text] for text in texts]]
+
+    def _key(self, *facts: object) -> str:
+        return digest_of(self.weights, self.compute.precision, self.batch_size, *facts)
+
+    def _chunks(self, count: int) -> list[list[range]]:
+        size, step = self.batch_size, max(1, CHUNK_ROWS // self.batch_size)
+        batches = [range(start, min(start + size, count)) for start in range(0, count, size)]
+        return [batches[start : start + step] for start in range(0, len(batches), step)]
+
+    def _fetch_or_compute(
+        self,
+        work: SharedWork,
+        key: str,
+        batches: list[range],
+        encode: Callable[[list[range]], Iterator[Parcel]],
+        *,
+        join: Callable[[list[Parcel]], Parcel],
+        is_current: Callable[[Parcel], bool] = bool,
+    ) -> Parcel:
+        group, cache = work.group, self.cache
+        if len(set(group.gather_values(key, "features.key"))) > 1:
+            raise UserError(
+                "the workers have different data, weights or settings. "
+                "Give every host the same files and flags."
+            )
+        if cache and (parcel := cache.fetch(group, key, is_current)) is not None:
+            return parcel
+        try:
+            parts = work.map(key, len(batches), lambda mine: encode([batches[x] for x in mine]))
+        except torch.OutOfMemoryError:
+            raise UserError(
+                f"{self.compute.device} ran out of memory in evaluation. Try a batch size of "
+                f"{max(1, self.batch_size // 2)}: --batch-size, or in training --eval-batch-size."
+            ) from None
+        parcel = join(parts)
+        if cache and cache.store(group, key, parcel):
+            work.forget(key)
+        return parcel
+
+    def _encode_rows(
+        self, loader: Loader, batches: list[range], how: Pass, progress: _Progress
+    ) -> Iterator[Parcel]:
+        requests = map(loader.submit, batches)
+        ahead = deque(itertools.islice(requests, _BATCHES_AHEAD))
+        for batch in batches:
+            rows = ahead.popleft().result()
+            ahead.extend(itertools.islice(requests, 1))
+            with torch.no_grad(), self.compute.autocast():
+                columns = {k: x.cpu() for k, x in how.columns(rows).items()} if rows.ids else {}
+            progress.reached(batch.stop)
+            yield Features(rows.ids, rows.samples, rows.bad, columns).parcel()
+
+    def _encode(self, tower: Tower, inputs: Sequence[object], how: str) -> Tensor:
+        packed = self.compute.send(tower.pack(inputs))
+        vectors = (
+            tower.embed(packed) if how == "projected" else tower.encode(packed, projected=False)
+        )
+        return vectors.to(self.compute.dtype)
+
+
+class _Progress:
+    def __init__(self, work: SharedWork, total: int) -> None:
+        self._speaks, self._total, self._spoken = work.group.rank == 0, total, time.monotonic()
+
+    def reached(self, count: int) -> None:
+        if self._speaks and time.monotonic() - self._spoken > _SECONDS_BETWEEN_LINES:
+            self._spoken = time.monotonic()
+            log.info(f"Encoded {count:,} of {self._total:,} samples.")
+
+
+def describe_bad(record: BadRecord) -> str:
+    return f"{record.file}, {record.row}: {record.reason}"
+
+
+def _still_bad(parcel: Parcel, loader: Callable[[], Loader]) -> bool:
+    """Fetching a missing file again need not change the data's fingerprint."""
+    bad = [record.id for record in Features.from_parcel(parcel).bad]
+    return not bad or not loader().submit(bad).result().ids
+
+
+def _refuse_non_finite(vectors: Tensor, names: Sequence[str]) -> None:
+    broken = (~vectors.flatten(1).sum(1).isfinite()).nonzero().flatten().tolist()
+    if broken:
+        raise UserError(
+            f"the model gives non-finite features for {len(broken):,} of {len(names):,} inputs, "
+            f"first for {names[broken[0]][:200]!r}. Check its weights, or try --precision fp32."
+        )

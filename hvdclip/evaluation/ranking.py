@@ -1,0 +1,86 @@
+"""Where each query's right answers rank among all candidates, a panel of queries at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hvdclip.elastic.sharing import SharedWork
+from hvdclip.evaluation.features import join_columns
+
+PANEL_CELLS = 1 << 25
+_DEPTH = 10
+_RECALLS = (1, 5, 10)
+METRICS = (*(f"R@{k}" for k in _RECALLS), "mean_rank", "median_rank", f"mAP@{_DEPTH}")
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """One row a query. A wrong candidate that ties with a right one ranks above it."""
+
+    ranks: Tensor
+    """Of the best right answer, from 1."""
+    precisions: Tensor
+    """Average precision over the first ten places."""
+    matches: Tensor
+    """The best right answer."""
+    rivals: Tensor
+    """The best wrong one, or -1 where there is none."""
+    margins: Tensor
+    """How much more similar the match is than the rival."""
+
+    def metrics(self) -> dict[str, float]:
+        ranks = self.ranks.numpy()
+        recalls = [np.mean(ranks <= k) for k in _RECALLS]
+        values = [*recalls, ranks.mean(), np.floor(np.median(ranks)), self.precisions.mean()]
+        return {name: float(value) for name, value in zip(METRICS, values, strict=True)}
+
+
+def rank(
+    work: SharedWork,
+    name: str,
+    queries: Tensor,
+    candidates: Tensor,
+    answers: Sequence[Sequence[int]],
+    device: torch.device,
+) -> Ranking:
+    """By dot product. `answers` lists each query's right candidates. Every worker must call it."""
+    size = max(1, min(1024, PANEL_CELLS // len(candidates)))
+
+    def rank_panels(mine: Sequence[int]) -> Iterator[dict[str, Tensor]]:
+        everyone = candidates.to(device)
+        memory = everyone.new_empty(min(size, len(queries)), len(everyone))
+        for rows in (slice(panel * size, (panel + 1) * size) for panel in mine):
+            panel = queries[rows].to(device)
+            scores = torch.mm(panel, everyone.T, out=memory[: len(panel)])
+            yield {k: x.cpu() for k, x in vars(_rank_panel(scores, answers[rows])).items()}
+
+    return Ranking(**join_columns(work.map(name, -(-len(queries) // size), rank_panels)))
+
+
+def _rank_panel(scores: Tensor, answers: Sequence[Sequence[int]]) -> Ranking:
+    """Spoils `scores`. Right and wrong scores come from one product, so that ties stay ties."""
+    device, most = scores.device, max(map(len, answers))
+    counts = torch.tensor([len(x) for x in answers], device=device)
+    padded = torch.tensor([[*x, *[x[0]] * (most - len(x))] for x in answers], device=device)
+    is_padding = torch.arange(most, device=device) >= counts[:, None]
+    right = scores.gather(1, padded).masked_fill_(is_padding, -math.inf)
+    right, order = right.topk(min(_DEPTH, most))
+    wrong, rivals = scores.scatter_(1, padded, -math.inf).topk(min(_DEPTH, scores.shape[1]))
+    found = torch.arange(1, right.shape[1] + 1, device=device, dtype=torch.float64)
+    places = found + (wrong[:, None, :] >= right[:, :, None]).sum(2)
+    counted = (places <= _DEPTH) & (right > -math.inf)
+    # In place and in parts: a mask would be widened to int64, and float32 counts only to 2²⁴.
+    ahead = sum(part.sum(1).long() for part in scores.ge_(right[:, :1]).split(1 << 24, dim=1))
+    return Ranking(
+        ranks=torch.as_tensor(ahead) + 1,
+        precisions=(found / places * counted).sum(1) / counts.clamp(max=_DEPTH),
+        matches=padded.gather(1, order[:, :1])[:, 0],
+        rivals=torch.where(wrong[:, 0] > -math.inf, rivals[:, 0], -1),
+        margins=right[:, 0] - wrong[:, 0],
+    )

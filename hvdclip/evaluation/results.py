@@ -1,0 +1,91 @@
+"""Results as files, in CLIP_benchmark's shape, and as a table."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hvdclip.config.model import ModelConfig
+from hvdclip.errors import UserError
+from hvdclip.evaluation.task import Outcome, Task
+from hvdclip.runs.files import flush_to_disk
+
+FORMAT_VERSION = 1
+_BAD_SAMPLES_LISTED = 100
+
+Result = dict[str, Any]
+
+
+def as_result(task: Task, outcome: Outcome, model: ModelConfig) -> Result:
+    return {
+        "format_version": FORMAT_VERSION,
+        "dataset": task.dataset,
+        "model": model.model,
+        "pretrained": model.pretrained,
+        "task": task.kind,
+        "metrics": outcome.metrics,
+        "language": task.config.language,
+        "precision": task.encoder.compute.precision,
+        "samples": outcome.samples,
+        "bad_samples": len(outcome.bad),
+        "first_bad_samples": [vars(x) for x in outcome.bad[:_BAD_SAMPLES_LISTED]],
+        "notes": outcome.notes,
+        **outcome.facts,
+        "details": outcome.details,
+    }
+
+
+def check_writable(path: Path, *, folder: bool = False) -> None:
+    """Before the work, and without leaving anything."""
+    nearest = next(x for x in (path, *path.absolute().parents) if x.exists())
+    needs_folder = folder or nearest != path
+    if nearest.is_dir() != needs_folder or not os.access(nearest, os.W_OK):
+        kind = "folder" if folder else "file"
+        raise UserError(f"cannot write the {kind} {path}. Choose another --output.")
+
+
+def cannot_write(path: Path, error: OSError) -> UserError:
+    return UserError(
+        f"cannot write {path}: {error.strerror}. Free some space or choose another --output; "
+        "the same command then starts from the cached features."
+    )
+
+
+def publish(path: Path, content: bytes) -> None:
+    """A crash leaves the old file or the new one."""
+    try:
+        if path.exists() and not path.is_file():  # Such as /dev/stdout.
+            path.write_bytes(content)
+            return
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        aside = target.with_name(f".{target.name}.{os.getpid()}")
+        aside.write_bytes(content)
+        flush_to_disk(aside)
+        aside.replace(target)
+    except OSError as error:
+        raise cannot_write(path, error) from None
+
+
+def write_json(path: Path, content: Any) -> None:
+    publish(path, (json.dumps(content, indent=2, allow_nan=False) + "\n").encode())
+
+
+def table(tasks: Sequence[Task], results: Sequence[Result]) -> str:
+    rows = [["dataset", "task", "samples", "metric", "value"]]
+    for task, result in zip(tasks, results, strict=True):
+        first = [task.dataset[-60:], task.kind, f"{result['samples']:,}"]
+        shown = {name: result["metrics"][name] for name in task.headline or result["metrics"]}
+        if result.get("strength"):
+            shown["strength"] = result["strength"]
+        for name, value in shown.items():
+            rows.append([*first, name, f"{value:.4g}" if name == "strength" else f"{value:.4f}"])
+            first = ["", "", ""]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in rows
+    )

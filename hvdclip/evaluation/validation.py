@@ -1,0 +1,121 @@
+"""The evaluators that training is handed."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hvdclip.config.data import ReadConfig
+from hvdclip.config.evaluation import HeadConfig, ProbeConfig, TaskConfig, ValidationConfig
+from hvdclip.data.permutation import permute
+from hvdclip.data.rows import Rows
+from hvdclip.distributed.group import SingleProcess
+from hvdclip.elastic.sharing import SharedWork
+from hvdclip.evaluation.encoder import Encoder, Pass
+from hvdclip.evaluation.probe import Probe
+from hvdclip.evaluation.retrieval import Retrieval
+from hvdclip.evaluation.selection import Selection
+from hvdclip.evaluation.task import Outcome, Task
+from hvdclip.evaluation.zeroshot import ZeroShot
+from hvdclip.models.compute import Compute
+from hvdclip.models.two_tower import TwoTowerModel
+from hvdclip.training.evaluators import Evaluator
+from hvdclip.training.objective import Objective
+
+log = logging.getLogger(__name__)
+
+
+class _HeldOutPairs(Retrieval):
+    """Retrieval, and the training objective over batches that are the same at every call."""
+
+    def __init__(self, config: TaskConfig, encoder: Encoder, objective: Objective) -> None:
+        super().__init__(config, encoder)
+        self._objective, count = objective, len(self.source)
+        # In data sorted by class, a batch of neighbours would hold only hard negatives.
+        self._shuffled = Selection(self.source, permute(np.arange(count), count, 0).tolist())
+        self.metrics = ["val_loss", *self.metrics]
+
+    def run(self, work: SharedWork, output: Path | None = None) -> Outcome:
+        features = self.encoder.extract(work, self._shuffled, Pass("objective", self._columns))
+        features = replace(features, ids=[self._shuffled.ids[x] for x in features.ids])
+        outcome = self.judge(work, features)
+        outcome.metrics = {"val_loss": features.columns["loss"].mean().item()} | outcome.metrics
+        return outcome
+
+    def _columns(self, rows: Rows) -> dict[str, Tensor]:
+        objective, batch = self._objective, self._objective.pack(rows)
+        encoded = objective.encode({k: self.encoder.compute.send(x) for k, x in batch.items()})
+        loss = objective.global_term(encoded.features | objective.arguments(), SingleProcess())
+        if encoded.sample_term is not None:
+            loss = loss + encoded.sample_term / max(1, objective.count(batch))
+        losses = loss.to(torch.float64).repeat(len(rows.ids))
+        return {"vectors": encoded.features["a"], "loss": losses}
+
+
+@dataclass
+class _Scheduled:
+    name: str
+    task: Task
+    frequency: int
+    by_steps: bool
+    prefix: str = ""
+    has_warned: bool = False
+
+    @property
+    def metrics(self) -> list[str]:
+        return [self.prefix + name for name in self.task.metrics]
+
+    def due(self, step: int, epoch: int, epoch_ended: bool, last: bool) -> bool:
+        if self.by_steps:
+            return last or step % self.frequency == 0
+        return last or (epoch_ended and epoch % self.frequency == 0)
+
+    def __call__(self, work: SharedWork) -> dict[str, Any]:
+        outcome = self.task.run(work)
+        for warning in outcome.warnings() if work.group.rank == 0 and not self.has_warned else ():
+            log.warning("%s: %s", self.task.dataset, warning)
+        self.has_warned = True
+        details = outcome.details | {"samples": outcome.samples, "bad_samples": len(outcome.bad)}
+        return {self.prefix + k: x for k, x in outcome.metrics.items()} | {"details": details}
+
+
+def build_evaluators(
+    config: ValidationConfig,
+    model: TwoTowerModel,
+    compute: Compute,
+    reading: ReadConfig,
+    objective: Objective,
+) -> list[Evaluator]:
+    """Opens and checks their data, and calls no collective."""
+    # The weights change between calls, so nothing is cached, and each call has its own SharedWork.
+    encoder = Encoder(model, compute, config.eval_batch_size, reading.workers, weights="live")
+    by_steps, evaluators = config.eval_by_steps, list[Evaluator]()
+    if config.val_data and config.val_frequency:
+        pairs = TaskConfig(reading=reading, data=config.val_data, split="val")
+        task: Task = _HeldOutPairs(pairs, encoder, objective)
+        evaluators.append(_Scheduled("val", task, config.val_frequency, by_steps))
+    if config.zeroshot_data and config.zeroshot_frequency:
+        labelled = TaskConfig(reading=reading, data=config.zeroshot_data, split="val")
+        task = ZeroShot(
+            replace(labelled, classnames=config.classnames, templates=config.templates), encoder
+        )
+        evaluators.append(
+            _Scheduled("zeroshot", task, config.zeroshot_frequency, by_steps, prefix="zeroshot_")
+        )
+    if config.probe_train_data and config.probe_frequency:
+        probe = ProbeConfig(
+            reading=reading,
+            train_data=config.probe_train_data,
+            test_data=config.probe_test_data or config.probe_train_data,
+            shots=config.probe_shots,
+            adam=HeadConfig(),
+        )
+        task = Probe(probe, encoder, tested_split="val")
+        evaluators.append(_Scheduled("probe", task, config.probe_frequency, by_steps))
+    return evaluators

@@ -1,0 +1,29 @@
+import pytest
+
+from tests.datasets import write_model
+from tests.evaluation import labelled
+
+
+@pytest.fixture(scope="package")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("labelled")
+    labelled.write_data(folder)
+    return folder
+
+
+@pytest.fixture(scope="package")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def run(model, tmp_path, monkeypatch):
+    """Runs `eval` or `probe` in this process, with a cache of its own, and reads the result."""
+    monkeypatch.setenv("HVDCLIP_CACHE", str(tmp_path / "cache"))
+
+    def run(name, *words):
+        output = tmp_path / "result.json"
+        labelled.command(name, "--model", model, "--batch-size", 16, "--output", output, *words)
+        return labelled.read_result(output)
+
+    return run
