@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from hvdclip.cache import cache_folder
 from hvdclip.data.facts import Facts
 from hvdclip.data.index import VERSION, Index, IndexWriter, digest_of, load_index, write_index
-from hvdclip.data.retries import DataUnavailable, is_lasting, retry
+from hvdclip.data.retries import DataUnavailable, readable, retry
 from hvdclip.data.storage import File, changed_under_us
 from hvdclip.errors import UserError
 
@@ -118,23 +118,14 @@ class _Indexer:
             if index := self.load(file):
                 return index
             with _writing(path) as writer:
-                writer.finish(stamp=digest_of(file), facts=self._scan(file, writer).dump())
+                with readable(file.path):
+                    facts = self._scanner(file, writer)
+                writer.finish(stamp=digest_of(file), facts=facts.dump())
             return Index(path)
 
     def __call__(self, file: File, wait: bool) -> dict[str, Any] | None:
         index = self.build(file, wait)
         return index.summary if index else None
-
-    def _scan(self, file: File, writer: IndexWriter) -> Facts:
-        try:
-            return self._scanner(file, writer)
-        except OSError as error:
-            if not is_lasting(error):
-                raise
-            raise UserError(
-                f"cannot read {error.filename or file.path}: {error.strerror or error}. "
-                "Check the path and its permissions."
-            ) from None
 
 
 @functools.lru_cache(maxsize=256)

@@ -247,6 +247,8 @@ def _text_columns(header: _Header, rows: Sequence[Row], names: ColumnNames) -> T
     if target and (text := header.find(["text"])) and plain(target).startswith("label"):
         # Hugging Face's classification sets spell the label out in a further column.
         texts = [x for x in texts if x == text or not plain(x).startswith("label")]
+        if all(as_score(row.get(target)) is None for row in rows):  # Words are no pair's target.
+            texts = [text]
     if not texts:
         raise header.error("has no column of texts", "Write the anchor first, then its positive.")
     positive = texts[1] if len(texts) > 1 else None

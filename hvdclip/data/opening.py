@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import posixpath
 
@@ -12,6 +13,7 @@ from hvdclip.data.companions import find_companions
 from hvdclip.data.finding import absolute, find_files, is_shard
 from hvdclip.data.folders import FolderSource
 from hvdclip.data.mixture import Mixture
+from hvdclip.data.retries import readable
 from hvdclip.data.sample import Modality
 from hvdclip.data.shards import ShardSource
 from hvdclip.data.source import Source
@@ -42,6 +44,9 @@ def open_training_source(
     """The training split, with the mixing weights and the shuffle's block for `Order` to apply."""
     factors = _factors(data.train_data_upsampling_factors, len(data.train_data.split("::")))
     parts = _open_parts(data.train_data, config, "train", modality)
+    for part in parts:
+        if part.info.has_texts:  # Pairs train on their captions, so a missing label is no defect.
+            part.info = dataclasses.replace(part.info, classes=(), multi_label=False)
     return Mixture(parts, factors, data.shuffle_block)
 
 
@@ -69,7 +74,8 @@ def _open_parts(
             raise UserError(f"the data {spec!r} has an empty part. Give a path, or A::B.")
         if text.startswith("pipe:"):
             raise UserError(f"{text} is a command. Give the shards' own s3:// or https:// address.")
-        source = _open_one(absolute(text), config, split, modality)
+        with readable(text):
+            source = _open_one(absolute(text), config, split, modality)
         for warning in source.info.warnings:
             log.warning("%s", warning)
         if not len(source):

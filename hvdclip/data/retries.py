@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import logging
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from hvdclip.errors import JobStop
+from hvdclip.errors import JobStop, UserError
 
 Result = TypeVar("Result")
 
@@ -29,6 +30,20 @@ def is_lasting(error: BaseException) -> bool:
     """Whether storage gave a definite answer about the path."""
     odd_name = getattr(error, "errno", None) in (errno.ENAMETOOLONG, errno.ELOOP)
     return isinstance(error, _LASTING) or odd_name
+
+
+@contextlib.contextmanager
+def readable(path: str) -> Iterator[None]:
+    """While data is being opened, a file that is missing or forbidden is the user's to mend."""
+    try:
+        yield
+    except OSError as error:
+        if not is_lasting(error):
+            raise
+        raise UserError(
+            f"cannot read {error.filename or path}: {error.strerror or error}. "
+            "Check the path and its permissions."
+        ) from None
 
 
 def retry(path: str, attempt: Callable[[], Result]) -> Result:

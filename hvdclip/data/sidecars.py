@@ -122,7 +122,7 @@ def assemble(
     """A sample needs whatever its data set as a whole has: a caption, a label, or both."""
     if info.has_texts and not notes.texts:
         raise BadSample("the caption is empty or missing. Write one, or remove the sample.")
-    labels = tuple(numbers[x] for x in notes.labels if x in numbers)
+    labels = tuple(numbers[x] for x in notes.labels if x in numbers and info.classes)
     if info.classes and not info.multi_label and not labels:
         raise BadSample("the label is empty or missing. Give it one, or remove the sample.")
     return Sample(key, content, notes.texts if info.has_texts else (), labels=labels)

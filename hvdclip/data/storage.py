@@ -173,7 +173,7 @@ class LocalStorage(Storage):
     def list_folder(self, path: str) -> tuple[list[str], list[str]]:
         folders, files = [], []
         for entry in retry(path, lambda: list(os.scandir(path))):
-            if is_litter(entry.name):
+            if is_litter(entry.name) or entry.name == "lost+found":
                 continue
             if not entry.is_dir():
                 files.append(entry.name)

@@ -95,40 +95,45 @@ class _VideoFile:
         if any(x.is_corrupt for x in self._packets) or len(self._packets) < self._declared():
             raise BadSample("the video is cut short. Fetch it again, or remove the sample.")
         shown = [n for n, x in enumerate(self._packets) if not x.is_discard]
-        for number, packet in enumerate(self._packets):
-            if "avi" in container.format.name or packet.pts is None:
-                packet.pts = number
-        self._shown = sorted(shown, key=lambda n: self._packets[n].pts)
         self.count = _count(shown)
+        # AVI does not say when a frame is shown, so its frames can only be counted off.
+        timed = "avi" not in container.format.name and all(x.pts is not None for x in self._packets)
+        self._shown = sorted(shown, key=lambda n: self._packets[n].pts) if timed else None
 
     def _declared(self) -> int:
         """An edit list may hide some of an MP4's frames, so only a large gap proves a cut."""
         return int(self._stream.frames * 0.6) if "mp4" in self._container.format.name else 0
 
     def read(self, numbers: Sequence[int]) -> Wanted:
-        codec, packets = self._stream.codec_context, self._packets
-        times = {packets[self._shown[number]].pts: number for number in numbers}
-        pending, position = set(numbers), 0
+        pending = set(numbers)
+        frames = self._skim(self._shown, numbers, pending) if self._shown else self._play()
+        for number, frame in frames:
+            if number in pending:
+                pending.remove(number)
+                yield number, _upright(frame)
+                if not pending:
+                    return
+        raise BadSample(f"frame {min(pending)} of the video cannot be decoded. Encode it again.")
+
+    def _play(self) -> Iterator[tuple[int, Any]]:
+        decode = self._stream.codec_context.decode
+        return enumerate(frame for packet in [*self._packets, None] for frame in decode(packet))
+
+    def _skim(
+        self, shown: list[int], numbers: Sequence[int], pending: set[int]
+    ) -> Iterator[tuple[int, Any]]:
+        codec, packets, position = self._stream.codec_context, self._packets, 0
+        by_time = {packets[shown[number]].pts: number for number in numbers}
         for number in numbers:
-            at = self._shown[number]
-            keys = (
-                n
-                for n in range(at, position, -1)
-                if packets[n].is_keyframe and packets[n].pts <= packets[at].pts
-            )
-            if number in pending and (key := next(keys, None)) is not None:
-                codec.flush_buffers()
-                position = key
-            while number in pending:
-                if position > len(packets):
-                    raise BadSample(
-                        f"frame {number} of the video cannot be decoded. Encode it again."
-                    )
+            time = packets[shown[number]].pts
+            for start in range(shown[number], position, -1):
+                if packets[start].is_keyframe and packets[start].pts <= time:
+                    codec.flush_buffers()
+                    position = start
+                    break
+            while number in pending and position <= len(packets):
                 for frame in codec.decode(packets[position] if position < len(packets) else None):
-                    found = times.get(frame.pts)
-                    if found is not None and found in pending:
-                        pending.remove(found)
-                        yield found, _upright(frame)
+                    yield by_time.get(frame.pts, -1), frame
                 position += 1
 
 

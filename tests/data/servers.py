@@ -27,7 +27,9 @@ class Server:
     def fail_every(self, period):
         """Each kind of fault once, then only those that cost no time."""
         kinds = itertools.chain(FAULTS, itertools.cycle(["error", "cut", "busy"]))
-        self.faults = iter([x for kind in itertools.islice(kinds, 999) for x in [kind] + [None] * (period - 1)])
+        self.faults = iter(
+            [x for kind in itertools.islice(kinds, 999) for x in [kind] + [None] * (period - 1)]
+        )
 
     def __call__(self, environ, start_response):
         fault = next(self.faults, None)
@@ -75,7 +77,9 @@ def serve_http(folder, ranges=True):
 
     def application(environ, start_response):
         try:
-            response = send_from_directory(folder, environ["PATH_INFO"][1:], environ, conditional=ranges)
+            response = send_from_directory(
+                folder, environ["PATH_INFO"][1:], environ, conditional=ranges
+            )
         except NotFound as missing:
             response = missing
         return response(environ, start_response)

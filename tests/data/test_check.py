@@ -59,7 +59,10 @@ def test_every_modality_is_measured_and_previewed(tmp_path, pairs, check):
         "0.mp4": (video([noise(n) for n in range(5)]), "frames", 5),
     }
     for name, (content, measure, expected) in cases.items():
-        sheet, folder = tmp_path / f"{name}.png", write_files(tmp_path / name[2:], {f"a/{name}": content})
+        sheet, folder = (
+            tmp_path / f"{name}.png",
+            write_files(tmp_path / name[2:], {f"a/{name}": content}),
+        )
         found = check(folder, "--preview", sheet, "--image-size", 32)
         assert found["sizes"][measure]["max"] == expected
         assert found["classes"] == [{"name": "a", "samples": 1}]

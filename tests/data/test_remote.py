@@ -21,7 +21,9 @@ from tests.data.servers import TIMEOUT, serve_http, serve_s3
 
 
 @pytest.mark.parametrize("serve", [serve_http, serve_s3])
-def test_remote_shards_equal_local_ones_and_are_read_in_blocks(tmp_path, pairs, serve, quick_retries):
+def test_remote_shards_equal_local_ones_and_are_read_in_blocks(
+    tmp_path, pairs, serve, quick_retries
+):
     write_shards(tmp_path, pairs * 8, 128)
     with serve(tmp_path) as server:
         spec = f"{server.url}/{{00000..00001}}.tar"

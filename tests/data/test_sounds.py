@@ -30,8 +30,14 @@ def test_lossy_formats_keep_their_pitch(kind):
 
 def test_short_clips_are_filled():
     content = sound(np.array([1, 2, 3]) / 8, 8000)
-    for fill, expected in {"pad": "12300000", "repeat": "12312312", "repeatpad": "12312300"}.items():
-        assert (PrepareAudio(8000, 0.001, fill)(content, None) * 8).tolist() == list(map(int, expected))
+    for fill, expected in {
+        "pad": "12300000",
+        "repeat": "12312312",
+        "repeatpad": "12312300",
+    }.items():
+        assert (PrepareAudio(8000, 0.001, fill)(content, None) * 8).tolist() == list(
+            map(int, expected)
+        )
 
 
 def test_long_clips_are_cropped_at_random_in_training_and_in_the_middle_otherwise():
@@ -57,7 +63,11 @@ def test_broken_sounds_are_bad_samples():
 
 def test_clap_shards_have_captions_and_tags(tmp_path):
     clip = sound(tone(8000, 0.1), 8000, "FLAC")
-    notes = [{"text": ["a", "b"], "tag": ["dog", "bark"]}, {"text": "c", "tag": ["dog"]}, {"text": "d", "tag": []}]
+    notes = [
+        {"text": ["a", "b"], "tag": ["dog", "bark"]},
+        {"text": "c", "tag": ["dog"]},
+        {"text": "d", "tag": []},
+    ]
     members = [(f"mnt/train/{n}.0.flac", clip) for n in range(3)]
     members += [(f"mnt/train/{n}.0.json", json.dumps(x)) for n, x in enumerate(notes)]
     write_tar(tmp_path / "train/0.tar", members)

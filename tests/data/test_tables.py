@@ -11,8 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hvdclip.config.data import ReadConfig, TrainDataConfig
 from hvdclip.data.columns import ColumnNames
 from hvdclip.data.delimited import read_delimited
+from hvdclip.data.opening import open_training_source
 from hvdclip.errors import UserError
 from hvdclip.textfiles import read_lines
 from tests.data.files import opened, pairs_of, samples_of, write_files, write_table
@@ -206,6 +208,12 @@ def test_label_tables(table):
     assert labels(['["b", "a"]', "[]", "b"]) == (("a", "b"), True, [(1, 0), (), (1,)])
     assert labels(["b|a", "", "b"], label_separator="|") == (("a", "b"), True, [(1, 0), (), (1,)])
     assert "label is empty" in labels(["a", ""])[2][1]
+
+
+def test_a_pair_without_a_label_is_bad_in_evaluation_but_trains(tmp_path, table):
+    assert "label is empty" in captions(table("filepath,title,label\n0.jpg,a,x\n1.jpg,b,\n"))[1]
+    data = TrainDataConfig(train_data=str(tmp_path / "t.csv"))
+    assert captions(open_training_source(data, ReadConfig())) == ["a", "b"]
 
 
 def test_hugging_face_parquet_has_splits_and_class_names(tmp_path, pairs):

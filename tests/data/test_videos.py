@@ -1,3 +1,5 @@
+import importlib
+import io
 from random import Random
 
 import numpy as np
@@ -21,15 +23,30 @@ def numbers(clips):
     return (clips.mean(axis=(2, 3, 4)) / 5).round().astype(int).tolist()
 
 
-@pytest.mark.parametrize("form", ["mp4 libx264", "mp4 mpeg4", "webm libvpx-vp9", "avi mpeg4", "frames"])
+@pytest.mark.parametrize(
+    "form", ["mp4 libx264", "mp4 mpeg4", "webm libvpx-vp9", "avi mpeg4", "frames"]
+)
 def test_views_take_evenly_spaced_frames(form):
     frames = counter(48)
-    content = tuple(map(encode, frames)) if form == "frames" else video(frames, *form.split())
+    if form == "frames":
+        content = tuple(encode(frame, "PNG") for frame in frames)
+    else:
+        content = video(frames, *form.split())
+        with importlib.import_module("av").open(io.BytesIO(content)) as container:
+            frames = [frame.to_image() for frame in container.decode(video=0)]
+    played = np.stack([FRAME.transform(frame, None) for frame in frames])
+    assert len(played) == 48 and len(np.unique(played, axis=0)) > 30
     clips = PrepareVideo(FRAME, frames=4, views=2)(content, None)
-    assert clips.shape == (2, 4, 8, 12, 3) and clips.dtype == np.uint8
-    assert numbers(clips) == [[3, 15, 27, 39], [9, 21, 33, 45]]
-    assert numbers(PrepareVideo(FRAME, frames=48)(content, None)) == [list(range(48))]
-    drawn = np.array([numbers(PrepareVideo(FRAME, 4)(content, Random(seed)))[0] for seed in range(12)])
+    assert clips.dtype == np.uint8
+    assert np.array_equal(clips, played[np.array([[3, 15, 27, 39], [9, 21, 33, 45]])])
+    assert np.array_equal(PrepareVideo(FRAME, frames=48)(content, None)[0], played)
+
+
+def test_training_draws_a_frame_from_each_segment():
+    content = video(counter(48))
+    drawn = np.array(
+        [numbers(PrepareVideo(FRAME, 4)(content, Random(seed)))[0] for seed in range(12)]
+    )
     assert (drawn // 12 == range(4)).all() and len(np.unique(drawn)) > 20
 
 
@@ -60,10 +77,19 @@ def test_broken_videos_are_bad_samples(tmp_path):
 def test_video_files_and_frame_folders_in_every_layout(tmp_path):
     clip, frames = video(counter(3)), tuple(encode(frame) for frame in counter(11))
     write_files(tmp_path / "frames/run/v.1", {f"f{n}.jpg": frame for n, frame in enumerate(frames)})
-    tables = {"a.csv": "filepath,title\nfiles/run/v.mp4,x\n", "b.csv": "video,label\nframes/run/v.1,run\n"}
+    tables = {
+        "a.csv": "filepath,title\nfiles/run/v.mp4,x\n",
+        "b.csv": "video,label\nframes/run/v.1,run\n",
+    }
     write_files(tmp_path, tables | {"files/run/v.mp4": clip, "files/run/thumbnail.jpg": frames[0]})
     write_tar(tmp_path / "0.tar", {"v.jpg": frames[0], "v.mp4": clip, "v.txt": "x"})
-    for name, content in {"files": clip, "a.csv": clip, "0.tar": clip, "frames": frames, "b.csv": frames}.items():
+    for name, content in {
+        "files": clip,
+        "a.csv": clip,
+        "0.tar": clip,
+        "frames": frames,
+        "b.csv": frames,
+    }.items():
         source = opened(tmp_path / name, modality="video")
         assert (len(source), source.info.modality, source.read(0).content) == (1, "video", content)
         assert source.info.classes == ("run",) or source.read(0).texts == ("x",)
