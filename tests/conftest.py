@@ -13,3 +13,10 @@ settings.load_profile("quick")
 def private_cache(tmp_path_factory):
     """Indexes and features made by the tests stay out of the user's cache."""
     os.environ["HVDCLIP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def training(tmp_path_factory):
+    from tests.runs import Training
+
+    return Training(tmp_path_factory.mktemp("training"))

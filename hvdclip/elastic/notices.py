@@ -10,7 +10,7 @@ from hvdclip.elastic.connections import GlooConnections
 from hvdclip.errors import Interrupted
 
 
-@dataclass
+@dataclass(eq=False)
 class Notices:
     """Written by signal handlers and background threads, and acted on between two steps."""
 

@@ -12,7 +12,7 @@ import torch
 from hvdclip.config.training import TrainConfig
 from hvdclip.data.source import Source
 from hvdclip.distributed.group import Group
-from hvdclip.elastic import recovery
+from hvdclip.elastic import environment, recovery
 from hvdclip.elastic.pausing import pause
 from hvdclip.elastic.state import ElasticState
 from hvdclip.errors import UserError
@@ -152,10 +152,11 @@ class Keeper:
         group.decide(note, "run.finish")
 
     def close(self, *, job_ends: bool) -> None:
-        held, was_writing = self._lease, self._writer is not None
-        self._stop_writing()
-        if held is not None and job_ends and was_writing:
-            held.release()
+        try:
+            self._stop_writing()
+        finally:
+            if self._lease is not None and job_ends and environment.speaks_for_the_job():
+                self._lease.release()
 
     def _meet(self, group: Group) -> list[dict[str, Any]]:
         reset = recovery.last_reset

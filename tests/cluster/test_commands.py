@@ -1,0 +1,95 @@
+"""The drill, the doctor, the installer's refusals, and the files under launch/ and docker/."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+import yaml
+
+from hvdclip.cli.arguments import parse, split_at_command
+from hvdclip.cli.train import read_config
+from hvdclip.cluster.drill import compare
+from hvdclip.config.cluster import LaunchConfig
+from tests.faults import Faults
+from tests.jobs import HVDCLIP, ROOT, Job, require, run
+from tests.runs import last_checkpoint, steps_done
+
+
+def test_the_drill_strikes_and_finds_no_difference(training, tmp_path):
+    require("horovod")
+    words = training.words(tmp_path / "untouched", "--steps", 1000)
+    output = run(*HVDCLIP, "drill", "-np", 2, "--output", tmp_path, "--", *words)
+    verdict = json.loads((tmp_path / "drill.json").read_text())
+    assert verdict["holds"] and "The promise holds" in output
+    assert [x["fired"] for x in verdict["faults"]] == [True] * 5
+    assert verdict["steps"] == 60 and verdict["weight_distance"] < 1e-9
+    assert not (tmp_path / "untouched").exists()
+
+
+def test_the_drill_sees_a_difference(training, tmp_path):
+    reference, config = training.reference(), read_config(training.words(tmp_path)[1:])
+    assert compare(reference, reference, [], config, 0).holds
+    other = compare(reference, training.reference("fp64", "--seed", 1), [], config, 1e-2)
+    assert not other.holds and other.other_batches == 30 and other.weight_distance > 1
+    short = compare(
+        reference, training.here(tmp_path / "run", "--stop-at-step", 28), [], config, 1e-2
+    )
+    assert not short.holds and short.lost_samples == 100
+
+
+def test_doctor():
+    require("horovod")
+    assert "Two workers gathered and summed correctly" in run(*HVDCLIP, "doctor")
+
+
+def test_the_installer_names_what_is_wrong(tmp_path):
+    install = [*HVDCLIP, "install-horovod", "--force", "--no-nccl"]
+    output = run(*install, "--mpi", env={"PATH": tmp_path}, code=2)
+    assert all(tool in output for tool in ("g++", "cmake", "libopenmpi-dev"))
+    require("cmake", "c++")
+    assert "sha256" in run(*install, "--source", __file__, code=2)
+    nowhere = {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": tmp_path}
+    output = run(*install, env=nowhere, code=3)
+    assert "could not download Horovod" in output and "build.log" in output
+
+
+def test_discovery_from_a_file(tmp_path):
+    (tmp_path / "hosts").write_text("\ufeffa:2\r\n# none\n\nb slots=4 # x\n")
+    assert run(ROOT / "launch/discovery/file.sh", tmp_path / "hosts").split() == ["a:2", "b:4"]
+
+
+def test_the_slurm_script_saves_and_requeues_at_its_time_limit(training, tmp_path):
+    """Against stand-ins for squeue and scontrol."""
+    require("horovod")
+    for name, script in {
+        "squeue": "echo 'node[1]'",
+        "scontrol": f'[ "$1" = show ] && echo localhost || echo "$@" > {tmp_path}/asked',
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": 7, "TMPDIR": tmp_path}
+    env |= {"VENV": sys.prefix}
+    folder = tmp_path / "run"
+    env |= Faults(tmp_path / "faults", step_seconds=0.2).env
+    with Job(
+        "bash", "launch/slurm/train.sbatch", *training.words(folder)[1:], env=env, cwd=ROOT
+    ) as job:
+        job.wait_until(lambda: steps_done(folder) >= 2)
+        job.process.send_signal(signal.SIGUSR1)
+        job.finish()
+    assert (tmp_path / "asked").read_text() == "requeue 7\n"
+    assert last_checkpoint(folder).name == f"step_{steps_done(folder):08d}" != "step_00000030"
+
+
+@pytest.mark.parametrize("file", ["docker/compose.yaml", "launch/kubernetes/mpijob.yaml"])
+def test_the_manifests_launch_with_flags_that_exist(file):
+    manifest = yaml.safe_load((ROOT / file).read_text())
+    if "services" in manifest:
+        words = manifest["services"]["launcher"]["command"]
+    else:
+        pod = manifest["spec"]["mpiReplicaSpecs"]["Launcher"]["template"]["spec"]
+        words = pod["containers"][0]["args"]
+    own, command = split_at_command("launch", words[2:], ["train"])
+    assert parse("launch", None, LaunchConfig, own).ssh_port == 2222 and command[0] == "train"

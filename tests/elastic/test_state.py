@@ -1,0 +1,89 @@
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from hvdclip import Cursor, ElasticState
+from tests.elastic import own_loop
+from tests.jobs import elastic_horovodrun, run
+
+
+@pytest.mark.parametrize(("decorator", "workers"), [("ours", 3), ("stock", 2)])
+def test_a_users_loop_ends_where_a_dense_one_does(tmp_path, decorator, workers):
+    run(*elastic_horovodrun(workers), sys.executable, own_loop.__file__, tmp_path, decorator)
+    assert len(list(tmp_path.glob("died*"))) == workers - 1
+    model, optimizer = own_loop.build(seed=0)
+    scheduler = own_loop.schedule(optimizer)
+    for step in range(own_loop.STEPS):
+        x, y = own_loop.batch(step)
+        logits, targets = 2 * model[0](x) @ model[1](y).T, torch.arange(7)
+        optimizer.zero_grad()
+        ((F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        scheduler.step()
+    end = torch.load(tmp_path / "end.pt")
+    torch.testing.assert_close(end["model"], model.state_dict(), rtol=0, atol=1e-9)
+    assert end["seen"] == list(range(12)) and end["scale"] == 16
+    assert end["cursor"] == {"epoch": 2, "epoch_step": 2, "step": 12}
+
+
+def make_state(**options):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+    state = ElasticState(model, torch.optim.AdamW(model.parameters()), **options)
+    state.sync()
+    return state
+
+
+def take_step(state):
+    state.model(torch.randn(4, 3)).square().sum().backward()
+    state.optimizer.step()
+    state.cursor.advance()
+
+
+def test_a_commit_copies_no_weights_and_a_rollback_puts_back_the_rest():
+    state = make_state(notes={"a": [1]})
+    take_step(state)
+    state.commit()
+    mean = state.model[1].running_mean.clone()
+    for _ in range(2):  # The first rollback must not hand out the snapshot itself.
+        state.model(torch.randn(4, 3)).sum().backward()
+        state.model[0].weight.data.fill_(7)
+        state.cursor.advance()
+        state.notes["a"].append(2)
+        state.restore()
+        assert (state.cursor, state.notes) == (Cursor(0, 1, 1), {"a": [1]})
+        assert torch.equal(state.model[1].running_mean, mean)
+        assert state.model[0].weight.grad is None and (state.model[0].weight == 7).all()
+
+
+def test_a_second_step_needs_a_commit_or_real_snapshots():
+    state = make_state()
+    take_step(state)
+    with pytest.raises(RuntimeError, match="copy_weights=True"):
+        take_step(state)
+    state = make_state(copy_weights=True)
+    take_step(state)
+    state.commit()
+    weights = state.model[0].weight.clone()
+    for _ in range(2):
+        take_step(state)
+        take_step(state)
+        state.restore()
+        assert torch.equal(state.model[0].weight, weights)
+        assert state.optimizer.state[state.model[0].weight]["step"] == 1
+
+
+def test_weights_with_an_uncommitted_step_are_never_passed_off_as_whole():
+    state = make_state()
+    take_step(state)
+    state.restore()
+    with pytest.raises(RuntimeError, match="no worker has whole weights"):
+        state.sync()
+    loaded = []
+    state = make_state(load_checkpoint=loaded.append)
+    take_step(state)
+    state.restore()
+    state.sync()
+    assert loaded == [state]
