@@ -56,8 +56,8 @@ def write_shards(folder, samples, side):
 def hvdclip_epoch(shards, samples, tokenizer):
     source = open_source(shards, ReadConfig())
     order = Order(source, seed=0, batch_size=BATCH)
-    statistics = open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD
-    mean, std = (255 * torch.tensor(x)[:, None, None] for x in statistics)
+    moments = open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD
+    mean, std = (255 * torch.tensor(x)[:, None, None] for x in moments)
     with Loader(source, PrepareImage((224, 224)), workers=0) as loader:
         for step in range(order.steps_per_epoch):
             rows = loader.submit(order.batch(0, step), seed=0, epoch=0).result()
@@ -67,6 +67,7 @@ def hvdclip_epoch(shards, samples, tokenizer):
 
 
 def open_clip_epoch(shards, samples, tokenizer):
+    from open_clip.model_traits import CLIP_TRAITS
     from open_clip_train.data import get_wds_dataset
     from open_clip_train.params import parse_args
 
@@ -74,7 +75,8 @@ def open_clip_epoch(shards, samples, tokenizer):
     args = parse_args(["--train-data", shards, *flags])
     args.world_size, args.rank, args.distributed = 1, 0, False
     transform = open_clip.image_transform(224, is_train=True)
-    for batch in get_wds_dataset(args, transform, is_train=True, tokenizer=tokenizer).dataloader:
+    data = get_wds_dataset(args, transform, True, tokenizer=tokenizer, model_traits=CLIP_TRAITS)
+    for batch in data.dataloader:
         yield batch["image"]
 
 

@@ -1,11 +1,11 @@
 """How start-up, memory and finding a batch depend on the number of samples.
 
-    python benchmarks/data_scale.py --folder /tmp/scale
+    python benchmarks/data_scale.py
 
-The shards are links to one tar of 10,000 samples, each indexed by itself. Indexing 10M samples
-takes minutes and 600 MB, so `--folder` keeps them for the next run. A warm start is a new process
-that imports the data layer, opens the shards and loads a batch; its private memory (USS) is read
-after 50 more batches.
+The shards are links to one tar of 10,000 samples. The first is indexed, and each other link gets
+its own copy of that index (600 MB in all), which is what indexing it would write. A warm start is
+a new process that imports the data layer, opens the shards and loads a batch; its private memory
+(USS) is read after 50 more batches.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import tarfile
+import tempfile
 import time
 import timeit
 from pathlib import Path
@@ -25,27 +26,34 @@ from PIL import Image
 
 from hvdclip.config.data import ReadConfig
 from hvdclip.data.images import PrepareImage
+from hvdclip.data.index import digest_of
 from hvdclip.data.loader import Loader
 from hvdclip.data.opening import open_source
 from hvdclip.data.order import Order
+from hvdclip.data.storage import LocalStorage
 
 SHARD, BATCH = 10_000, 256
 
 
-def link_shards(folder, count):
-    original = folder / "original"
-    if not original.exists():
-        Image.new("RGB", (16, 16)).save(jpeg := io.BytesIO(), "JPEG")
-        with tarfile.open(original, "w") as archive:
-            for number in range(SHARD):
-                for suffix, content in [("jpg", jpeg.getvalue()), ("txt", b"sample %d" % number)]:
-                    member = tarfile.TarInfo(f"{number:09d}.{suffix}")
-                    member.size = len(content)
-                    archive.addfile(member, io.BytesIO(content))
-    for number in range(count):
-        if not (link := folder / f"{number:05d}.tar").exists():
-            link.symlink_to(original)
-    return f"{folder}/{{00000..{count - 1:05d}}}.tar"
+def write_shards(folder, count):
+    first = folder / "00000.tar"
+    Image.new("RGB", (16, 16)).save(jpeg := io.BytesIO(), "JPEG")
+    with tarfile.open(first, "w") as archive:
+        for number in range(SHARD):
+            for suffix, content in [("jpg", jpeg.getvalue()), ("txt", b"sample %d" % number)]:
+                member = tarfile.TarInfo(f"{number:09d}.{suffix}")
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+    start = time.process_time()
+    catalog = open_source(str(first), ReadConfig())._catalog
+    rate, path_of = SHARD / (time.process_time() - start), catalog._indexer.path
+    index, stamp = path_of(str(first)).read_bytes(), digest_of(catalog.files[0]).encode()
+    print(f"indexing: {rate:,.0f} samples/s a core, {len(index) / SHARD:.0f} bytes a sample")
+    for number in range(1, count):
+        (link := folder / f"{number:05d}.tar").symlink_to(first)
+        copy, own_stamp = path_of(str(link)), digest_of(LocalStorage().stat(str(link))).encode()
+        copy.parent.mkdir(exist_ok=True)
+        copy.write_bytes(index.replace(stamp, own_stamp))
 
 
 def be_a_worker(shards, launched):
@@ -62,11 +70,9 @@ def be_a_worker(shards, launched):
 
 
 def compare_sizes(folder, sizes, repeats):
-    specs = [link_shards(folder, size // SHARD) for size in sizes]
-    for size, spec in zip(sizes, specs, strict=True):
-        start = time.perf_counter()
-        assert len(open_source(spec, ReadConfig())) == size
-        print(f"{size:,} samples: indexed in {time.perf_counter() - start:.1f} s")
+    write_shards(folder, max(sizes) // SHARD)
+    specs = [f"{folder}/{{00000..{size // SHARD - 1:05d}}}.tar" for size in sizes]
+    assert [len(open_source(spec, ReadConfig())) for spec in specs] == sizes
     runs = [[] for _ in specs]
     for _ in range(repeats):
         for spec, found in zip(specs, runs, strict=True):
@@ -94,7 +100,6 @@ def time_batches():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--folder", type=Path, default=Path("scale"))
     parser.add_argument("--sizes", type=int, nargs=2, default=[10**6, 10**7])
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
@@ -102,9 +107,9 @@ def main():
     if options.worker:
         be_a_worker(options.worker[0], float(options.worker[1]))
         return
-    options.folder.mkdir(parents=True, exist_ok=True)
-    os.environ["HVDCLIP_CACHE"] = str(options.folder / "cache")
-    compare_sizes(options.folder.resolve(), options.sizes, options.repeats)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["HVDCLIP_CACHE"] = f"{scratch}/cache"
+        compare_sizes(Path(scratch), options.sizes, options.repeats)
     time_batches()
 
 

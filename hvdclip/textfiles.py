@@ -68,6 +68,7 @@ def read_text(path: str | Path, what: str) -> str:
 
 def split_lines(text: str) -> list[str]:
     """The entries of a list with one a line, without blank lines, padding or a sheet's quotes."""
+    text = text.replace("\xa0", " ")
     lines = (line.strip().strip("\ufeff\u200b\x1a").strip() for line in text.split("\n"))
     return [entry for line in lines if (entry := _unquoted(line))]
 

@@ -9,6 +9,7 @@ Example:
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
@@ -98,4 +99,6 @@ def _describe(found: dict[str, Any]) -> Iterator[str]:
 
 def _printable(line: str) -> str:
     """File and class names come from the data, and must not steer the terminal."""
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in line)
+    encoding = sys.stdout.encoding or "utf-8"
+    line = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in line)
+    return line.encode(encoding, "backslashreplace").decode(encoding)

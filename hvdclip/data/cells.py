@@ -64,7 +64,9 @@ def as_labels(value: Any, separator: str | None = None) -> tuple[tuple[str, ...]
     names = (
         re.sub(r"^(\d+)\.0+$", r"\1", as_text(x)) for x in ([value] if items is None else items)
     )
-    return tuple(dict.fromkeys(name for name in names if name)), items is not None
+    return tuple(
+        dict.fromkeys(name.replace("\xa0", " ") for name in names if name)
+    ), items is not None
 
 
 def as_score(value: Any) -> float | None:

@@ -17,15 +17,11 @@ from hvdclip.data.table_files import index_rows, read_json
 from hvdclip.errors import UserError
 from hvdclip.textfiles import decode_text
 
-_SECTIONS = re.compile(
-    r'\s*\{\s*"(info|images|annotations|licenses?|questions|task_type|data_\w+|type)"\s*:'
-)
-
 
 def is_annotation_file(storage: Storage, file: File) -> bool:
-    """Whether a `.json` is one object of sections, and not a table."""
+    """Whether a `.json` is one object of sections, and not a list or a line for each row."""
     head = decode_text(storage.read_range(file, 0, min(file.size, 1 << 16)))
-    return bool(_SECTIONS.match(head)) and not re.search(r"\}[ \t]*\n\{", head)
+    return head.lstrip().startswith("{") and not re.search(r"\}[ \t]*\n\{", head)
 
 
 def vqa_partner(storage: Storage, file: File) -> File | None:

@@ -23,6 +23,7 @@ _CAPTIONS = ("title", "caption", "captions", "text", "texts", "txt")
 _LABELS = ("label", "labels", "class")
 _TARGETS = ("label", "labels", "score", "scores")
 _ANSWERS = ("answers", "answer")
+_TEXTS = ("question", "anchor", "positive", "negative", "sentence1", "sentence2")
 _ROW_NUMBERS = ("", "unnamed0", "indexlevel0", "id", "idx", "index")
 _SWIFT = [
     ("messages", "positive_messages", "negative_messages"),
@@ -64,7 +65,7 @@ class ColumnNames:
         """The names by which a header row is recognised."""
         named = [plain(x) for x in (self.file, self.caption, self.label) if x]
         swift = [plain(name) for form in _SWIFT for name in form]
-        return {*named, *_FILES, *_CAPTIONS, *_LABELS, *_TARGETS, *_ANSWERS, *swift, "question"}
+        return {*named, *_FILES, *_CAPTIONS, *_LABELS, *_TARGETS, *_ANSWERS, *swift, *_TEXTS}
 
 
 class _Header:
@@ -89,6 +90,10 @@ class _Header:
         return UserError(f"{self.path} {problem}. The columns found are {found}. {remedy}")
 
 
+def _roles(**columns: str | None) -> str:
+    return ", ".join(f"{role}: {column}" for role, column in columns.items() if column)
+
+
 @dataclass(frozen=True)
 class MediaColumns:
     file: str
@@ -100,8 +105,9 @@ class MediaColumns:
     answers: str | None
 
     def describe(self) -> str:
-        used = [self.file, self.caption, self.label, self.question, self.answers]
-        return ", ".join(filter(None, used))
+        return _roles(
+            file=self.file, caption=self.caption, label=self.label, question=self.question
+        )
 
     def record(self, row: Row) -> tuple[Record, bytes]:
         """The record, and the picture if the row holds it."""
@@ -140,7 +146,12 @@ class TextColumns:
     label_separator: str | None
 
     def describe(self) -> str:
-        return ", ".join(filter(None, [self.anchor, self.positive, *self.negatives, self.target]))
+        if not self.positive:
+            return _roles(text=self.anchor, label=self.target)
+        negatives = " and ".join(self.negatives)
+        return _roles(
+            anchor=self.anchor, positive=self.positive, negatives=negatives, score=self.target
+        )
 
     def record(self, row: Row) -> tuple[Record, bytes]:
         """Raises ValueError for a row that shows the table to be unfit."""
@@ -243,13 +254,17 @@ def _text_columns(header: _Header, rows: Sequence[Row], names: ColumnNames) -> T
         anchor, positive, negative = (header.find([plain(name)]) for name in form)
         if anchor and (positive or negative or form[0] == "messages"):
             return TextColumns(anchor, positive or form[1], (negative or form[2],), target, None)
+    if any(not x.strip() and row.get(x) for x in header.columns[1:] for row in rows):
+        raise header.error("has a column without a name", "Name every column, in one header row.")
     texts = [x for x in header.columns if x != target and plain(x) not in _ROW_NUMBERS]
     if target and (text := header.find(["text"])) and plain(target).startswith("label"):
         # Hugging Face's classification sets spell the label out in a further column.
         texts = [x for x in texts if x == text or not plain(x).startswith("label")]
         if all(as_score(row.get(target)) is None for row in rows):  # Words are no pair's target.
             texts = [text]
-    if not texts:
-        raise header.error("has no column of texts", "Write the anchor first, then its positive.")
+    if len(texts) < (2 if target and plain(target).startswith("score") else 1):
+        raise header.error(
+            "has too few columns of texts", "Write the anchor first, then its positive."
+        )
     positive = texts[1] if len(texts) > 1 else None
     return TextColumns(texts[0], positive, tuple(texts[2:]), target, names.label_separator)

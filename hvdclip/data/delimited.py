@@ -34,7 +34,7 @@ def read_delimited(
 ) -> Iterator[tuple[int, Row]]:
     """Each row with its line number. `known` holds plain column names that mark the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
-    lines = (x for x in numbered_lines(text, path))
+    lines = numbered_lines(text, path)
     head = list(
         itertools.islice(itertools.dropwhile(lambda x: not x[1].strip(), lines), _HEAD_LINES)
     )
@@ -51,7 +51,7 @@ def read_delimited(
     for number, cells in _Rows(itertools.chain(head[start + 1 :], lines), separator, len(header)):
         if len(cells) > len(header):
             cells = _fit(cells, header, separator, f"{path}, line {number}")
-        if any(cell.strip() for cell in cells) and cells != header:
+        if "".join(cells).strip() not in ("", "```") and cells != header:
             yield number, dict(itertools.zip_longest(columns, cells, fillvalue=""))
 
 
@@ -89,7 +89,7 @@ def _find_header(
     hits = [sum(plain(cell) in known for cell in row) for row in rows]
     data = next((i for i, row in enumerate(rows) if any(map(names_media, row))), None)
     # Further down, a caption or a label may happen to spell a column's name.
-    above_data = hits[: start + 1 if data is None else max(data, 1)]
+    above_data = hits[: start + 2 if data is None else max(data, 1)]
     if max(above_data) > 1 or (data is not None and max(above_data)):
         start = above_data.index(max(above_data))
     width = len(_trimmed(rows[start]))

@@ -55,9 +55,10 @@ class TableScanner:
             facts.details |= {"format": "Parquet table", "unit": "row"}
             return _parquet_rows(stream, file.path, facts)
         opening = decode_text(head).lstrip()[:1]
-        if opening == "[" and suffix in ("json", "jsonl"):
+        if (opening == "[" and suffix == "jsonl") or (opening != "{" and suffix == "json"):
             facts.details |= {"format": "JSON table", "unit": "row"}
-            return ((n, _as_row(x)) for n, x in enumerate(read_json(self.storage, file), 1))
+            rows = read_json(self.storage, file)
+            return enumerate(map(_as_row, rows if isinstance(rows, list) else [rows]), 1)
         if opening == "{" or suffix in ("jsonl", "ndjson"):
             facts.details |= {"format": "JSONL table", "unit": "line"}
             return _jsonl_rows(stream, file.path)
@@ -145,7 +146,7 @@ def _jsonl_rows(stream: BinaryIO, path: str) -> Rows:
     # Numbers stay as typed: 1e5 may be a caption.
     decode = json.JSONDecoder(parse_float=str, parse_int=str, strict=False).decode
     for number, line in numbered_lines(stream_text(stream), path):
-        if line := line.strip():
+        if (line := line.strip()) and not line.startswith(("#", "//", "```")):
             try:
                 yield number, _as_row(decode(line))
             except (ValueError, RecursionError) as error:

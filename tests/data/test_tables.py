@@ -59,6 +59,7 @@ def test_a_table_saved_in_any_way_gives_the_same_samples(table, pairs, separator
         "blanks": "\n\n" + clean.replace("\n1.jpg", f"\n\n{separator}\n  \n1.jpg") + "\n\n",
         "title": f"My pictures, 2024; final\nexported{separator}today\n\n{clean}",
         "excel": f"sep={separator}\n{clean}",
+        "pasted": f"```csv\n{clean}```\n",
         "unended": clean.rstrip("\n"),
         "joined": clean.replace("\n2.jpg", f"\nfilepath{separator}title\n2.jpg"),
     }

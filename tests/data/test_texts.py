@@ -68,7 +68,7 @@ def test_a_stray_quote_in_a_tsv_takes_no_other_row_with_it(tmp_path):
 
 
 def test_a_table_of_texts_and_labels_has_classes(tmp_path):
-    source = text_source(tmp_path, "t.csv", "text,label\ngood,pos\n007,neg\n")
+    source = text_source(tmp_path, "t.csv", "site,text,label\na,good,pos\nb,007,neg\n")
     assert (source.info.classes, source.info.has_texts) == (("neg", "pos"), False)
     assert [(x.content, x.labels) for x in samples_of(source)] == [("good", (1,)), ("007", (0,))]
 
@@ -78,6 +78,8 @@ def test_a_table_of_texts_and_labels_has_classes(tmp_path):
     [
         ("t.csv", "anchor,positive\na,b\nc,\n", "t.csv, line 3: it has no positive"),
         ("t.csv", "a,b,score\nx,y,1\nx,y,high\n", "line 3: its score is 'high'"),
+        ("t.csv", "pair,,target\na,b,score\nx,y,1\n", "a column without a name"),
+        ("t.csv", "a,score\nx,1\n", "too few columns"),
         ("t.csv", "a,b,score\nx,y,nan\n", "line 2: its score is 'nan'"),
         (
             "t.jsonl",
