@@ -31,6 +31,15 @@ _ALWAYS: list[Edit] = [
           }
         }));""",
     ),
+    # The context that carries the tensors forgets the chosen interface, and listens wherever the
+    # host's name points: in the open on a one-machine job, or on Debian's 127.0.1.1 in a cluster.
+    (
+        "horovod/common/gloo/gloo_context.cc",
+        "  auto dev = CreateDevice(device_attr);\n\n  global_ctx = global_context.ctx;",
+        """  device_attr.iface = global_context.gloo_iface_;
+        auto dev = CreateDevice(device_attr);
+        global_ctx = global_context.ctx;""",
+    ),
     # Gloo sizes a socket's send buffer by an early message, which turns the kernel's tuning off
     # and can pin it at a few KB. Each 64 KB of a gradient then waits 40 ms for a delayed ACK.
     (_GLOO_PAIR, "if (sendBufferSize_ < size) {", "if (false) {"),

@@ -22,6 +22,7 @@ from hvdclip.errors import JobStop, UserError
 log = logging.getLogger(__name__)
 
 _MEETING_SECONDS = 5
+_CONNECTION_ATTEMPTS = 3
 
 
 def init(comm: Any = None) -> None:
@@ -79,6 +80,7 @@ def import_horovod() -> ModuleType:
 
 
 def _connect(hvd: ModuleType, *, has_place: bool) -> None:
+    failures = 0
     while True:
         stopping.follow_the_job()
         try:
@@ -93,6 +95,13 @@ def _connect(hvd: ModuleType, *, has_place: bool) -> None:
             raise Removed("the job's driver has gone.") from None
         if met and _start_gloo(hvd):
             return
+        failures += met and not notices.peer_lost
+        # A joiner behind a firewall must not keep the others from their work for ever.
+        if failures >= _CONNECTION_ATTEMPTS * (10 if notices.member else 1):
+            raise ConnectionError(
+                f"Gloo cannot connect the workers over {os.environ['HOROVOD_GLOO_IFACE']}. They need "
+                "all TCP ports between them; HOROVOD_LOG_LEVEL=error shows Gloo's own reason."
+            )
 
 
 class Removed(Left):

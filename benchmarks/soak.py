@@ -1,0 +1,140 @@
+"""A soak: `tiny` on three workers under random kills, double kills, drains and freezes.
+
+It prints how long recoveries and joins took, memory and descriptors over time, and the distance
+from the weights of an unbroken run in one process. It exits with 1 if those differ.
+
+    python benchmarks/soak.py [FAULTS [FOLDER]]
+"""
+
+import itertools
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from hvdclip.cluster.saboteur import seconds_to_recover
+from hvdclip.data.digits import write_digits
+from hvdclip.runs import checkpoints
+from hvdclip.runs.layout import last_record, read_records
+
+HVDCLIP = [sys.executable, "-m", "hvdclip"]
+SETTINGS = """--model tiny --precision fp64 --global-batch-size 24 --steps 1000000 --lr 2e-5
+    --warmup 5 --grad-clip-norm 1 --save-frequency 0 --save-every-steps 100 --device cpu"""
+KINDS = {"kill": 70, "double kill": 8, "drain": 14, "freeze": 8}
+SIGNALS = {"drain": signal.SIGTERM, "freeze": signal.SIGSTOP}
+
+
+def working_group(run: Path, since: float) -> list[int]:
+    """The workers' pids, if their group formed after `since` and has finished a step."""
+    groups = [x for x in read_records(run, "events") if x["event"] == "workers"]
+    last = last_record(run, "metrics")
+    if not groups or not last or not since < groups[-1]["time"] < last["time"]:
+        return []
+    return [worker["pid"] for worker in groups[-1]["workers"]]
+
+
+def usage(pid: int) -> tuple[int, int]:
+    process = psutil.Process(pid)
+    return process.memory_info().rss >> 20, process.num_fds()
+
+
+def strike(job: subprocess.Popen, run: Path, count: int) -> list[dict]:
+    chance, faults, since = random.Random(0), [], 0.0
+    while len(faults) < count:
+        deadline = time.monotonic() + 300
+        while len(working_group(run, since)) < 2:
+            assert job.poll() is None and time.monotonic() < deadline, "the job has stopped"
+            time.sleep(0.05)
+        time.sleep(chance.uniform(0, 1))
+        if len(pids := working_group(run, since)) < 2:
+            continue
+        # For the first half one worker is spared, to show what many resets do to it.
+        prey = pids[1:] if len(faults) < count // 2 else pids
+        (kind,) = chance.choices(list(KINDS), list(KINDS.values()))
+        kind = "kill" if kind == "double kill" and len(pids) < 3 else kind
+        used = {"launcher": usage(job.pid), "oldest": usage(pids[0]), "size": len(pids)}
+        since = time.time()
+        victims = chance.sample(prey, 2 if kind == "double kill" else 1)
+        for pid in victims:
+            os.kill(pid, SIGNALS.get(kind, signal.SIGKILL))
+        faults.append({"kind": kind, "time": since, **used})
+        while set(victims) & set(working_group(run, since) or victims):
+            assert job.poll() is None and time.monotonic() < deadline, "the job has stopped"
+            time.sleep(0.05)
+    return faults
+
+
+def join_pauses(run: Path, faults: list[dict]) -> list[float]:
+    """The time between the steps around each join, less the later step's own."""
+    return [
+        after["time"] - before["time"] - sum(after["seconds"].values())
+        for before, after in itertools.pairwise(read_records(run, "metrics"))
+        if after["world_size"] > before["world_size"]
+        and not any(
+            before["time"] - 5 * (x["kind"] == "freeze") < x["time"] < after["time"] for x in faults
+        )
+    ]
+
+
+def summary(seconds: list[float]) -> str:
+    return (
+        f"median {statistics.median(seconds):.2f} s, worst {max(seconds):.2f} s (of {len(seconds)})"
+    )
+
+
+def report(run: Path, faults: list[dict]) -> None:
+    print("faults:", dict(Counter(x["kind"] for x in faults)))
+    for kinds in (["kill", "double kill"], ["drain"], ["freeze"]):
+        if seconds := [seconds_to_recover(run, x["time"]) for x in faults if x["kind"] in kinds]:
+            print(f"{kinds[0]} to the next finished step: {summary(seconds)}")
+    print("a join pauses the others:", summary(join_pauses(run, faults)))
+    events = list(read_records(run, "events"))
+    print("most steps redone for one fault:", max(x.get("steps_redone", 0) for x in events))
+    print("restarts from a checkpoint:", sum(x["event"] == "resumed" for x in events))
+    for who, seen in [("launcher", faults), ("oldest", faults[: len(faults) // 2])]:
+        fifth = max(1, len(seen) // 5)
+        for column, unit in enumerate(["MB", "descriptors"]):
+            peaks = [
+                max(x[who][column] for x in seen[i : i + fifth]) for i in range(0, len(seen), fifth)
+            ]
+            print(f"{who}, most {unit} in each fifth of {len(seen)} faults: {peaks}")
+
+
+def main() -> None:
+    count = int(sys.argv[1]) if len(sys.argv) > 1 else 100
+    folder = Path(sys.argv[2] if len(sys.argv) > 2 else tempfile.mkdtemp())
+    write_digits(folder / "data")
+    train = ["train", *SETTINGS.split(), "--train-data", f"{folder}/data/train.csv"]
+    train += ["--logs", str(folder), "--name"]
+    launch = [*HVDCLIP, "launch", "-np", "3", "--heartbeat-timeout", "4", "--"]
+    with (folder / "soak.log").open("w") as log:
+        job = subprocess.Popen([*launch, *train, "soak"], stdout=log, stderr=log)
+        try:
+            faults = strike(job, folder / "soak", count)
+        finally:
+            job.terminate()
+            job.wait(120)
+        report(folder / "soak", faults)
+        steps = [x["step"] for x in read_records(folder / "soak", "metrics")]
+        assert steps == list(range(1, len(steps) + 1))
+        unbroken = [*HVDCLIP, *train, "unbroken", "--stop-at-step", str(len(steps))]
+        subprocess.run(unbroken, stdout=log, stderr=log, check=True, timeout=7200)
+    ours, theirs = (
+        checkpoints.read_weights(checkpoints.find(folder / x)[0]) for x in ("soak", "unbroken")
+    )
+    squares = sum((ours[name] - x).square().sum() for name, x in theirs.items())
+    distance = float((squares / sum(x.square().sum() for x in theirs.values())).sqrt())
+    print(f"after {len(steps)} steps the weights are {distance:.1e} from the unbroken run's")
+    sys.exit(distance > 1e-9)
+
+
+if __name__ == "__main__":
+    main()
