@@ -97,6 +97,7 @@ class Probe(Task):
         outcome.facts["runs"] = runs
         if output is not None:
             outcome.facts["confidence_interval"] = self._interval(work, runs, scores, test.targets)
+        self._tuning = None  # A suite goes on without its copy of the model.
         return outcome
 
     def _check_classes(self, seen: Tensor, train: Labelled, test: Labelled) -> list[str]:

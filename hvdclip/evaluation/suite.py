@@ -37,7 +37,7 @@ def read_suite(path: str, defaults: TaskConfig) -> list[Entry]:
     """An entry's keys are the flags of its task. Those that it lacks come from `defaults`."""
     content = parsing.read_yaml(path, "the suite")
     if isinstance(content, dict):
-        if (version := content.pop("format_version", "1")) != str(_FORMAT_VERSION):
+        if (version := content.pop("format_version", None)) not in (None, str(_FORMAT_VERSION)):
             raise UserError(
                 f"{path} has format version {version}, and this hvdclip reads {_FORMAT_VERSION}. "
                 "Upgrade hvdclip."

@@ -100,7 +100,7 @@ class InfoNCELoss(Loss):
         ids = _candidate_ids(shares, positive_ids, negative_ids, anchors.device)
         if fixed is not None:
             keys = range(shares.total)[shares.own] if sample_keys is None else _listed(sample_keys)
-            chosen = _choose(counts, fixed, keys).to(anchors.device)
+            chosen = _on(anchors.device, _choose(counts, fixed, keys))
             negatives, counts = negatives[chosen], [fixed * (count > 0) for count in counts]
             if ids is not None:
                 ids = torch.cat([ids[: len(anchors)], ids[len(anchors) :][chosen]])
@@ -133,8 +133,7 @@ class InfoNCELoss(Loss):
         self, shares: Shares, a: Tensor, candidates: Tensor, ids: Tensor | None, counts: list[int]
     ) -> Tensor:
         n = len(a)
-        owners = torch.arange(n).repeat_interleave(torch.tensor(counts, dtype=torch.int64))
-        owners = owners.to(a.device)
+        owners = _on(a.device, [row for row, count in enumerate(counts) for _ in range(count)])
         gaps = (a[owners] * candidates[n:]).sum(1) - (a * candidates[:n]).sum(1)[owners]
         logits = gaps / self.temperature
         if self.mask_fake_negatives:
@@ -194,12 +193,12 @@ def choose_negatives(count: int, wanted: int, key: int) -> list[int]:
     return [*range(count), *Random(key).choices(range(count), k=wanted - count)]
 
 
-def _choose(counts: list[int], wanted: int, keys: Sequence[int]) -> Tensor:
+def _choose(counts: list[int], wanted: int, keys: Sequence[int]) -> list[int]:
     chosen, start = [], 0
     for count, key in zip(counts, keys, strict=True):
         chosen += [start + x for x in choose_negatives(count, wanted, key)]
         start += count
-    return torch.tensor(chosen, dtype=torch.int64)
+    return chosen
 
 
 def _candidate_ids(
@@ -212,8 +211,12 @@ def _candidate_ids(
         mistake = "other workers pass positive_ids. Pass them everywhere or nowhere."
         forgot = positive is None and shares.counts[shares.group.rank]
         raise_together(shares.group, "InfoNCELoss", mistake if forgot else None)
-    parts = [[] if x is None else x for x in (positive, negative)]
-    return torch.cat([torch.as_tensor(x, dtype=torch.int64, device=device) for x in parts])
+    return torch.cat([_on(device, [] if x is None else x) for x in (positive, negative)])
+
+
+def _on(device: torch.device, numbers: Integers) -> Tensor:
+    # A copy to a GPU need not wait for it; a copy from one must.
+    return torch.as_tensor(numbers).to(device, torch.int64, non_blocking=device.type != "cpu")
 
 
 def _listed(numbers: Integers) -> list[int]:

@@ -28,7 +28,7 @@ class _PairLoss(Loss, ABC):
         shares = agree(group, name, a, b, mistake=_label_mistake(labels, len(a), allowed))
         with torch.autocast(a.device.type, enabled=False):
             cosines = F.cosine_similarity(a.to(shares.dtype), b.to(shares.dtype))
-            rows = torch.stack([cosines, labels.to(cosines)], dim=1)
+            rows = torch.stack([cosines, labels.to(cosines, non_blocking=cosines.is_cuda)], dim=1)
             rows = gather_with_graph(group, rows, shares.counts, group.gradient_factor, name)
             cosines, labels = rows[:, 0], rows[:, 1].detach()
             loss = self._of_all(cosines, labels)

@@ -6,10 +6,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 from torch.profiler import ProfilerActivity, profile
 
 import hvdclip
 from hvdclip.distributed.discovery import current_group
+from hvdclip.distributed.group import SingleProcess
 from hvdclip.losses import tiles
 from hvdclip.losses.infonce import choose_negatives
 from tests.losses import cases, dense, worker
@@ -114,6 +116,33 @@ def test_matrix_products_and_largest_tensor(kept_cells, products):
         hvdclip.ClipLoss()(a, b, 10.0).backward()
     assert sum(x.name in ("aten::mm", "aten::addmm_") for x in trace.events()) == 4 * products
     assert max(x.self_cpu_memory_usage for x in trace.events()) == 32 * 32 * 8
+
+
+class CountsOnTheHost(SingleProcess):
+    def gather_integers(self, numbers, name):
+        return [list(numbers)]
+
+    def gather_values(self, value, name):
+        return [value]
+
+
+def test_no_loss_reads_a_number_back_from_its_device():
+    """Fake tensors have a device but no values, so reading one or mixing devices raises."""
+    group = CountsOnTheHost()
+    with FakeTensorMode():
+        a = torch.empty(6, 4, device="cuda", requires_grad=True)
+        scale, labels = a.sum(), a.new_zeros(6, dtype=torch.int64)
+        calls = [
+            (hvdclip.ClipLoss(group, weight_loss_kappa=1), a, a, scale),
+            (hvdclip.SigLipLoss(group), a, a, scale, -10),
+            (hvdclip.InfoNCELoss(1, True, True, group=group), a, a, a, None, labels, labels),
+            (hvdclip.InfoNCELoss(1, False, True, group=group), a, a, a[:0]),
+            (hvdclip.get_loss("online_contrastive", group=group), a, a, labels),
+            (hvdclip.get_loss("loss_scale", group=group), a[None], labels[None]),
+            (hvdclip.LPLoss("bce", group=group), a, labels),
+        ]
+        for loss, *arguments in calls:
+            assert loss(*arguments).requires_grad
 
 
 def test_hard_negatives_are_cut_or_refilled_from_the_rows_own():
