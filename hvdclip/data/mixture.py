@@ -26,6 +26,7 @@ class Mixture(Source):
         weighted = zip(parts, factors or [1] * len(parts), strict=True)
         self.quotas = [max(round(len(part) * x), int(x > 0)) for part, x in weighted]
         self.remote = any(part.remote for part in parts)
+        self.share_memory(max(1, sum(part.remote for part in parts)))
         self.info = parts[0].info if len(parts) == 1 else _joint_info([x.info for x in parts])
         self._starts = [0, *itertools.accumulate(map(len, parts))]
         self._numbers = {name: number for number, name in enumerate(self.info.classes)}
@@ -49,9 +50,9 @@ class Mixture(Source):
         part, own = self._find(index)
         return part.locate(own)
 
-    def share_memory(self, processes: int) -> None:
+    def share_memory(self, sharers: int) -> None:
         for part in self.parts:
-            part.share_memory(processes)
+            part.share_memory(sharers)
 
 
 def _joint_info(infos: list[SourceInfo]) -> SourceInfo:

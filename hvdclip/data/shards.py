@@ -172,8 +172,8 @@ class ShardSource(Source):
         file, (key, _), _ = self._catalog.read(index)
         return file.path, key
 
-    def share_memory(self, processes: int) -> None:
-        self._cache.capacity //= processes
+    def share_memory(self, sharers: int) -> None:
+        self._cache.capacity //= sharers
 
     def read(self, index: int) -> Sample:
         file, (key, spans), _ = self._catalog.read(index)

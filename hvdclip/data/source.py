@@ -57,8 +57,8 @@ class Source(ABC):
     def locate(self, index: int) -> tuple[str, str]:
         """The file, and the row or member, to name in a message."""
 
-    def share_memory(self, processes: int) -> None:  # noqa: B027
-        """Tells this copy that it is one of so many, which keep to one memory bound together."""
+    def share_memory(self, sharers: int) -> None:  # noqa: B027
+        """Makes this one of so many sources or copies, which keep to one memory bound together."""
 
     def first_score_outside(
         self,
