@@ -1,7 +1,6 @@
 # From the checkout's root: docker build -f docker/cuda.Dockerfile -t hvdclip:cuda .
 FROM nvidia/cuda:13.0.0-devel-ubuntu24.04
 
-# hadolint ignore=DL3008
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         ca-certificates python3-dev python3-venv g++ make cmake libopenmpi-dev openmpi-bin \

@@ -21,9 +21,10 @@ from hvdclip.errors import UserError
 
 SSH_FAILED = 255
 
+_TRACEBACK = "Traceback (most recent call last)"
 _BOOT = [sys.executable, "-E", str(Path(__file__).with_name("boot.py"))]
 _OF_THIS_HOST = re.compile(
-    r"HOSTNAME|DISPLAY|TMPDIR|CUDA_VISIBLE_DEVICES|(SSH|XDG_RUNTIME|SLURM)_.*"
+    r"HOSTNAME|DISPLAY|TMPDIR|CUDA_VISIBLE_DEVICES|(SSH|XDG_RUNTIME|SLURM|NVIDIA)_.*"
 )
 
 
@@ -51,7 +52,7 @@ class WorkerProcess:
     ) -> None:
         """`ssh` is empty for this machine. `orders` are those that `boot` reads."""
         self.log_path, self.is_remote = log_path, bool(ssh)
-        self._tail: deque[str] = deque(maxlen=40)
+        self._tail: deque[str] = deque(maxlen=300)
         inherited = {k: v for k, v in os.environ.items() if not _OF_THIS_HOST.fullmatch(k)}
         orders = orders | {"env": inherited | orders["env"], "folder": os.getcwd()}
         try:
@@ -87,13 +88,14 @@ class WorkerProcess:
             os.killpg(self.pid, signal.SIGKILL)
 
     def bury(self) -> list[str]:
-        """End whatever is left of it, and return its last lines."""
+        """End whatever is left of it, and return its traceback or its last lines."""
         self.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # It may be stuck in the kernel.
             self._process.wait(5)
         for reader in self._readers:
             reader.join(0.2)
-        return list(self._tail.copy())
+        tail = list(self._tail.copy())
+        return tail[next((i for i, x in enumerate(tail) if x.startswith(_TRACEBACK)), -20) :]
 
     def _send(self, orders: dict[str, Any]) -> None:
         assert self._process.stdin is not None
@@ -108,7 +110,7 @@ class WorkerProcess:
                     log_file.write(raw)
                 line = raw.decode(errors="replace").rstrip("\r\n")
                 self._tail.append(line)
-                crashing = crashing or line.startswith("Traceback (most recent call last)")
+                crashing = crashing or line.startswith(_TRACEBACK)
                 if not crashing:
                     stream.say(self, line, to)
 
