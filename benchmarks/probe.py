@@ -2,8 +2,9 @@
 
     python benchmarks/probe.py FOLDER/unbroken FOLDER
 
-FOLDER is that of benchmarks/fashion_mnist.py. Both sides get the same features and threads, and
-scikit-learn the CLIP paper's settings. Our time includes judging each fit, and the final refit.
+FOLDER is that of benchmarks/fashion_mnist.py. Both sides get the same features and one thread, and
+scikit-learn the CLIP paper's settings. Times are CPU seconds. Ours includes judging each fit, and
+the final refit.
 """
 
 import argparse
@@ -33,14 +34,14 @@ def peer(data, strength):
 def compare(whole, test):
     fitted, held = split_rows(whole.targets, shots=None, hold_out=True, seed=0)
     train, val = whole[fitted], whole[held]
-    start = time.perf_counter()
+    start = time.process_time()
     best = sweep(SharedWork(), "benchmark", train, val, 10, CPU)
     weights = Regression(whole, 10, CPU).fit(best.strength, best.weights).float()
-    ours, theirs = time.perf_counter() - start, 0.0
+    ours, theirs = time.process_time() - start, 0.0
     for strength, accuracy in best.accuracies.items():
-        start = time.perf_counter()
+        start = time.process_time()
         classifier = peer(train, strength)
-        theirs += time.perf_counter() - start
+        theirs += time.process_time() - start
         score = classifier.score(val.vectors.numpy(), val.targets.numpy())
         print(f"strength {strength:8.3g}: validation {accuracy:.2%}, scikit-learn {score:.2%}")
     predictions = (test.vectors @ weights[:, :-1].T + weights[:, -1]).argmax(1)
@@ -54,12 +55,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("folder")
-    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--samples", type=int, default=60_000, help="of the training set")
     options = parser.parse_args()
     arrays = [embed(options.model, options.folder, x, "pooled") for x in ("train", "test")]
-    torch.set_num_threads(options.threads)
-    with threadpool_limits(options.threads):
-        compare(*(Labelled(x["features"], x["labels"]) for x in arrays))
+    torch.set_num_threads(1)
+    with threadpool_limits(1):
+        whole, test = (Labelled(x["features"], x["labels"]) for x in arrays)
+        compare(whole[torch.arange(options.samples)], test)
 
 
 if __name__ == "__main__":
