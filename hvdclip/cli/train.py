@@ -30,7 +30,7 @@ def main(words: Sequence[str]) -> int:
     from hvdclip.training.evaluators import check_best_metric
     from hvdclip.training.identity import run_folder
     from hvdclip.training.loop import Trainer
-    from hvdclip.training.objective import build_objective
+    from hvdclip.training.objective_pairs import build_objective
     from hvdclip.training.opening import check_before_joining
 
     run = run_folder(config)
@@ -45,7 +45,13 @@ def main(words: Sequence[str]) -> int:
     evaluators = build_evaluators(config.validation, model, compute, config.reading, objective)
     check_best_metric(config.run.best_metric, evaluators)
     prepare, on_gpu = model.a.preparation(config.data.aug_cfg), compute.device.type == "cuda"
-    with Loader(source, prepare, workers=config.reading.workers, processes=on_gpu) as loader:
+    with Loader(
+        source,
+        prepare,
+        workers=config.reading.workers,
+        processes=on_gpu,
+        hard_negatives=config.loss.hard_negatives,
+    ) as loader:
         Trainer(
             run,
             config,

@@ -2,11 +2,70 @@
 
 from __future__ import annotations
 
+import ast
 from dataclasses import dataclass
+from typing import Any
 
 from hvdclip.config.fields import flag
+from hvdclip.errors import UserError
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossConfig:
+    loss: str | None = flag(
+        None,
+        "A loss by name, such as contrastive, or your own as package.module:Class.",
+        unset="clip; infonce for a text encoder",
+        trajectory=True,
+    )
+    loss_options: tuple[str, ...] = flag(
+        (), "The loss's arguments as KEY=VALUE, such as temperature=0.05.", trajectory=True
+    )
     siglip: bool = flag(False, "Use SigLIP's sigmoid loss and its learned bias.", trajectory=True)
+    mlp_loss: bool = flag(
+        False, "Use CLAP's four terms, with its MLP heads and second temperature.", trajectory=True
+    )
+    kappa: float = flag(
+        0.0, "Weight samples as CLAP does, with this κ; 0 for none.", minimum=0, trajectory=True
+    )
+    hard_negatives: int | None = flag(
+        None,
+        "Cut or refill each row's negatives to this many.",
+        unset="all that it has",
+        minimum=0,
+        maximum=4096,
+        trajectory=True,
+    )
+    mask_duplicates: bool = flag(
+        False, "Do not count a copy of a row's positive as its negative.", trajectory=True
+    )
+
+    def __post_init__(self) -> None:
+        if self.siglip and self.loss not in (None, "siglip"):
+            raise UserError(f"--siglip and --loss {self.loss} name two losses. Keep one.")
+        self.options()
+
+    def name(self, default: str) -> str:
+        return "siglip" if self.siglip else self.loss or default
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments of the loss."""
+        shorthands = {"mlp_loss": self.mlp_loss, "weight_loss_kappa": self.kappa}
+        options: dict[str, Any] = {key: x for key, x in shorthands.items() if x}
+        for word in self.loss_options:
+            key, _, text = (part.strip() for part in word.partition("="))
+            if not key.isidentifier() or not text:
+                raise UserError(f"--loss-options has {word!r}. Write KEY=VALUE, as in margin=0.3.")
+            if key in options:
+                raise UserError(f"the loss's option {key} is given twice. Keep one.")
+            options[key] = _value(text)
+        return options
+
+
+def _value(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return _WORDS.get(text.lower(), text)

@@ -11,12 +11,13 @@ from hvdclip.config.fields import REQUIRED, flag
 class ModelConfig:
     model: str = flag(
         REQUIRED,
-        "An open_clip name, hf-hub:NAME, local-dir:FOLDER, a run folder or checkpoint, or tiny.",
+        "An open_clip name, hf-hub:NAME, local-dir:FOLDER, hf:NAME_OR_FOLDER, a run, or tiny.",
         trajectory=True,
     )
     pretrained: str | None = flag(
         None, "An open_clip tag or a file of starting weights.", unset="none", trajectory=True
     )
+    trust_remote_code: bool = flag(False, "Run the Python files that come with an hf: model.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,6 +56,9 @@ class Takes:
     optional: tuple[str, ...] = ()
     labels: LabelRange | None = None
 
+    def __contains__(self, name: str) -> bool:
+        return name in self.required + self.optional
+
     def pick(self, offered: Mapping[str, Any]) -> list[Any]:
         """The arguments to call the loss with."""
         return [offered[x] for x in self.required] + [offered.get(x) for x in self.optional]

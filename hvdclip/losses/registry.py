@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from hvdclip.config.loss import LossConfig
 from hvdclip.config.plugins import load_plugin
 from hvdclip.errors import UserError, unknown_name
 from hvdclip.losses.base import INPUTS, LabelRange, Loss, Takes
@@ -79,6 +80,11 @@ def get_loss(name: str, *, group: Any = None, **options: Any) -> Loss:
         return DenseLoss(dense, dense.takes, group)
     required, optional = (entry.takes, ()) if entry.takes else read_signature(dense)
     return DenseLoss(dense, Takes(required, optional, entry.labels), group)
+
+
+def configured_loss(config: LossConfig, default: str = "clip") -> Loss:
+    """The loss that the flags of `hvdclip train` name."""
+    return get_loss(config.name(default), **config.options())
 
 
 def _find(name: str) -> _Entry:

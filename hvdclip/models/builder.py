@@ -1,37 +1,95 @@
-"""Builds the model that `--model` names."""
+"""Builds the model that `--model` names.
+
+A kind of model is one entry of `_KINDS` and one module here, which has
+
+    build(name, config, loss)               from a name or a folder, without its `hf:`
+    restore(folder, weights, config, loss)  from what `save_architecture` wrote, and a safetensors
+
+`loss.siglip` asks either for a `logit_bias`, and `loss.mlp_loss` for heads and a `logit_scale_t`.
+"""
 
 from __future__ import annotations
 
+import importlib
+from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
 from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import ModelConfig
 from hvdclip.errors import UserError
+from hvdclip.losses.registry import configured_loss
+from hvdclip.models.loading import hub_json
 from hvdclip.models.two_tower import TwoTowerModel
 from hvdclip.runs import checkpoints
 
 _PRESETS = Path(__file__).with_name("presets")
 
 
+@dataclass(frozen=True)
+class _Kind:
+    module: str
+    model_types: tuple[str, ...] = ()
+    """Those of transformers' config.json that it builds for `hf:`; "*" is any other."""
+
+
+# By `TwoTowerModel.library`.
+_KINDS = {
+    "open_clip": _Kind("open_clip_model"),
+}
+
+
 def build_model(
     config: ModelConfig, loss: LossConfig | None = None, *, seed: int = 0
 ) -> TwoTowerModel:
     """On the CPU, in float32. Fresh weights come from `seed`, and `loss` adds what it learns."""
-    from hvdclip.models.open_clip_model import build_open_clip
-
-    name, loss = config.model, loss or LossConfig()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        if name == "tiny":
-            return build_open_clip(f"local-dir:{_PRESETS / name}", config.pretrained, loss)
-        if not Path(name).is_dir():
-            return build_open_clip(name, config.pretrained, loss)
-        if (Path(name) / "open_clip_config.json").exists():
-            return build_open_clip(f"local-dir:{name}", config.pretrained, loss)
-        if config.pretrained:
-            raise UserError(f"--model {name} has its own weights. Leave out --pretrained.")
-        path, _ = checkpoints.find(Path(name), weights_only=True)
-        architecture = f"local-dir:{path / checkpoints.ARCHITECTURE}"
-        return build_open_clip(architecture, str(path / checkpoints.WEIGHTS), loss)
+        return _build(config, _with_needs(loss or LossConfig()))
+
+
+def _build(config: ModelConfig, loss: LossConfig) -> TwoTowerModel:
+    name = str(_PRESETS / "tiny") if config.model == "tiny" else config.model
+    if name.startswith("hf:"):
+        name = name.removeprefix("hf:")
+        return _module(_library_of(name)).build(name, config, loss)
+    if not Path(name).is_dir():
+        return _module("open_clip").build(name, config, loss)
+    if (Path(name) / "open_clip_config.json").exists():
+        return _module("open_clip").build(f"local-dir:{name}", config, loss)
+    if (Path(name) / "config.json").exists() or (Path(name) / "modules.json").exists():
+        return _module(_library_of(name)).build(name, config, loss)
+    if config.pretrained:
+        raise UserError(f"--model {name} has its own weights. Leave out --pretrained.")
+    path, facts = checkpoints.find(Path(name), weights_only=True)
+    if facts["library"] not in _KINDS:
+        raise UserError(f"{path} holds a {facts['library']} model. Upgrade hvdclip to read it.")
+    stored = path / checkpoints.ARCHITECTURE, path / checkpoints.WEIGHTS
+    return _module(facts["library"]).restore(*stored, config, loss)
+
+
+def _with_needs(loss: LossConfig) -> LossConfig:
+    """With `siglip` and `mlp_loss` saying what the loss needs of a model, whatever its name."""
+    if loss.loss is None and not loss.siglip:
+        return replace(loss, mlp_loss=bool(loss.options().get("mlp_loss")), loss_options=())
+    needs = configured_loss(loss).takes.required
+    return LossConfig(
+        loss="clip" if "logit_scale" in needs and "logit_bias" not in needs else None,
+        siglip="logit_bias" in needs,
+        mlp_loss="a_mlp" in needs or "b_mlp" in needs,
+    )
+
+
+def _library_of(name: str) -> str:
+    model_type = hub_json(name, "config.json").get("model_type")
+    for wanted in (model_type, "*"):
+        for library, kind in _KINDS.items():
+            if wanted in kind.model_types:
+                return library
+    raise UserError(f"hf:{name} is a {model_type} model, which is unsupported. Check --model.")
+
+
+def _module(library: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{_KINDS[library].module}")

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import json
 import logging
 import math
-import pickle
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +14,9 @@ from open_clip.transformer import VisionTransformer
 from torch import nn
 
 from hvdclip.config.loss import LossConfig
-from hvdclip.config.model import TowerConfig
+from hvdclip.config.model import ModelConfig, TowerConfig
 from hvdclip.errors import UserError, unknown_name
+from hvdclip.models.loading import explaining
 from hvdclip.models.open_clip_towers import ImageTower, TextTower
 from hvdclip.models.two_tower import TwoTowerModel
 
@@ -63,7 +61,17 @@ class OpenClipModel(TwoTowerModel):
             self.b.tokenizer.save_pretrained(folder)
 
 
-def build_open_clip(name: str, pretrained: str | None, loss: LossConfig) -> OpenClipModel:
+def build(name: str, config: ModelConfig, loss: LossConfig) -> OpenClipModel:
+    return _build(name, config.pretrained, loss)
+
+
+def restore(folder: Path, weights: Path, config: ModelConfig, loss: LossConfig) -> OpenClipModel:
+    return _build(f"local-dir:{folder}", str(weights), loss)
+
+
+def _build(name: str, pretrained: str | None, loss: LossConfig) -> OpenClipModel:
+    # It warns of random weights where they are wanted, or about to be replaced.
+    logging.getLogger("open_clip.factory").setLevel(logging.ERROR)
     model_cfg = _read_model_cfg(name)
     if "vision_cfg" not in model_cfg:
         raise UserError(f"open_clip's {name} has no picture tower. Use an image-text model.")
@@ -75,13 +83,13 @@ def build_open_clip(name: str, pretrained: str | None, loss: LossConfig) -> Open
     if tag and (":" in name or not open_clip.get_pretrained_cfg(name.replace("/", "-"), tag)):
         tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "none"
         raise UserError(f"--pretrained {tag} is no file, nor a tag of this model (tags: {tags}).")
-    with _explaining(f"cannot build {name}"):
+    with explaining(f"cannot build {name}"):
         network = open_clip.create_model(
             name, tag, load_weights=not file, pretrained_text=not pretrained, **overrides
         )
         tokenizer = open_clip.get_tokenizer(name if ":" in name else name.replace("/", "-"))
     if file:
-        with _explaining(f"cannot load {file} into {name}"):
+        with explaining(f"cannot load {file} into {name}"):
             open_clip.load_checkpoint(network, file, weights_only=True)
     if not isinstance(network, open_clip.CLIP | open_clip.CustomTextCLIP | open_clip.CoCa):
         raise UserError(f"open_clip's {name} is not a two-tower model. Use a CLIP, SigLIP or CoCa.")
@@ -96,27 +104,10 @@ def _read_model_cfg(name: str) -> dict[str, Any]:
         if "/" in name:
             raise UserError(f"--model {name} is no folder here. For a hub model use hf-hub:{name}.")
         raise unknown_name("model", name, [*open_clip.list_models(), "tiny"])
-    with _explaining(f"cannot read the {_CONFIG} of {name}"):
+    with explaining(f"cannot read the {_CONFIG} of {name}"):
         if scheme == "hf-hub":
             return copy.deepcopy(open_clip.factory._get_hf_config(place)["model_cfg"])
         return json.loads(Path(place, _CONFIG).read_bytes())["model_cfg"]
-
-
-@contextlib.contextmanager
-def _explaining(action: str) -> Iterator[None]:
-    """open_clip reports a user's bad file or name with any kind of exception."""
-    # It also warns of random weights where they are wanted, or about to be replaced.
-    logging.getLogger("open_clip.factory").setLevel(logging.ERROR)
-    try:
-        yield
-    except pickle.UnpicklingError:
-        raise UserError(
-            f"{action}: it is not a file of plain tensors, and hvdclip unpickles nothing else. "
-            "Save its state_dict alone, or as safetensors."
-        ) from None
-    except Exception as error:
-        cause = " ".join(str(error).split())[:400] or type(error).__name__
-        raise UserError(f"{action}: {cause}. Check --model and --pretrained.") from None
 
 
 def _vit_width(visual: Any) -> int | None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from hvdclip.config.model import TowerConfig
 from hvdclip.data.rows import Prepare
 from hvdclip.data.sample import Modality
+from hvdclip.errors import UserError
 
 Packed = dict[str, Tensor]
 
@@ -55,6 +56,7 @@ class TwoTowerModel(ABC):
     """Reads its texts."""
     vit_width: int | None = None
     """The width of the first tower if it is a vision transformer. It picks the AdamW preset."""
+    default_loss = "clip"
 
     @abstractmethod
     def loss_parameters(self) -> dict[str, nn.Parameter]:
@@ -67,6 +69,10 @@ class TwoTowerModel(ABC):
     @abstractmethod
     def save_architecture(self, folder: Path) -> None:
         """Write all but the weights that rebuilding it needs: configs, tokenizer files."""
+
+    def head_features(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
+        """`a_mlp` and `b_mlp`, which CLAP's four terms take, from the towers' unit vectors."""
+        raise UserError("this model has no MLP heads. Leave out --mlp-loss, or use an audio model.")
 
     def loss_arguments(self) -> dict[str, Tensor]:
         """The loss parameters as losses take them: scales exponentiated."""

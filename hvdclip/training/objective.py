@@ -7,14 +7,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from hvdclip.config.loss import LossConfig
 from hvdclip.data.rows import Rows
 from hvdclip.data.source import Source
 from hvdclip.distributed.group import Group
-from hvdclip.errors import UserError
-from hvdclip.losses.clip import ClipLoss
-from hvdclip.losses.siglip import SigLipLoss
-from hvdclip.models.two_tower import Packed, TwoTowerModel
+from hvdclip.models.two_tower import Packed
 
 Batch = dict[str, Packed]
 
@@ -40,6 +36,9 @@ class Objective(ABC):
     def encode(self, batch: Batch) -> Encoded:
         """Without gradients enabled, it may leave out the per-sample term."""
 
+    def check(self, source: Source, flag: str) -> None:  # noqa: B027
+        """Refuse data that it cannot use. `flag` is where the user named it."""
+
     def count(self, batch: Batch) -> int:
         """How many items this CPU batch adds to the per-sample term."""
         return 0
@@ -57,36 +56,3 @@ class Objective(ABC):
 
     def after_update(self) -> None:  # noqa: B027
         pass
-
-
-class PairObjective(Objective):
-    """Each sample's content against its caption, with all other samples as negatives."""
-
-    def __init__(self, model: TwoTowerModel, loss: type[ClipLoss | SigLipLoss]) -> None:
-        self.network, self._model, self._loss = model.network, model, loss
-
-    def pack(self, rows: Rows) -> Batch:
-        captions = [sample.texts[0] for sample in rows.samples]
-        return {"a": self._model.a.pack(rows.inputs), "b": self._model.b.pack(captions)}
-
-    def encode(self, batch: Batch) -> Encoded:
-        return Encoded({"a": self._model.a.embed(batch["a"]), "b": self._model.b.embed(batch["b"])})
-
-    def arguments(self) -> dict[str, Tensor]:
-        return self._model.loss_arguments()
-
-    def global_term(self, inputs: dict[str, Tensor], group: Group) -> Tensor:
-        return self._loss(group)(**inputs)
-
-    def after_update(self) -> None:
-        self._model.clamp_temperatures()
-
-
-def build_objective(config: LossConfig, model: TwoTowerModel, source: Source) -> Objective:
-    if source.info.modality != model.a.modality or not source.info.has_texts:
-        raise UserError(
-            f"the model trains on {model.a.modality} with captions, but the data "
-            f"({source.info.layout}) is {source.info.modality}"
-            f"{'' if source.info.has_texts else ' without captions'}. Check --train-data."
-        )
-    return PairObjective(model, SigLipLoss if config.siglip else ClipLoss)
