@@ -14,7 +14,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10,<3.14",
     packages=find_packages(include=["hvdclip*"]),
-    package_data={"hvdclip": ["py.typed", "models/presets/*/*.json"]},
+    package_data={"hvdclip": ["py.typed", "report/*.html", "models/presets/*/*.json"]},
     install_requires=[
         "torch>=2.13",
         "torchvision",
@@ -35,6 +35,8 @@ setup(
         "mpi4py",
         "tensorboard",
         "rich",
+        "matplotlib",
+        "jinja2",
         "psutil",
         "pyyaml",
         # Horovod is compiled against the installed torch, so it cannot be listed here:
@@ -49,7 +51,9 @@ setup(
     extras_require={
         "s3": S3,
         "video": VIDEO,
+        "wandb": ["wandb"],
         "dev": [
+            "wandb",
             *S3,
             *VIDEO,
             "moto[s3]",

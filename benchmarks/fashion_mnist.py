@@ -43,6 +43,13 @@ def load(split: str) -> tuple[np.ndarray, np.ndarray]:
     return pixels, np.frombuffer(labels, np.uint8, offset=8)
 
 
+def add_sample(tar: tarfile.TarFile, key: str, members: dict[str, bytes]) -> None:
+    for extension, content in members.items():
+        member = tarfile.TarInfo(f"{key}.{extension}")
+        member.size = len(content)
+        tar.addfile(member, io.BytesIO(content))
+
+
 def write_shards(folder: Path) -> None:
     """CLIP_benchmark's layout, with a caption beside each label. Does nothing the second time."""
     if (folder / "classnames.txt").exists():
@@ -64,10 +71,7 @@ def write_shards(folder: Path) -> None:
                         "txt": caption.encode(),
                         "cls": b"%d" % labels[i],
                     }
-                    for extension, content in members.items():
-                        member = tarfile.TarInfo(f"{i:05d}.{extension}")
-                        member.size = len(content)
-                        tar.addfile(member, io.BytesIO(content))
+                    add_sample(tar, f"{i:05d}", members)
         (folder / split / "nshards.txt").write_text(str(len(shards)))
     (folder / "zeroshot_classification_templates.txt").write_text("\n".join(TEMPLATES))
     (folder / "classnames.txt").write_text("\n".join(CLASSES))

@@ -6,7 +6,6 @@ Example:
 
 from __future__ import annotations
 
-import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,11 +15,13 @@ from hvdclip.cli.arguments import parse
 from hvdclip.config.cluster import DemoConfig, LaunchConfig
 from hvdclip.errors import JobStop
 
-log = logging.getLogger(__name__)
-
-_SETTINGS = """--model tiny --device cpu --global-batch-size 96 --batch-size 96 --steps 240
-    --lr 1e-3 --warmup 30 --wd 0.1 --grad-clip-norm 1 --save-frequency 0 --log-every-n-steps 30
-    --eval-by-steps --zeroshot-frequency 80 --probe-frequency 240"""
+_COMMAND = """-m hvdclip train --model tiny --device cpu --global-batch-size 96 --batch-size 96
+    --steps 240 --lr 1e-3 --warmup 30 --wd 0.1 --grad-clip-norm 1 --save-frequency 0
+    --save-every-steps 80 --log-every-n-steps 30
+    --eval-by-steps --zeroshot-frequency 80 --probe-frequency 240
+    --train-data {data}/train.csv --zeroshot-data {data}/test.csv --templates {data}/templates.txt
+    --probe-train-data {data}/train.csv --probe-test-data {data}/test.csv
+    --logs {run.parent} --name {run.name}"""
 
 
 def main(words: Sequence[str]) -> int:
@@ -28,35 +29,24 @@ def main(words: Sequence[str]) -> int:
     from hvdclip.cluster.launcher import Launcher
     from hvdclip.cluster.saboteur import Fault, Saboteur, seconds_to_recover
     from hvdclip.data.digits import write_digits
-    from hvdclip.runs.layout import read_records
+    from hvdclip.report.page import write_report
+    from hvdclip.runs.status import read_status
 
-    run = Path(config.logs).absolute() / time.strftime("demo-%Y%m%d-%H%M%S")
-    data = cache_folder("digits")
-    write_digits(data)
-    command = [
-        "-m",
-        "hvdclip",
-        "train",
-        *_SETTINGS.split(),
-        "--train-data",
-        str(data / "train.csv"),
-    ]
-    test, templates = str(data / "test.csv"), str(data / "templates.txt")
-    command += ["--zeroshot-data", test, "--templates", templates]
-    command += ["--probe-train-data", str(data / "train.csv"), "--probe-test-data", test]
-    command += ["--logs", str(run.parent), "--name", run.name]
+    run, data = Path(config.logs) / time.strftime("demo-%Y%m%d-%H%M%S"), cache_folder("digits")
+    command = [word.format(data=data, run=run) for word in _COMMAND.split()]
     launcher = Launcher(LaunchConfig(num_proc=2), command, run / "workers")
+    write_digits(data)
     kill = Fault("kill", step=60, rank=0)
     launcher.run(Saboteur(launcher, run, [kill], workers=2).tick)
     if kill.time is None or (seconds := seconds_to_recover(run, kill.time)) is None:
         raise JobStop("the run ended before a worker could be killed.")
+    write_report([run], run / "report.html")
+    results = read_status(run)["results"]
     print(
-        f"\nRank 0 was killed after step {kill.step}; the next step was done {seconds:.1f} s later."
+        f"\nRank 0 was killed after step {kill.step}; the next step ended {seconds:.1f} s later.",
+        f"Held-out accuracy: {results['zeroshot']['zeroshot_acc1']:.1%} zero-shot, "
+        f"{results['probe']['lp_acc1']:.1%} with a linear probe.",
+        f"The run is in {run.absolute()}; open report.html there.",
+        sep="\n",
     )
-    last = {k: x for record in read_records(run, "results") for k, x in record["metrics"].items()}
-    print(
-        f"Held-out accuracy: {last['zeroshot_acc1']:.1%} zero-shot, "
-        f"{last['lp_acc1']:.1%} with a linear probe."
-    )
-    print(f"The run is in {run}")
     return 0

@@ -22,6 +22,7 @@ COMMANDS = {
     "demo": "Train on digits with two workers, and kill one on the way.",
     "launch": "Run train, eval, probe or embed as an elastic job.",
     "drill": "Check on your own model and data that faults change nothing.",
+    "report": "Write one HTML page about one or more runs.",
     "status": "Show a run's progress, workers and faults.",
     "check": "Decode a data set, and report what it holds and what is bad.",
     "train": "Train a contrastive model, alone or under horovodrun.",

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdclip.cli.arguments import parse
-from hvdclip.config.cluster import StatusConfig
+from hvdclip.config.report import StatusConfig
 from hvdclip.runs.status import describe_status, read_status
 
 

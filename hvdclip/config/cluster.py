@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hvdclip.config.fields import REQUIRED, flag
+from hvdclip.config.fields import flag
 from hvdclip.errors import UserError
 
 
@@ -24,12 +24,6 @@ class DoctorConfig:
 @dataclass(frozen=True, kw_only=True)
 class DemoConfig:
     logs: str = flag("logs", "The folder of runs.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class StatusConfig:
-    run: str = flag(REQUIRED, "The run's folder.", positional=True)
-    json: bool = flag(False, "Print JSON.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -99,8 +99,8 @@ def _connect(hvd: ModuleType, *, has_place: bool) -> None:
         # A joiner behind a firewall must not keep the others from their work for ever.
         if failures >= _CONNECTION_ATTEMPTS * (10 if notices.member else 1):
             raise ConnectionError(
-                f"Gloo cannot connect the workers over {os.environ['HOROVOD_GLOO_IFACE']}. They need "
-                "all TCP ports between them; HOROVOD_LOG_LEVEL=error shows Gloo's own reason."
+                f"Gloo cannot connect the workers over {os.environ['HOROVOD_GLOO_IFACE']}. "
+                "They need all TCP ports between them; HOROVOD_LOG_LEVEL=error shows Gloo's reason."
             )
 
 

@@ -42,7 +42,7 @@ class Notices:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if not self.can_save or (self.leaving and number == signal.SIGINT):
-            raise Left("stopped by a signal.")
+            raise SystemExit(128 + number)  # No library's `except Exception` may swallow it.
         self.leaving = True
 
 

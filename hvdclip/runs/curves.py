@@ -12,6 +12,9 @@ from hvdclip.runs.layout import Record
 
 
 class Curves(Protocol):
+    rewinds: bool
+    """Whether it forgets all from `first_step` on, and so needs those records again."""
+
     def add(self, step: int, wall_time: float, scalars: dict[str, float]) -> None: ...
 
     def close(self) -> None: ...
@@ -33,6 +36,8 @@ def scalars_of(kind: str, record: Record) -> dict[str, float]:
 class TensorBoardCurves:
     """Its own small writer, because SummaryWriter names its files by host, which would put a new
     rank 0's file out of order, and keeps events in a thread that a kill takes along."""
+
+    rewinds = True
 
     def __init__(self, run: Path, generation: int, first_step: int, run_id: str) -> None:
         from tensorboard.compat.proto import event_pb2
@@ -62,7 +67,12 @@ class TensorBoardCurves:
 
 
 class WandbCurves:
-    """Every rank 0 of a run resumes one W&B run, plotted against our step and not W&B's own."""
+    """Every rank 0 of a run resumes one W&B run, plotted against our step and not W&B's own.
+
+    It cannot take points back: steps redone after a resume appear twice, with equal values.
+    """
+
+    rewinds = False
 
     def __init__(self, run: Path, generation: int, first_step: int, run_id: str) -> None:
         import wandb

@@ -62,8 +62,11 @@ def append(run: Path, kind: str, lines: Sequence[str]) -> None:
         file.write("".join(lines))
 
 
-def reconcile(run: Path, kind: str, journal: Journal) -> None:
-    """Make the file's end agree with the journal: cut what is ahead of it, add what is missing."""
+def reconcile(run: Path, kind: str, journal: Journal) -> list[str]:
+    """Make the file's end agree with the journal: cut what is ahead of it, add what is missing.
+
+    Returns the lines that were missing.
+    """
     path = run / f"{kind}.jsonl"
     wanted = {_key(json.loads(line)): line for of, _, line in journal.entries if of == kind}
     cut: int | None = None
@@ -85,6 +88,7 @@ def reconcile(run: Path, kind: str, journal: Journal) -> None:
             file.truncate(cut)
             file.write(b"".join(line for offset, line in reversed(kept) if offset > cut))
         file.write("".join(wanted.values()).encode())
+    return list(wanted.values())
 
 
 def _key(record: Record) -> tuple[Any, ...]:

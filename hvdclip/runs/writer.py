@@ -32,13 +32,16 @@ class RunWriter:
             lease.check()
             for leftover in run.glob("checkpoints/.step_*"):
                 shutil.rmtree(leftover, ignore_errors=True)
-            for kind in records.KINDS:
-                records.reconcile(run, kind, journal)
+            missing = {x for kind in records.KINDS for x in records.reconcile(run, kind, journal)}
             self._curves: list[curves.Curves] = [
                 destination(run, lease.generation, journal.first_step, run_id)
                 for destination in curves.destinations(config.report_to)
             ]
-            self._plot(journal.entries)
+            for destination in self._curves:
+                _plot(
+                    destination,
+                    [x for x in journal.entries if destination.rewinds or x[2] in missing],
+                )
         self._last_written = journal.entries[-1] if journal.entries else None
 
     def flush_journal(self) -> None:
@@ -51,7 +54,8 @@ class RunWriter:
             for kind in records.KINDS:
                 self._append(kind, [line for of, _, line in fresh if of == kind])
             with writing(self._run):
-                self._plot(fresh)
+                for destination in self._curves:
+                    _plot(destination, fresh)
             self._last_written = fresh[-1]
 
     def note(self, record: layout.Record) -> None:
@@ -115,9 +119,9 @@ class RunWriter:
                 self._lease.check()
                 records.append(self._run, kind, lines)
 
-    def _plot(self, entries: list[tuple[str, int, str]]) -> None:
-        for kind, step, line in entries:
-            record = json.loads(line)
-            if scalars := curves.scalars_of(kind, record):
-                for destination in self._curves:
-                    destination.add(step, record["time"], scalars)
+
+def _plot(destination: curves.Curves, entries: list[tuple[str, int, str]]) -> None:
+    for kind, step, line in entries:
+        record = json.loads(line)
+        if scalars := curves.scalars_of(kind, record):
+            destination.add(step, record["time"], scalars)

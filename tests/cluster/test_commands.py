@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 
@@ -93,3 +94,11 @@ def test_the_manifests_launch_with_flags_that_exist(file):
         words = pod["containers"][0]["args"]
     own, command = split_at_command("launch", words[2:], ["train"])
     assert parse("launch", None, LaunchConfig, own).ssh_port == 2222 and command[0] == "train"
+
+
+def test_the_demo(tmp_path):
+    require("horovod")
+    output = run(*HVDCLIP, "demo", cwd=tmp_path)
+    assert "Rank 0 was killed" in output and list(tmp_path.glob("logs/demo-*/report.html"))
+    accuracies = re.search(r"Held-out accuracy: (.*)% zero-shot, (.*)% with", output).groups()
+    assert min(map(float, accuracies)) >= 90

@@ -1,0 +1,60 @@
+"""The report's charts. Nothing that users wrote is drawn, so nothing of theirs is parsed."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from hvdclip.report.history import CURVES, History
+
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#555555", "#9a6324")
+_FAULT = "#d62728"
+
+
+def colour_of(number: int) -> str:
+    return _COLOURS[number % len(_COLOURS)]
+
+
+def timeline(histories: Sequence[History]) -> bytes:
+    """An SVG of loss, gradient norm and workers on one axis, with faults and checkpoints."""
+    figure = Figure(figsize=(10, 5.4), layout="constrained")
+    *curve_axes, workers = axes = figure.subplots(3, sharex=True, height_ratios=[3, 2, 1.3])
+    for number, history in enumerate(histories):
+        colour = colour_of(number)
+        for name, panel in zip(CURVES, curve_axes, strict=True):
+            spans = list(history.curves[name].values())
+            steps = [x.step for x in spans]
+            panel.plot(steps, [x.total / x.count for x in spans], color=colour, linewidth=1.2)
+            lows, highs = [x.low for x in spans], [x.high for x in spans]
+            panel.fill_between(steps, lows, highs, color=colour, alpha=0.2, linewidth=0)
+        sizes = history.sizes
+        workers.step([x for x, _ in sizes], [y for _, y in sizes], where="post", color=colour)
+        for panel in axes:
+            faults = [x["step"] for x in history.faults]
+            ink = _FAULT if len(histories) == 1 else colour
+            across = panel.get_xaxis_transform()
+            panel.vlines(faults, 0, 1, transform=across, color=ink, linestyle=":", linewidth=1)
+        saves = history.checkpoints
+        workers.plot(saves, [0] * len(saves), "^", color=colour, clip_on=False, markersize=6)
+    for panel, title in zip(axes, ("loss", "gradient norm", "workers"), strict=True):
+        panel.set_ylabel(title)
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(axis="y", alpha=0.25)
+    if any(x.high > 0 for history in histories for x in history.curves["grad_norm"].values()):
+        curve_axes[1].set_yscale("log")
+    workers.set(xlabel="step", ylim=(0, workers.get_ylim()[1] * 1.1))
+    workers.yaxis.set_major_locator(MaxNLocator(3, integer=True))
+    keys = [
+        Line2D([], [], color=_FAULT if len(histories) == 1 else "grey", linestyle=":"),
+        Line2D([], [], color="grey", marker="^", linestyle=""),
+    ]
+    curve_axes[0].legend(keys, ["a lost worker, or a resume", "a checkpoint"], frameon=False)
+    drawing = io.BytesIO()
+    with rc_context({"svg.fonttype": "none", "font.family": "sans-serif"}):
+        figure.savefig(drawing, format="svg", metadata={"Date": None, "Creator": None})
+    return drawing.getvalue()
