@@ -18,6 +18,22 @@ class ModelConfig:
         None, "An open_clip tag or a file of starting weights.", unset="none", trajectory=True
     )
     trust_remote_code: bool = flag(False, "Run the Python files that come with an hf: model.")
+    pooling: str | None = flag(
+        None,
+        "How a text encoder turns its tokens into one vector.",
+        choices=["mean", "cls", "last"],
+        unset="the model's own, else mean, or last for a decoder",
+        trajectory=True,
+    )
+    query_prompt: str | None = flag(
+        None, "What a text encoder puts before an anchor.", unset="its own", trajectory=True
+    )
+    document_prompt: str | None = flag(
+        None, "What it puts before a positive or a negative.", unset="its own", trajectory=True
+    )
+    max_length: int | None = flag(
+        None, "The tokens that it cuts a text to.", unset="its own", minimum=4, trajectory=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,6 +38,7 @@ class _Kind:
 # By `TwoTowerModel.library`.
 _KINDS = {
     "open_clip": _Kind("open_clip_model"),
+    "sentence-transformers": _Kind("text_model", ("*",)),
 }
 
 
