@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from hvdclip.data.retries import DataUnavailable
 from hvdclip.elastic import environment, heartbeat, stopping
 from hvdclip.elastic.notices import notices
 from hvdclip.errors import JobStop, unknown_name
@@ -65,6 +66,10 @@ def run() -> NoReturn:
         code = main(words)
     except JobStop as stop:
         code = stopping.announce(stop)
+    except DataUnavailable as error:
+        if environment.starter() != "none":
+            raise  # One host's storage may be at fault, so the others go on if they can.
+        code = stopping.announce(JobStop(str(error)))
     except KeyboardInterrupt:
         code = 130
     gc.freeze()

@@ -108,7 +108,7 @@ class Trainer:
         if cursor.step == total:
             keeper.finish(group)
         log.info(
-            "%s step %d of %d. %s.\nThe run is in %s",
+            "%s step %d of %d. %s. Run: %s",
             "Finished" if cursor.step == total else "Stopped at",
             *(cursor.step, total, describe_time(self._progress.seconds), keeper.run),
         )

@@ -69,6 +69,8 @@ def set_pace(plan):
     def wait(arguments):
         keeper, group = keepers[0], arguments[1]
         short = group.size < plan["full_size"] and keeper.attempted < plan["full_until"]
+        # horovodrun tells only rank 0 of a new host, and the others wait for rank 0 anyway.
+        short = short and (group.rank == 0 or "HVDCLIP_JOB" in os.environ)
         deadline = time.monotonic() + (15 if short else plan["step_seconds"])
         while time.monotonic() < deadline and not (short and has_news()):
             time.sleep(0.01)
