@@ -4,6 +4,7 @@ from setuptools import find_packages, setup
 
 # Without a floor, pip falls back to an s3fs from 2020, which pins no fsspec.
 S3 = ["s3fs>=2025.2"]
+CAPTIONS = ["pycocoevalcap"]
 VIDEO = ["av>=14.1"]
 
 setup(
@@ -51,11 +52,14 @@ setup(
     extras_require={
         "s3": S3,
         "video": VIDEO,
+        "captions": CAPTIONS,
         "wandb": ["wandb"],
         "dev": [
             "wandb",
             *S3,
             *VIDEO,
+            *CAPTIONS,
+            "sentence-transformers",
             "moto[s3]",
             "flask",
             "flask-cors",

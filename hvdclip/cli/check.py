@@ -11,11 +11,10 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 from hvdclip.cli.arguments import parse
 from hvdclip.config.data import CheckConfig
-from hvdclip.data.sample import Modality
 from hvdclip.data.suffixes import NOUNS
 from hvdclip.errors import JobStop, UserError
 
@@ -54,8 +53,7 @@ def _examine(config: CheckConfig) -> dict[str, Any]:
 
     side = config.image_size
     frame = PrepareImage((side, side), augmentation=Augmentation.parse(config.aug_cfg))
-    modality = cast("Modality | None", config.modality)
-    source = open_source(config.data, config.read, split=config.split, modality=modality)
+    source = open_source(config.data, config.read, split=config.split)
     info = source.info
     if not (info.has_texts or info.classes or info.has_questions):
         raise UserError(

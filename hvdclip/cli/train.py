@@ -26,25 +26,28 @@ def main(words: Sequence[str]) -> int:
     from hvdclip.evaluation.validation import build_evaluators
     from hvdclip.models.builder import build_model
     from hvdclip.models.compute import Compute
+    from hvdclip.models.modalities import other_modalities, reader_of
     from hvdclip.training.adamw import with_presets
     from hvdclip.training.evaluators import check_best_metric
     from hvdclip.training.identity import run_folder
     from hvdclip.training.loop import Trainer
-    from hvdclip.training.objective_pairs import build_objective
+    from hvdclip.training.objective_choice import build_objective
     from hvdclip.training.opening import check_before_joining
 
     run = run_folder(config)
     compute = Compute.claim(config.compute)
     model = build_model(config.model, config.loss, seed=config.batch.seed)
     config = replace(config, optimizer=with_presets(config.optimizer, model.vit_width))
-    source = open_training_source(config.data, config.reading, model.a.modality)
+    others = other_modalities(model, texts=False)
+    source = open_training_source(config.data, config.reading, model.a.modality, others)
     check_before_joining(run, config, source)
     model.configure_training(config.towers)
     compute.place(model.network)
-    objective = build_objective(config.loss, model, source)
+    reader = reader_of(model, source.info.modality, replace(config.reading, views=1))
+    objective = build_objective(config.loss, reader, source)
     evaluators = build_evaluators(config.validation, model, compute, config.reading, objective)
     check_best_metric(config.run.best_metric, evaluators)
-    prepare, on_gpu = model.a.preparation(config.data.aug_cfg), compute.device.type == "cuda"
+    prepare, on_gpu = reader.a.preparation(config.data.aug_cfg), compute.device.type == "cuda"
     with Loader(
         source,
         prepare,

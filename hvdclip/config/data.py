@@ -23,6 +23,15 @@ class ReadConfig:
     label_separator: str | None = flag(
         None, "What joins several labels in one cell.", unset="one label, or a JSON list"
     )
+    modality: str | None = flag(
+        None,
+        "What to read where the data holds several kinds; video for folders of frames.",
+        unset="detected, and the model's own before others",
+        choices=["image", "audio", "video", "text"],
+        trajectory=True,
+    )
+    frames: int = flag(8, "Frames in a view of a video.", minimum=1, maximum=1024, trajectory=True)
+    views: int = flag(1, "Views of a video in evaluation.", minimum=1, maximum=64)
     workers: int = flag(1, "Background loaders for each worker.", minimum=0)
     remote_cache_mb: int = flag(
         4096, "The most memory in which a worker holds parts of remote shards.", minimum=0
@@ -66,12 +75,6 @@ class CheckConfig:
     read: ReadConfig
     split: str | None = flag(
         None, "Which split of a folder.", unset="the first", choices=["train", "val", "test"]
-    )
-    modality: str | None = flag(
-        None,
-        "What to read, where the data holds several kinds.",
-        unset="detected",
-        choices=["image", "audio", "video", "text"],
     )
     limit: int | None = flag(
         None, "Decode only so many samples, spread over the data.", unset="all", minimum=1

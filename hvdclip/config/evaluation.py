@@ -46,9 +46,15 @@ class TaskConfig(DatasetConfig):
     )
     templates: str | None = flag(
         None,
-        "A file of prompts, one a line, with {c} for the class.",
+        "A file of prompts, one a line, with {c} for the class or answer and {q} for a question.",
         unset="the data's own, or the 80 of the CLIP paper",
     )
+    answers: str | None = flag(
+        None, "A file of vqa's candidate answers, one a line.", unset="the data's commonest"
+    )
+    top_answers: int = flag(3129, "How many of the commonest answers to take.", minimum=1)
+    beams: int = flag(1, "Beams in the search for a caption; 1 is greedy.", minimum=1, maximum=64)
+    max_tokens: int = flag(30, "The most tokens in a caption.", minimum=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +111,9 @@ class ProbeConfig(DatasetConfig):
 class EvalCommand:
     encoder: EncoderConfig
     task: str | None = flag(
-        None, "zeroshot, retrieval, or your own as package.module:function.", unset="use --suite"
+        None,
+        "zeroshot, retrieval, sts, vqa, caption, or your own as package.module:function.",
+        unset="use --suite",
     )
     suite: str | None = flag(None, "A YAML list of tasks to run in one job.", unset="use --task")
     output: str | None = flag(None, "The JSON file to write.", unset="only print the table")

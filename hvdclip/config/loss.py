@@ -41,11 +41,18 @@ class LossConfig:
     mask_duplicates: bool = flag(
         False, "Do not count a copy of a row's positive as its negative.", trajectory=True
     )
+    coca_caption_loss_weight: float = flag(
+        2.0, "The weight of a CoCa model's token loss.", minimum=0, trajectory=True
+    )
+    coca_contrastive_loss_weight: float = flag(
+        1.0, "The weight of its contrastive loss.", minimum=0, trajectory=True
+    )
 
     def __post_init__(self) -> None:
         if self.siglip and self.loss not in (None, "siglip"):
             raise UserError(f"--siglip and --loss {self.loss} name two losses. Keep one.")
-        self.options()
+        if "hard_negatives" in self.options():
+            raise UserError("give --hard-negatives, which is not one of the --loss-options.")
 
     def name(self, default: str) -> str:
         return "siglip" if self.siglip else self.loss or default

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hvdclip.data.cells import as_captions, as_labels, as_list, as_score, as_text
-from hvdclip.data.sample import BadSample, Modality
+from hvdclip.data.sample import BadSample, Modality, OtherModality
 from hvdclip.data.suffixes import NOUNS, modality_of
 from hvdclip.errors import UserError
 
@@ -201,10 +201,9 @@ def choose_columns(
     if file is None:
         if names.modality not in (None, "text"):
             assert names.modality is not None
-            raise header.error(
-                f"has no column of {NOUNS[names.modality]} files",
-                "Name it filepath, or give its name as --csv-img-key.",
-            )
+            problem = f"has no column of {NOUNS[names.modality]} files"
+            remedy = "Name it filepath, or give its name as --csv-img-key."
+            raise OtherModality(str(header.error(problem, remedy)))
         return _text_columns(header, first_rows, names)
     question = header.find(["question"])
     columns = MediaColumns(

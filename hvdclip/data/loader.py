@@ -16,6 +16,7 @@ from hvdclip.data.processes import Child
 from hvdclip.data.rows import Prepare, Rows
 from hvdclip.data.sample import BadRecord, BadSample, Sample
 from hvdclip.data.source import Source
+from hvdclip.losses.refill import choose_negatives
 
 _REMOTE_READERS = 16
 _CLOSE_SECONDS = 1
@@ -46,8 +47,9 @@ class _Load:
                     rows.bad.append(BadRecord(index, *self.source.locate(index), str(defect)))
                     continue
                 rows.ids.append(index)
+                kept = sample.content if isinstance(sample.content, str) else b""
                 rows.samples.append(
-                    dataclasses.replace(sample, content=b"", texts=texts, negatives=negatives)
+                    dataclasses.replace(sample, content=kept, texts=texts, negatives=negatives)
                 )
         return rows
 
@@ -64,11 +66,9 @@ class _Load:
 
     def _negatives(self, sample: Sample, random: Random | None) -> tuple[str, ...]:
         own, wanted = sample.negatives, self.hard_negatives
-        if wanted is None or not own:
+        if wanted is None:
             return own
-        missing = range(wanted - len(own))
-        picks = [int(random.random() * len(own)) if random else n % len(own) for n in missing]
-        return own[:wanted] + tuple(own[pick] for pick in picks)
+        return tuple(own[pick] for pick in choose_negatives(len(own), wanted, random))
 
 
 def _caption(sample: Sample, random: Random | None) -> tuple[str, ...]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import logging
 import posixpath
+from collections.abc import Sequence
+from typing import cast
 
 from hvdclip.config.data import ReadConfig, TrainDataConfig
 from hvdclip.data.coco import AnnotationScanner, is_annotation_file, vqa_partner
@@ -14,7 +16,7 @@ from hvdclip.data.finding import absolute, find_files, is_shard
 from hvdclip.data.folders import FolderSource
 from hvdclip.data.mixture import Mixture
 from hvdclip.data.retries import readable
-from hvdclip.data.sample import Modality
+from hvdclip.data.sample import Modality, OtherModality
 from hvdclip.data.shards import ShardSource
 from hvdclip.data.source import Source
 from hvdclip.data.storage import File, Storage, storage_for
@@ -27,23 +29,32 @@ log = logging.getLogger(__name__)
 
 
 def open_source(
-    spec: str, config: ReadConfig, *, split: str | None = None, modality: Modality | None = None
+    spec: str,
+    config: ReadConfig,
+    *,
+    split: str | None = None,
+    modality: Modality | None = None,
+    others: Sequence[Modality] = (),
 ) -> Source:
     """`spec` is a path, a URL, a brace list or a glob, or several of those joined by `::`.
 
     `split` (train, val or test) matters only in a folder that has splits. `modality` is what the
-    model reads: it decides where the data holds several, and data without it is refused.
+    model reads: it decides where the data holds several, and data without it is refused,
+    unless it is of one of the `others`.
     """
-    parts = _open_parts(spec, config, split, modality)
+    parts = _open_readable(spec, config, split, modality, others)
     return parts[0] if len(parts) == 1 else Mixture(parts)
 
 
 def open_training_source(
-    data: TrainDataConfig, config: ReadConfig, modality: Modality | None = None
+    data: TrainDataConfig,
+    config: ReadConfig,
+    modality: Modality | None = None,
+    others: Sequence[Modality] = (),
 ) -> Source:
     """The training split, with the mixing weights and the shuffle's block for `Order` to apply."""
     factors = _factors(data.train_data_upsampling_factors, len(data.train_data.split("::")))
-    parts = _open_parts(data.train_data, config, "train", modality)
+    parts = _open_readable(data.train_data, config, "train", modality, others)
     for part in parts:
         if part.info.has_texts:  # Pairs train on their captions, so a missing label is no defect.
             part.info = dataclasses.replace(part.info, classes=(), multi_label=False)
@@ -63,6 +74,33 @@ def _factors(text: str | None, sources: int) -> list[float] | None:
             "a million joined by ::, one for each source of --train-data and not all 0."
         )
     return factors
+
+
+def _open_readable(
+    spec: str,
+    config: ReadConfig,
+    split: str | None,
+    modality: Modality | None,
+    others: Sequence[Modality],
+) -> list[Source]:
+    if asked := cast("Modality | None", config.modality):
+        if modality is not None and asked not in (modality, *others):
+            raise UserError(f"--modality is {asked}, but {NOUNS[modality]}s are needed. Drop it.")
+        return _open_parts(spec, config, split, asked)
+    try:
+        return _open_parts(spec, config, split, modality)
+    except OtherModality as refusal:
+        if not others:
+            raise
+        try:
+            parts = _open_parts(spec, config, split, None)
+        except UserError as error:
+            raise UserError(f"{refusal} Read as it is, {error}") from None
+        if parts[0].info.modality not in others:
+            raise
+    if parts[0].info.modality == "text":
+        log.info("%s names no files, so it is read as texts: %s.", spec, parts[0].info.layout)
+    return parts
 
 
 def _open_parts(
@@ -85,7 +123,7 @@ def _open_parts(
             )
         if modality not in (None, source.info.modality):
             assert modality is not None
-            raise UserError(
+            raise OtherModality(
                 f"{text} holds {NOUNS[source.info.modality]}s, but {NOUNS[modality]}s are needed. "
                 "Check that the data fits the model and the other sources."
             )

@@ -28,5 +28,5 @@ class Rows:
     inputs: list[Any]
     """What `Prepare` made of each sample's content."""
     samples: list[Sample]
-    """With `content` emptied. In training, `texts` holds only the caption drawn for this epoch."""
+    """With no `content` but a text. In training, `texts` is the one caption drawn this epoch."""
     bad: list[BadRecord]

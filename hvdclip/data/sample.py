@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from hvdclip.errors import UserError
+
 Modality = Literal["image", "audio", "video", "text"]
 
 # An encoded picture, sound or video; a video's encoded frames; or a text.
@@ -41,6 +43,10 @@ class Sample:
 
 class BadSample(Exception):
     """One sample cannot be used, on any worker or attempt. The message is the cause and remedy."""
+
+
+class OtherModality(UserError):
+    """The data may be sound, but it is not of the modality asked for."""
 
 
 @contextlib.contextmanager

@@ -17,7 +17,6 @@ from numpy.lib import format as npy
 from torch import Tensor
 
 from hvdclip.config.evaluation import EmbedCommand
-from hvdclip.data.opening import open_source
 from hvdclip.elastic.recovery import run_shared
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
@@ -39,12 +38,12 @@ def embed(config: EmbedCommand) -> None:
     folder = Path(config.output)
     results.check_writable(folder, folder=True)
     encoder = Encoder.build(config.encoder, config.reading.workers)
-    modality = encoder.model.a.modality
-    source = open_source(config.data, config.reading, split=config.split, modality=modality)
+    encoder, source = encoder.open(config.data, config.reading, config.split)
     info = source.info
     summary = {
         "format_version": results.FORMAT_VERSION,
-        **vars(config.encoder.model),
+        "model": config.encoder.model.model,
+        "pretrained": config.encoder.model.pretrained,
         "data": config.data,
         "features": config.features,
         "classes": list(info.classes),

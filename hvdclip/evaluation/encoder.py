@@ -13,14 +13,16 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from hvdclip.config.data import ReadConfig
 from hvdclip.config.evaluation import EncoderConfig
 from hvdclip.data.index import digest_of
 from hvdclip.data.loader import Loader
+from hvdclip.data.opening import open_source
 from hvdclip.data.rows import Rows
 from hvdclip.data.sample import BadRecord
 from hvdclip.data.source import Source
@@ -30,6 +32,7 @@ from hvdclip.evaluation.feature_cache import FeatureCache, model_digest
 from hvdclip.evaluation.features import Features, Parcel, join_columns
 from hvdclip.models.builder import build_model
 from hvdclip.models.compute import Compute
+from hvdclip.models.modalities import other_modalities, reader_of
 from hvdclip.models.two_tower import Tower, TwoTowerModel
 
 log = logging.getLogger(__name__)
@@ -68,6 +71,12 @@ class Encoder:
         model.network.eval()
         cache = FeatureCache(config.feature_cache_gb) if config.feature_cache_gb else None
         return cls(model, compute, config.batch_size, loaders, weights, cache)
+
+    def open(self, spec: str, config: ReadConfig, split: str | None) -> tuple[Encoder, Source]:
+        """Data of any modality that the model can read, and the encoder that reads it."""
+        own, others = self.model.a.modality, other_modalities(self.model, texts=True)
+        source = open_source(spec, config, split=split, modality=own, others=others)
+        return replace(self, model=reader_of(self.model, source.info.modality, config)), source
 
     def open_loader(self, source: Source) -> Loader:
         on_gpu = self.compute.device.type == "cuda"
@@ -125,6 +134,14 @@ class Encoder:
         _refuse_non_finite(vectors, distinct)
         places = {text: place for place, text in enumerate(distinct)}
         return vectors[[places[text] for text in texts]]
+
+    def embed_alone(self, texts: Sequence[str]) -> Tensor:
+        """Unit vectors from the second tower, on this worker alone and not cached."""
+        batches = (texts[x.start : x.stop] for chunk in self._chunks(len(texts)) for x in chunk)
+        with torch.no_grad(), self.compute.autocast():
+            vectors = torch.cat([self._encode(self.model.b, x, "projected") for x in batches]).cpu()
+        _refuse_non_finite(vectors, texts)
+        return vectors
 
     def _key(self, *facts: object) -> str:
         return digest_of(self.weights, self.compute.precision, self.batch_size, *facts)

@@ -24,7 +24,7 @@ class Features:
 
     ids: list[int]
     samples: list[Sample]
-    """Without their content."""
+    """Without their content, unless it is a text."""
     bad: list[BadRecord]
     columns: dict[str, Tensor]
     """Empty if there are no rows."""
@@ -64,4 +64,4 @@ def join_columns(parts: Sequence[Parcel]) -> Parcel:
 
 def _sample(fields: dict[str, Any]) -> Sample:
     typed: dict[str, Any] = {k: tuple(x) if isinstance(x, list) else x for k, x in fields.items()}
-    return Sample(content=b"", **typed)
+    return Sample(content=typed.pop("content", b""), **typed)

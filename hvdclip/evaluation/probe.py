@@ -50,6 +50,8 @@ class Probe(Task):
             for role, spec in specs.items()
             if spec
         }
+        if len(kinds := {x.info.modality for x in self._sources.values()}) > 1:
+            raise UserError(f"the probe's data is {' and '.join(sorted(kinds))}. Give one kind.")
         self._classes, self._numbers = _match_classes(self._sources, specs)
         self._multi_label = any(x.info.multi_label for x in self._sources.values())
         self.config = _settle_protocol(config, self._multi_label)

@@ -100,7 +100,7 @@ def _choose_templates(config: TaskConfig, info: SourceInfo) -> list[str]:
                 f"the template {template[:100]!r} of {config.templates or config.data} has no "
                 "place for the class. Write {c} where its name goes."
             )
-    if templates or info.modality != "image":
+    if templates or info.modality not in ("image", "video"):
         return list(templates) or ["{c}"]
     from open_clip import OPENAI_IMAGENET_TEMPLATES
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,9 @@ PANEL_CELLS = 1 << 25
 _DEPTH = 10
 _RECALLS = (1, 5, 10)
 METRICS = (*(f"R@{k}" for k in _RECALLS), "mean_rank", "median_rank", f"mAP@{_DEPTH}")
+SEARCH_METRICS = (f"nDCG@{_DEPTH}", "MRR", f"MRR@{_DEPTH}")
+LONGEST_TEXT_SHOWN = 300
+_EXAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Ranking:
     """Of the best right answer, from 1."""
     precisions: Tensor
     """Average precision over the first ten places."""
+    gains: Tensor
+    """Normalised discounted gain over those places."""
     matches: Tensor
     """The best right answer."""
     rivals: Tensor
@@ -39,6 +45,30 @@ class Ranking:
         recalls = [np.mean(ranks <= k) for k in _RECALLS]
         values = [*recalls, ranks.mean(), np.floor(np.median(ranks)), self.precisions.mean()]
         return {name: float(value) for name, value in zip(METRICS, values, strict=True)}
+
+    def search_metrics(self) -> dict[str, float]:
+        reciprocals = 1 / self.ranks.double()
+        values = [self.gains, reciprocals, reciprocals * (self.ranks <= _DEPTH)]
+        return {name: float(x.mean()) for name, x in zip(SEARCH_METRICS, values, strict=True)}
+
+    def examples(
+        self, query: Callable[[int], Any], candidate: Callable[[int], Any]
+    ) -> dict[str, Any]:
+        """The best and the worst queries, as the two functions describe their rows."""
+        by_margin = self.margins.argsort(descending=True, stable=True)
+        order = by_margin[self.ranks[by_margin].argsort(stable=True)]
+
+        def example(row: int) -> dict[str, Any]:
+            rival = int(self.rivals[row])
+            return {
+                "query": query(row),
+                "rank": int(self.ranks[row]),
+                "match": candidate(int(self.matches[row])),
+                "rival": None if rival < 0 else candidate(rival),
+            }
+
+        best, worst = order[:_EXAMPLES].tolist(), order[-_EXAMPLES:].flip(0).tolist()
+        return {"best": list(map(example, best)), "worst": list(map(example, worst))}
 
 
 def rank(
@@ -75,11 +105,13 @@ def _rank_panel(scores: Tensor, answers: Sequence[Sequence[int]]) -> Ranking:
     found = torch.arange(1, right.shape[1] + 1, device=device, dtype=torch.float64)
     places = found + (wrong[:, None, :] >= right[:, :, None]).sum(2)
     counted = (places <= _DEPTH) & (right > -math.inf)
+    ideal = (1 / (found + 1).log2()).cumsum(0)
     # In place and in parts: a mask would be widened to int64, and float32 counts only to 2²⁴.
     ahead = sum(part.sum(1).long() for part in scores.ge_(right[:, :1]).split(1 << 24, dim=1))
     return Ranking(
         ranks=torch.as_tensor(ahead) + 1,
         precisions=(found / places * counted).sum(1) / counts.clamp(max=_DEPTH),
+        gains=(counted / (places + 1).log2()).sum(1) / ideal[counts.clamp(max=_DEPTH) - 1],
         matches=padded.gather(1, order[:, :1])[:, 0],
         rivals=torch.where(wrong[:, 0] > -math.inf, rivals[:, 0], -1),
         margins=right[:, 0] - wrong[:, 0],

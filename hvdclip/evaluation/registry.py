@@ -15,12 +15,22 @@ from hvdclip.config.plugins import load_plugin
 from hvdclip.data.sample import Sample
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError, unknown_name
+from hvdclip.evaluation.captioning import Captioning
 from hvdclip.evaluation.probe import Probe
 from hvdclip.evaluation.retrieval import Retrieval
+from hvdclip.evaluation.similarity import Similarity
 from hvdclip.evaluation.task import NEEDS, Outcome, SingleSourceTask, Task
+from hvdclip.evaluation.vqa import QuestionAnswering
 from hvdclip.evaluation.zeroshot import ZeroShot
 
-_TASKS: dict[str, type[Task]] = {"zeroshot": ZeroShot, "retrieval": Retrieval, "probe": Probe}
+_TASKS: dict[str, type[Task]] = {
+    "zeroshot": ZeroShot,
+    "retrieval": Retrieval,
+    "probe": Probe,
+    "sts": Similarity,
+    "vqa": QuestionAnswering,
+    "caption": Captioning,
+}
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdclip.config.model import ModelConfig
+from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation.task import Outcome, Task
 from hvdclip.runs.files import flush_to_disk
@@ -28,6 +29,7 @@ def as_result(task: Task, outcome: Outcome, model: ModelConfig) -> Result:
         "task": task.kind,
         "metrics": outcome.metrics,
         "language": task.config.language,
+        "modality": task.encoder.model.a.modality,
         "precision": task.encoder.compute.precision,
         "samples": outcome.samples,
         "bad_samples": len(outcome.bad),
@@ -74,6 +76,15 @@ def write_json(path: Path, content: Any) -> None:
     publish(path, (json.dumps(content, indent=2, allow_nan=False) + "\n").encode())
 
 
+def write_beside(work: SharedWork, output: Path | None, kind: str, content: Any) -> dict[str, str]:
+    """Rank 0 writes NAME.KIND.json; the result names it. Every worker must call it."""
+    if output is None:
+        return {}
+    path = output.with_suffix(f".{kind}.json")
+    work.group.decide(lambda: write_json(path, content), f"results.{kind}")
+    return {f"{kind}_file": path.name}
+
+
 def table(tasks: Sequence[Task], results: Sequence[Result]) -> str:
     rows = [["dataset", "task", "samples", "metric", "value"]]
     for task, result in zip(tasks, results, strict=True):
@@ -81,6 +92,8 @@ def table(tasks: Sequence[Task], results: Sequence[Result]) -> str:
         shown = {name: result["metrics"][name] for name in task.headline or result["metrics"]}
         if result.get("strength"):
             shown["strength"] = result["strength"]
+        if not shown:
+            rows.append([*first, "", ""])
         for name, value in shown.items():
             rows.append([*first, name, f"{value:.4g}" if name == "strength" else f"{value:.4f}"])
             first = ["", "", ""]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,12 @@ from torch import Tensor
 
 from hvdclip.config.evaluation import TaskConfig
 from hvdclip.elastic.sharing import SharedWork
-from hvdclip.evaluation import ranking
+from hvdclip.evaluation import ranking, text_retrieval
 from hvdclip.evaluation.encoder import Encoder
 from hvdclip.evaluation.features import Features
 from hvdclip.evaluation.ranking import Ranking
 from hvdclip.evaluation.task import Outcome, SingleSourceTask
 
-_EXAMPLES = 8
-_LONGEST_TEXT_SHOWN = 300
 _REPEATS_WORTH_A_NOTE = 0.05
 
 
@@ -30,8 +28,7 @@ class Retrieval(SingleSourceTask):
 
     def __init__(self, config: TaskConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
-        a, b = encoder.model.a.modality, encoder.model.b.modality
-        first, second = ("query", "document") if a == b else (a, b)
+        first, second = self.source.info.modality, "text"
         self._directions = f"{first}_to_{second}", f"{second}_to_{first}"
         # CLIP_benchmark names a direction after what is found.
         self._aliases = {
@@ -42,6 +39,9 @@ class Retrieval(SingleSourceTask):
         }
         self.metrics = [f"{x}_{name}" for x in self._directions for name in ranking.METRICS]
         self.headline = [name for name in self.metrics if "_R@" in name]
+        if first == second:
+            self.metrics, self.headline = text_retrieval.METRICS, text_retrieval.HEADLINE
+            self._aliases = {}
 
     def run(self, work: SharedWork, output: Path | None = None) -> Outcome:
         outcome = self.judge(work, self.encoder.extract(work, self.source))
@@ -49,6 +49,14 @@ class Retrieval(SingleSourceTask):
         return outcome
 
     def judge(self, work: SharedWork, features: Features) -> Outcome:
+        if self.source.info.modality == "text":
+            outcome = text_retrieval.judge(work, self.key, self.encoder, features)
+        else:
+            outcome = self._judge_both_ways(work, features)
+        outcome.details |= {"data": self.config.data, "split": self.config.split}
+        return outcome
+
+    def _judge_both_ways(self, work: SharedWork, features: Features) -> Outcome:
         samples = features.samples
         texts = [text for sample in samples for text in sample.texts]
         counts = [len(sample.texts) for sample in samples]
@@ -61,14 +69,14 @@ class Retrieval(SingleSourceTask):
             return {"id": features.ids[row], "key": samples[row].key}
 
         def caption(row: int) -> dict[str, Any]:
-            return item(owners[row]) | {"text": texts[row][:_LONGEST_TEXT_SHOWN]}
+            return item(owners[row]) | {"text": texts[row][: ranking.LONGEST_TEXT_SHOWN]}
 
         outcome = Outcome({}, len(samples), features.bad, facts={"captions": len(texts)})
-        outcome.details = {"data": self.config.data, "split": self.config.split, "retrievals": {}}
+        outcome.details = {"retrievals": {}}
         sides = [(item, caption), (caption, item)]
         for direction, ranked, side in zip(self._directions, rankings, sides, strict=True):
             outcome.metrics |= {f"{direction}_{k}": x for k, x in ranked.metrics().items()}
-            outcome.details["retrievals"][direction] = _examples(ranked, *side)
+            outcome.details["retrievals"][direction] = ranked.examples(*side)
         holders = Counter(text for sample in samples for text in set(sample.texts))
         repeated = sum(holders[text] > 1 for text in texts) / len(texts)
         if repeated > _REPEATS_WORTH_A_NOTE:
@@ -89,22 +97,3 @@ def rank_both_ways(
         ranking.rank(work, f"{name}.forward", a, b, owned, device),
         ranking.rank(work, f"{name}.backward", b, a, owners, device),
     )
-
-
-def _examples(
-    ranked: Ranking, query: Callable[[int], Any], candidate: Callable[[int], Any]
-) -> dict[str, Any]:
-    by_margin = ranked.margins.argsort(descending=True, stable=True)
-    order = by_margin[ranked.ranks[by_margin].argsort(stable=True)]
-
-    def example(row: int) -> dict[str, Any]:
-        rival = int(ranked.rivals[row])
-        return {
-            "query": query(row),
-            "rank": int(ranked.ranks[row]),
-            "match": candidate(int(ranked.matches[row])),
-            "rival": None if rival < 0 else candidate(rival),
-        }
-
-    best, worst = order[:_EXAMPLES].tolist(), order[-_EXAMPLES:].flip(0).tolist()
-    return {"best": list(map(example, best)), "worst": list(map(example, worst))}

@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 
 from hvdclip.config.evaluation import DatasetConfig, TaskConfig
 from hvdclip.data.index import digest_of
-from hvdclip.data.opening import open_source
 from hvdclip.data.sample import BadRecord
 from hvdclip.data.source import Source
 from hvdclip.elastic.sharing import SharedWork
@@ -69,10 +68,10 @@ class Task(ABC):
         `output`."""
 
     def open(self, spec: str | None, split: str) -> Source:
+        """`encoder` then reads the modality of this data."""
         if spec is None:
             raise UserError(f"{self.kind} needs data. Add `data:` to its entry.")
-        modality = self.encoder.model.a.modality
-        source = open_source(spec, self.config.reading, split=split, modality=modality)
+        self.encoder, source = self.encoder.open(spec, self.config.reading, split)
         for need in self.needs:
             if not getattr(source.info, NEEDS[need]):
                 raise UserError(

@@ -17,11 +17,13 @@ from hvdclip.data.permutation import permute
 from hvdclip.data.rows import Rows
 from hvdclip.distributed.group import SingleProcess
 from hvdclip.elastic.sharing import SharedWork
+from hvdclip.errors import UserError
 from hvdclip.evaluation.encoder import Encoder, Pass
 from hvdclip.evaluation.probe import Probe
 from hvdclip.evaluation.retrieval import Retrieval
 from hvdclip.evaluation.selection import Selection
-from hvdclip.evaluation.task import Outcome, Task
+from hvdclip.evaluation.similarity import Similarity
+from hvdclip.evaluation.task import Outcome, SingleSourceTask, Task
 from hvdclip.evaluation.zeroshot import ZeroShot
 from hvdclip.models.compute import Compute
 from hvdclip.models.two_tower import TwoTowerModel
@@ -31,20 +33,35 @@ from hvdclip.training.objective import Objective
 log = logging.getLogger(__name__)
 
 
-class _HeldOutPairs(Retrieval):
-    """Retrieval, and the training objective over batches that are the same at every call."""
+class _HeldOutPairs(SingleSourceTask):
+    """The training objective over batches that are the same at every call, and retrieval or, for
+    pairs with scores, correlations."""
+
+    kind = "validation"
 
     def __init__(self, config: TaskConfig, encoder: Encoder, objective: Objective) -> None:
         super().__init__(config, encoder)
-        self._objective, count = objective, len(self.source)
+        info, count = self.source.info, len(self.source)
+        scored = info.has_scores and len(info.score_values or ()) != 1
+        self._objective = objective
+        self._task = Similarity(config, encoder) if scored else Retrieval(config, encoder)
         # In data sorted by class, a batch of neighbours would hold only hard negatives.
         self._shuffled = Selection(self.source, permute(np.arange(count), count, 0).tolist())
-        self.metrics = ["val_loss", *self.metrics]
+        self.metrics, self._without_loss = list(self._task.metrics), ""
+        try:
+            objective.check(self.source, "--val-data")
+            self.metrics.insert(0, "val_loss")
+        except UserError as misfit:  # Such as scored pairs, in a run on matching ones.
+            self._without_loss = f"there is no val_loss, because {misfit}"
 
     def run(self, work: SharedWork, output: Path | None = None) -> Outcome:
+        if self._without_loss:
+            outcome = self._task.run(work)
+            outcome.notes.append(self._without_loss)
+            return outcome
         features = self.encoder.extract(work, self._shuffled, Pass("objective", self._columns))
         features = replace(features, ids=[self._shuffled.ids[x] for x in features.ids])
-        outcome = self.judge(work, features)
+        outcome = self._task.judge(work, features)
         outcome.metrics = {"val_loss": features.columns["loss"].mean().item()} | outcome.metrics
         return outcome
 

@@ -12,10 +12,11 @@ from hvdclip.config.evaluation import TaskConfig
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation import classification
-from hvdclip.evaluation.encoder import Encoder
+from hvdclip.evaluation.encoder import Encoder, Pass
 from hvdclip.evaluation.prompts import choose_prompts
 from hvdclip.evaluation.ranking import PANEL_CELLS
 from hvdclip.evaluation.task import Outcome, SingleSourceTask
+from hvdclip.models.video_tower import VideoTower
 
 _MULTI_LABEL_METRIC = "mean_average_precision"
 
@@ -33,14 +34,15 @@ class ZeroShot(SingleSourceTask):
 
     def run(self, work: SharedWork, output: Path | None = None) -> Outcome:
         prompts, multi_label = self._prompts, self.source.info.multi_label
-        features, classes = self.encoder.extract(work, self.source), prompts.classes
+        features, classes = self.encoder.extract(work, self.source, self._how()), prompts.classes
         embedded = self.encoder.embed_texts(work, prompts.texts())
         centres = class_vectors(embedded, len(classes)).to(self.encoder.compute.device)
         targets = classification.targets_of(
             features.samples, prompts.numbers, len(classes), multi_label=multi_label
         )
-        panels = features.vectors.split(max(1, PANEL_CELLS // 4 // len(classes)))
-        scores = (panel.to(centres) @ centres.T for panel in panels)
+        cells = len(classes) * features.vectors.shape[1:-1].numel()
+        panels = features.vectors.split(max(1, PANEL_CELLS // 4 // cells))
+        scores = (self._over_views(panel.to(centres) @ centres.T) for panel in panels)
         outcome = Outcome({}, len(targets), features.bad)
         outcome.facts = {"classnames": classes, "templates": prompts.templates}
         outcome.notes = prompts.notes + classification.note_absent(classes, targets)
@@ -56,6 +58,22 @@ class ZeroShot(SingleSourceTask):
         else:
             raise UserError(f"no usable sample of {self.dataset} has a label. Check its labels.")
         return outcome
+
+    def _how(self) -> str | Pass:
+        tower, send = self.encoder.model.a, self.encoder.compute.send
+        if not isinstance(tower, VideoTower):
+            return "projected"
+        return Pass("views", lambda x: {"vectors": tower.embed_views(send(tower.pack(x.inputs)))})
+
+    def _over_views(self, cosines: Tensor) -> Tensor:
+        """[n, classes] from that or from [n, views, classes]."""
+        if cosines.ndim == 2:
+            return cosines
+        if self.source.info.multi_label:
+            return cosines.mean(1)
+        scale = self.encoder.model.loss_arguments()["logit_scale"].detach()
+        # The logarithm of the mean softmax, in which small probabilities do not tie at 0.
+        return (cosines * scale).log_softmax(2).logsumexp(1)
 
 
 def class_vectors(prompt_vectors: Tensor, classes: int) -> Tensor:

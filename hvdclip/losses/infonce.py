@@ -19,6 +19,7 @@ from hvdclip.distributed.discovery import resolve_group
 from hvdclip.errors import UserError
 from hvdclip.losses.base import Loss, Takes
 from hvdclip.losses.gradients import attach, global_mean
+from hvdclip.losses.refill import choose_negatives
 from hvdclip.losses.shares import Shares, agree, raise_together
 from hvdclip.losses.tiles import Block, Tile
 
@@ -186,17 +187,10 @@ class InfoNCELoss(Loss):
         return attach(value, [(anchors, da), (candidates, dc)], group.gradient_factor)
 
 
-def choose_negatives(count: int, wanted: int, key: int) -> list[int]:
-    """Which of a row's `count` negatives make up `wanted`: the first ones, then keyed repeats."""
-    if count == 0 or count >= wanted:
-        return list(range(min(count, wanted)))
-    return [*range(count), *Random(key).choices(range(count), k=wanted - count)]
-
-
 def _choose(counts: list[int], wanted: int, keys: Sequence[int]) -> list[int]:
     chosen, start = [], 0
     for count, key in zip(counts, keys, strict=True):
-        chosen += [start + x for x in choose_negatives(count, wanted, key)]
+        chosen += [start + x for x in choose_negatives(count, wanted, Random(key))]
         start += count
     return chosen
 

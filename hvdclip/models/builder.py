@@ -48,7 +48,11 @@ def build_model(
     """On the CPU, in float32. Fresh weights come from `seed`, and `loss` adds what it learns."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return _build(config, _with_needs(loss or LossConfig()))
+        model = _build(config, _with_needs(loss or LossConfig()))
+    for name in ("pooling", "query_prompt", "document_prompt", "max_length"):
+        if getattr(config, name) is not None and model.a.modality != "text":
+            raise UserError(f"--{name.replace('_', '-')} is for text encoders. Leave it out.")
+    return model
 
 
 def _build(config: ModelConfig, loss: LossConfig) -> TwoTowerModel:

@@ -16,6 +16,7 @@ from torch import nn
 from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import ModelConfig, TowerConfig
 from hvdclip.errors import UserError, unknown_name
+from hvdclip.models.coca import CaptionDecoder
 from hvdclip.models.loading import explaining
 from hvdclip.models.open_clip_towers import ImageTower, TextTower
 from hvdclip.models.two_tower import TwoTowerModel
@@ -34,6 +35,7 @@ class OpenClipModel(TwoTowerModel):
         self.model_cfg = model_cfg
         self.a = ImageTower(network)
         self.b = TextTower(network, tokenizer)
+        self.decoder = CaptionDecoder(network, tokenizer) if CaptionDecoder.fits(network) else None
         self.vit_width = _vit_width(self.network.visual)
 
     def loss_parameters(self) -> dict[str, nn.Parameter]:

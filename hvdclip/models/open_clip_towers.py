@@ -14,7 +14,7 @@ from hvdclip.data.rows import Prepare
 from hvdclip.data.texts import PrepareText
 from hvdclip.models import pooled_transformer
 from hvdclip.models.pixels import PixelScaler, pack_pixels
-from hvdclip.models.two_tower import Packed, Tower
+from hvdclip.models.two_tower import Packed, Tower, unit_vectors
 
 
 class ImageTower(Tower):
@@ -49,6 +49,11 @@ class ImageTower(Tower):
         # timm towers call their projection `head`. CLIP's ResNets have none apart from their pool.
         with _without(visual, [] if projected else ["proj", "head"]):
             return self._encode_image(pictures, normalize=False)
+
+    def embed_with_tokens(self, packed: Packed) -> tuple[Tensor, Tensor]:
+        pictures = self._scale(packed["pixels"], self._network.logit_scale.dtype)
+        vectors, tokens = self._network._encode_image(pictures, normalize=False)
+        return unit_vectors(vectors), tokens
 
     def compile(self) -> None:
         self.fast = False

@@ -49,8 +49,10 @@ class TextModel(TwoTowerModel):
         if config.lock_text:
             self._lock(config.lock_text_unlocked_layers)
         if config.grad_checkpointing:
+            # transformers renamed it during release 5.
+            enable = getattr(self.network, "activation_checkpointing_enable", None)
             with explaining("cannot use --grad-checkpointing"):
-                self.network.gradient_checkpointing_enable({"use_reentrant": False})
+                (enable or self.network.gradient_checkpointing_enable)({"use_reentrant": False})
         if config.torchcompile:
             self.network.compile(dynamic=True)
 

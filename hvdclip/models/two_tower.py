@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,9 @@ from hvdclip.config.model import TowerConfig
 from hvdclip.data.rows import Prepare
 from hvdclip.data.sample import Modality
 from hvdclip.errors import UserError
+
+if TYPE_CHECKING:
+    from hvdclip.models.coca import CaptionDecoder
 
 Packed = dict[str, Tensor]
 
@@ -40,9 +43,16 @@ class Tower(ABC):
 
     def embed(self, packed: Packed) -> Tensor:
         """Unit vectors in the shared space, in float32 or better."""
-        vectors = self.encode(packed)
-        wide = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
-        return nn.functional.normalize(wide, dim=-1)
+        return unit_vectors(self.encode(packed))
+
+    def embed_with_tokens(self, packed: Packed) -> tuple[Tensor, Tensor]:
+        """In a model with a `decoder`: also the [rows, tokens, width] that it attends to."""
+        raise NotImplementedError
+
+
+def unit_vectors(vectors: Tensor) -> Tensor:
+    wide = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
+    return nn.functional.normalize(wide, dim=-1)
 
 
 class TwoTowerModel(ABC):
@@ -54,6 +64,7 @@ class TwoTowerModel(ABC):
     """Reads a sample's content."""
     b: Tower
     """Reads its texts."""
+    decoder: CaptionDecoder | None = None
     vit_width: int | None = None
     """The width of the first tower if it is a vision transformer. It picks the AdamW preset."""
     default_loss = "clip"

@@ -52,9 +52,12 @@ class PairObjective(Objective):
             facts |= {"positive_ids": _digests(positives), "negative_ids": _digests(negatives)}
         return {
             "a": self._model.a.pack(rows.inputs),
-            "b": self._model.b.pack(positives + negatives),
+            "b": self._pack_texts(positives, negatives),
             "facts": {name: x for name, x in facts.items() if name in self.takes},
         }
+
+    def _pack_texts(self, positives: list[str], negatives: list[str]) -> Packed:
+        return self._model.b.pack(positives + negatives)
 
     def encode(self, batch: Batch) -> Encoded:
         a, texts = self._model.a.embed(batch["a"]), self._model.b.embed(batch["b"])
@@ -82,7 +85,10 @@ class PairObjective(Objective):
                 f"the loss {self._name} must return one number as a tensor, or a dict of them to "
                 "add up. Take the mean over the batch."
             )
-        return torch.stack([x.reshape(()) for x in terms]).sum()
+        return (
+            torch.stack([x.reshape(()) for x in terms]).sum()
+            * self._config.coca_contrastive_loss_weight
+        )
 
     def after_update(self) -> None:
         self._model.clamp_temperatures()
@@ -93,7 +99,3 @@ def _digests(texts: Sequence[str]) -> Tensor:
     digests = (hashlib.blake2b(text, digest_size=8).digest() for text in encoded)
     numbers = [int.from_bytes(digest, "little", signed=True) for digest in digests]
     return torch.tensor(numbers, dtype=torch.int64)
-
-
-def build_objective(config: LossConfig, model: TwoTowerModel, source: Source) -> Objective:
-    return PairObjective(model, config, source)

@@ -199,7 +199,7 @@ def test_class_names_and_templates_have_defaults_and_match_by_name(tmp_path):
     ("words", "message"),
     [
         ("--task zeroshot", "either --task and --data"),
-        ("--task zero --data test.csv", "probe, retrieval, zeroshot"),
+        ("--task zero --data test.csv", "retrieval, sts, vqa, zeroshot"),
         ("--task probe --data test.csv", "hvdclip probe"),
         ("--task no.such:task --data test.csv", "PYTHONPATH"),
         ("--task retrieval --data pictures", "needs captions"),

@@ -1,5 +1,6 @@
 """Values and gradients in one process, against the reference file and dense versions."""
 
+from random import Random
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ import hvdclip
 from hvdclip.distributed.discovery import current_group
 from hvdclip.distributed.group import SingleProcess
 from hvdclip.losses import tiles
-from hvdclip.losses.infonce import choose_negatives
+from hvdclip.losses.refill import choose_negatives
 from tests.losses import cases, dense, worker
 
 tilings = st.builds(tiles.Tiling, st.integers(1, 9), st.sampled_from([0, 10_000]))
@@ -146,9 +147,9 @@ def test_no_loss_reads_a_number_back_from_its_device():
 
 
 def test_hard_negatives_are_cut_or_refilled_from_the_rows_own():
-    assert choose_negatives(5, 3, key=1) == [0, 1, 2]
-    assert choose_negatives(0, 3, key=1) == []
-    refills = {tuple(choose_negatives(2, 5, key)) for key in range(20)}
+    assert choose_negatives(5, 3, Random(1)) == [0, 1, 2]
+    assert choose_negatives(0, 3, Random(1)) == []
+    refills = {tuple(choose_negatives(2, 5, Random(key))) for key in range(20)}
     assert len(refills) > 1 and all(x[:2] == (0, 1) and set(x) == {0, 1} for x in refills)
     a, b, negatives = (dense.unit_rows(rows, 4, seed) for seed, rows in enumerate([3, 3, 4]))
     ours = hvdclip.InfoNCELoss(0.05, hard_negatives=2)(a, b, negatives, [3, 0, 1])

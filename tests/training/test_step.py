@@ -22,7 +22,7 @@ from hvdclip.models.builder import build_model
 from hvdclip.models.compute import Compute
 from hvdclip.training.adamw import build_adamw, with_presets
 from hvdclip.training.feed import MicroBatch
-from hvdclip.training.objective_pairs import build_objective
+from hvdclip.training.objective_choice import build_objective
 from hvdclip.training.plan import micro_batches
 from hvdclip.training.schedule import Schedule
 from hvdclip.training.step import Stepper

@@ -1,0 +1,57 @@
+"""Any picture tower as a video tower: frames go through it one by one, and are averaged."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hvdclip.data.images import PrepareImage
+from hvdclip.data.rows import Prepare
+from hvdclip.data.video import PrepareVideo
+from hvdclip.models.two_tower import Packed, Tower
+
+
+class VideoTower(Tower):
+    modality = "video"
+
+    def __init__(self, pictures: Tower, frames: int, views: int) -> None:
+        self._pictures, self._frames, self._views = pictures, frames, views
+
+    def preparation(self, aug_cfg: Sequence[str] = ()) -> Prepare:
+        frame = self._pictures.preparation(aug_cfg)
+        assert isinstance(frame, PrepareImage)
+        return PrepareVideo(frame, self._frames, self._views)
+
+    def pack(self, inputs: Sequence[Any]) -> Packed:
+        frames = [frame for views in inputs for view in views for frame in view]
+        # An empty tensor carries the shape, which a device then need not be asked for.
+        shape = torch.empty(len(inputs), *inputs[0].shape[:2], 0)
+        return self._pictures.pack(frames) | {"clips": shape}
+
+    def encode(self, packed: Packed, *, projected: bool = True) -> Tensor:
+        tower, frames = self._pictures, _frames_of(packed)
+        vectors = tower.embed(frames) if projected else tower.encode(frames, projected=False)
+        return _by_view(vectors, packed).mean((1, 2))
+
+    def embed_views(self, packed: Packed) -> Tensor:
+        """[rows, views, width] unit vectors."""
+        vectors = self._pictures.embed(_frames_of(packed))
+        return F.normalize(_by_view(vectors, packed).mean(2), dim=-1)
+
+    def embed_with_tokens(self, packed: Packed) -> tuple[Tensor, Tensor]:
+        """A decoder attends to the tokens of all frames at once."""
+        vectors, tokens = self._pictures.embed_with_tokens(_frames_of(packed))
+        pooled = F.normalize(_by_view(vectors, packed).mean((1, 2)), dim=-1)
+        return pooled, _by_view(tokens, packed).flatten(1, 3)
+
+
+def _frames_of(packed: Packed) -> Packed:
+    return {name: x for name, x in packed.items() if name != "clips"}
+
+
+def _by_view(of_frames: Tensor, packed: Packed) -> Tensor:
+    return of_frames.unflatten(0, packed["clips"].shape[:3])

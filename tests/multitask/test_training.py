@@ -1,0 +1,78 @@
+"""Training on captions and on videos."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from hvdclip.config.data import ReadConfig
+from hvdclip.config.loss import LossConfig
+from hvdclip.config.model import ModelConfig
+from hvdclip.data.loader import Loader
+from hvdclip.data.opening import open_source
+from hvdclip.distributed.group import SingleProcess
+from hvdclip.errors import UserError
+from hvdclip.models.builder import build_model
+from hvdclip.training import objective_captions
+from hvdclip.training.objective_choice import build_objective
+from tests.datasets import write_model
+from tests.evaluation.labelled import command
+from tests.jobs import HVDCLIP, horovodrun, run
+from tests.multitask.corpus import write_coca
+from tests.runs import assert_same_run, records
+
+
+@pytest.mark.parametrize("tokens_at_once", [2048, 7])
+def test_the_objective_is_open_clips_own_forward_with_dense_losses(
+    corpus, tmp_path, tokens_at_once
+):
+    model = build_model(ModelConfig(model=write_coca(tmp_path)))
+    network, source = model.network.double(), open_source(str(corpus / "stills.csv"), ReadConfig())
+    objective = build_objective(LossConfig(coca_contrastive_loss_weight=0.5), model, source)
+    rows = Loader(source, model.a.preparation(), workers=0).submit(range(6)).result()
+    batch = objective.pack(rows)
+    with mock.patch.object(objective_captions, "_TOKENS_AT_ONCE", tokens_at_once):
+        encoded = objective.encode(batch)
+    ours = objective.global_term(encoded.features | objective.arguments(), SingleProcess())
+    ours = ours + encoded.sample_term / objective.count(batch)
+
+    tokens = model.b.tokenizer([sample.texts[0] for sample in rows.samples])
+    out = network(model.a._scale(batch["a"]["pixels"], torch.float64), tokens)
+    scores = out["logit_scale"] * out["image_features"] @ out["text_features"].T
+    contrastive = sum(F.cross_entropy(x, torch.arange(6)) for x in (scores, scores.T)) / 2
+    token = F.cross_entropy(out["logits"][:, :-1].mT, tokens[:, 1:], ignore_index=0)
+    theirs = 0.5 * contrastive + 2 * token
+    found, wanted = ([x, *torch.autograd.grad(x, [*network.parameters()])] for x in (ours, theirs))
+    torch.testing.assert_close(found, wanted, atol=1e-9, rtol=0)
+
+
+def test_coca_ends_on_the_same_weights_on_one_and_three_workers(train, corpus, tmp_path):
+    validation = ["--val-data", corpus / "captions.json", "--val-frequency", 9]
+    command(*train(tmp_path / "one", *validation))
+    run(*horovodrun(3), *HVDCLIP, *train(tmp_path / "three", *validation, "--batch-size", 3))
+    assert {x["world_size"] for x in records(tmp_path / "three")} == {3}
+    assert_same_run(tmp_path / "three", tmp_path / "one")
+    losses = [records(tmp_path / x, "results")[0]["metrics"]["val_loss"] for x in ("one", "three")]
+    assert losses[0] == pytest.approx(losses[1]) and losses[0] > 10, "it holds the token loss"
+
+
+@pytest.mark.parametrize("with_decoder", [False, True])
+def test_videos_train_the_same_in_micro_batches(train, corpus, tmp_path, with_decoder):
+    flags = ["--train-data", corpus / "videos.csv", "--frames", 3, "--max-bad-fraction", 0.2]
+    flags += ["--global-batch-size", 22, "--steps", 3, "--lr", 1e-3]
+    flags += [] if with_decoder else ["--model", write_model(tmp_path / "clip")]
+    command(*train(tmp_path / "whole", *flags, "--val-data", corpus / "videos.csv", "--views", 2))
+    command(*train(tmp_path / "cut", *flags, "--batch-size", 8))
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+    assert [x["samples"] for x in records(tmp_path / "cut")] == [20] * 3
+    assert len(records(tmp_path / "cut", "events", "bad_sample")) == 6
+    assert "video_to_text_R@1" in records(tmp_path / "whole", "results")[0]["metrics"]
+
+
+def test_a_caption_loss_that_cannot_work_is_refused(train, tmp_path):
+    seeing = write_coca(tmp_path / "seeing", no_causal_mask=True)
+    with pytest.raises(UserError, match="would learn to copy"):
+        command(*train(tmp_path / "run", "--model", seeing))
+    with pytest.raises(UserError, match="no caption decoder"):
+        command(*train(tmp_path / "run", "--model", "tiny", "--coca-caption-loss-weight", 1))
