@@ -21,6 +21,8 @@ setup(
         "torchvision",
         "open_clip_torch>=4.3,<5",
         "transformers>=5,<6",
+        "timm",
+        "sentence-transformers>=5.2",
         "sentencepiece",
         "safetensors",
         "numpy",

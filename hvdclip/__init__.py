@@ -21,6 +21,7 @@ _HOMES = {
     "elastic_run": "elastic.recovery",
     "get_loss": "losses.registry",
     "init": "elastic.membership",
+    "load_model": "models.notebook",
     "register_loss": "losses.registry",
     "register_task": "evaluation.registry",
     "single_process_group": "distributed.discovery",

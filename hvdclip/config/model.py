@@ -6,12 +6,15 @@ from dataclasses import dataclass
 
 from hvdclip.config.fields import REQUIRED, flag
 
+PRESETS = ("tiny", "tiny-audio")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     model: str = flag(
         REQUIRED,
-        "An open_clip name, hf-hub:NAME, local-dir:FOLDER, hf:NAME_OR_FOLDER, a run, or tiny.",
+        "An open_clip name, hf-hub:NAME, local-dir:FOLDER, hf:NAME_OR_FOLDER, "
+        "timm:NAME+hf:NAME, a run, tiny or tiny-audio.",
         trajectory=True,
     )
     pretrained: str | None = flag(

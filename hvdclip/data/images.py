@@ -65,7 +65,7 @@ class PrepareImage:
             left, top, right, bottom = self.augmentation.crop(width, height, random)
             spare = min((right - left) / self.size[1], (bottom - top) / self.size[0])
             scale = _decode_smaller(image, spare)
-            image = _as_seen(image, orientation)
+            image = as_seen(image, orientation)
         # A reduced JPEG ends in a partial pixel, which mirroring brings to the front.
         x = image.width - width * scale if orientation in (2, 3, 6, 7) else 0
         y = image.height - height * scale if orientation in (3, 4, 7, 8) else 0
@@ -114,7 +114,7 @@ class PrepareImage:
 def decode_image(content: bytes) -> Image.Image:
     """The upright picture in mode RGB or L, on white where it is transparent."""
     with decoding("picture", content):
-        return _as_seen(*_open(content))
+        return as_seen(*_open(content))
 
 
 def _centred(have: int, want: int) -> int:
@@ -160,7 +160,7 @@ def _decode_smaller(image: Image.Image, spare: float) -> float:
     return reduced[1][2] / width if reduced else 1
 
 
-def _as_seen(image: Image.Image, orientation: int) -> Image.Image:
+def as_seen(image: Image.Image, orientation: int) -> Image.Image:
     image.load()
     if image.mode.startswith("I") or image.mode == "F":
         levels = np.nan_to_num(np.asarray(image, np.float32))

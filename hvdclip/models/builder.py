@@ -18,27 +18,32 @@ from types import ModuleType
 import torch
 
 from hvdclip.config.loss import LossConfig
-from hvdclip.config.model import ModelConfig
+from hvdclip.config.model import PRESETS, ModelConfig
 from hvdclip.errors import UserError
 from hvdclip.losses.registry import configured_loss
-from hvdclip.models.loading import hub_json
+from hvdclip.models.loading import hub_file, hub_json
 from hvdclip.models.two_tower import TwoTowerModel
 from hvdclip.runs import checkpoints
 
 _PRESETS = Path(__file__).with_name("presets")
+_WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
 
 
 @dataclass(frozen=True)
 class _Kind:
     module: str
     model_types: tuple[str, ...] = ()
-    """Those of transformers' config.json that it builds for `hf:`; "*" is any other."""
+    """Those of transformers' config.json that it builds for `hf:`. Any other is a text encoder."""
 
 
 # By `TwoTowerModel.library`.
 _KINDS = {
     "open_clip": _Kind("open_clip_model"),
-    "sentence-transformers": _Kind("text_model", ("*",)),
+    "transformers": _Kind(
+        "transformers_model",
+        ("clip", "siglip", "chinese_clip", "clap", "hvdclip_tiny_audio", "hvdclip_timm_text"),
+    ),
+    "sentence-transformers": _Kind("text_model"),
 }
 
 
@@ -56,7 +61,15 @@ def build_model(
 
 
 def _build(config: ModelConfig, loss: LossConfig) -> TwoTowerModel:
-    name = str(_PRESETS / "tiny") if config.model == "tiny" else config.model
+    name = str(_PRESETS / config.model) if config.model in PRESETS else config.model
+    if name.startswith("timm:"):
+        pairs = importlib.import_module(f"{__package__}.timm_pair")
+        return pairs.build(name.removeprefix("timm:"), config, loss)
+    if name.endswith(_WEIGHT_SUFFIXES) and Path(name).is_file():
+        raise UserError(
+            f"--model {name} is a file of weights. Name its architecture, as in "
+            f"--model ViT-B-32 --pretrained {name}."
+        )
     if name.startswith("hf:"):
         name = name.removeprefix("hf:")
         return _module(_library_of(name)).build(name, config, loss)
@@ -64,7 +77,7 @@ def _build(config: ModelConfig, loss: LossConfig) -> TwoTowerModel:
         return _module("open_clip").build(name, config, loss)
     if (Path(name) / "open_clip_config.json").exists():
         return _module("open_clip").build(f"local-dir:{name}", config, loss)
-    if (Path(name) / "config.json").exists() or (Path(name) / "modules.json").exists():
+    if not _is_run(name):
         return _module(_library_of(name)).build(name, config, loss)
     if config.pretrained:
         raise UserError(f"--model {name} has its own weights. Leave out --pretrained.")
@@ -73,6 +86,17 @@ def _build(config: ModelConfig, loss: LossConfig) -> TwoTowerModel:
         raise UserError(f"{path} holds a {facts['library']} model. Upgrade hvdclip to read it.")
     stored = path / checkpoints.ARCHITECTURE, path / checkpoints.WEIGHTS
     return _module(facts["library"]).restore(*stored, config, loss)
+
+
+def checkpoint_of(name: str) -> Path | None:
+    """The checkpoint that `--model` means, if it names a run or a checkpoint."""
+    return checkpoints.find(Path(name), weights_only=True)[0] if _is_run(name) else None
+
+
+def _is_run(name: str) -> bool:
+    marks = ("open_clip_config.json", "config.json", "modules.json")
+    is_folder = name not in PRESETS and Path(name).is_dir()
+    return is_folder and not any(Path(name, mark).exists() for mark in marks)
 
 
 def _with_needs(loss: LossConfig) -> LossConfig:
@@ -88,12 +112,19 @@ def _with_needs(loss: LossConfig) -> LossConfig:
 
 
 def _library_of(name: str) -> str:
-    model_type = hub_json(name, "config.json").get("model_type")
-    for wanted in (model_type, "*"):
-        for library, kind in _KINDS.items():
-            if wanted in kind.model_types:
-                return library
-    raise UserError(f"hf:{name} is a {model_type} model, which is unsupported. Check --model.")
+    content = hub_json(name, "config.json")
+    for library, kind in _KINDS.items():
+        if content.get("model_type") in kind.model_types:
+            return library
+    if "vision_config" in content or "audio_config" in content:
+        raise UserError(
+            f"hf:{name} is a {content.get('model_type')} model, which is unsupported. Use a CLIP, "
+            "SigLIP, Chinese-CLIP or CLAP, or a text encoder."
+        )
+    if not content and hub_file(name, "open_clip_config.json"):
+        scheme = "local-dir" if Path(name).is_dir() else "hf-hub"
+        raise UserError(f"hf:{name} is in open_clip's layout. Use --model {scheme}:{name}.")
+    return "sentence-transformers"
 
 
 def _module(library: str) -> ModuleType:

@@ -9,6 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
 from hvdclip.errors import UserError
 
 
@@ -27,6 +31,34 @@ def explaining(action: str) -> Iterator[None]:
     except Exception as error:
         cause = " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
         raise UserError(f"{action}: {cause}. Check --model and --pretrained.") from None
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Every worker would draw its bars, and list weights that the builders check themselves."""
+    from transformers.utils import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """From safetensors, or from a torch file of plain tensors, perhaps under `state_dict`."""
+    if not path.is_file():
+        raise UserError(f"--pretrained {path} is no file. Check the path.")
+    with explaining(f"cannot read {path}"):
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        content = torch.load(path, map_location="cpu", weights_only=True)
+        weights = content.get("state_dict", content)
+        return {name.removeprefix("module."): tensor for name, tensor in weights.items()}
 
 
 def hub_file(name: str, file: str) -> Path | None:

@@ -14,14 +14,18 @@ from open_clip.transformer import VisionTransformer
 from torch import nn
 
 from hvdclip.config.loss import LossConfig
-from hvdclip.config.model import ModelConfig, TowerConfig
+from hvdclip.config.model import PRESETS, ModelConfig, TowerConfig
 from hvdclip.errors import UserError, unknown_name
 from hvdclip.models.coca import CaptionDecoder
+from hvdclip.models.layers import timm_vit_width
 from hvdclip.models.loading import explaining
 from hvdclip.models.open_clip_towers import ImageTower, TextTower
 from hvdclip.models.two_tower import TwoTowerModel
 
 _CONFIG = "open_clip_config.json"
+# open_clip names a transformers text tower, and looks its config up whenever it builds the model.
+# A copy in this subfolder keeps a checkpoint or an export whole when the original has gone.
+TEXT_TOWER = "text_tower"
 
 
 class OpenClipModel(TwoTowerModel):
@@ -59,8 +63,11 @@ class OpenClipModel(TwoTowerModel):
     def save_architecture(self, folder: Path) -> None:
         content = {"model_cfg": self.model_cfg, "preprocess_cfg": self.a.preprocess_cfg}
         (folder / _CONFIG).write_text(json.dumps(content, indent=2))
-        if self.model_cfg.get("text_cfg", {}).get("hf_tokenizer_name"):
+        text_cfg = self.model_cfg.get("text_cfg", {})
+        if text_cfg.get("hf_tokenizer_name"):
             self.b.tokenizer.save_pretrained(folder)
+        if text_cfg.get("hf_model_name"):
+            self.network.text.config.save_pretrained(folder / TEXT_TOWER)
 
 
 def build(name: str, config: ModelConfig, loss: LossConfig) -> OpenClipModel:
@@ -86,8 +93,9 @@ def _build(name: str, pretrained: str | None, loss: LossConfig) -> OpenClipModel
         tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "none"
         raise UserError(f"--pretrained {tag} is no file, nor a tag of this model (tags: {tags}).")
     with explaining(f"cannot build {name}"):
+        options = overrides | _locate_text_tower(name, model_cfg)
         network = open_clip.create_model(
-            name, tag, load_weights=not file, pretrained_text=not pretrained, **overrides
+            name, tag, load_weights=not file, pretrained_text=not pretrained, **options
         )
         tokenizer = open_clip.get_tokenizer(name if ":" in name else name.replace("/", "-"))
     if file:
@@ -98,14 +106,31 @@ def _build(name: str, pretrained: str | None, loss: LossConfig) -> OpenClipModel
     return OpenClipModel(network, tokenizer, model_cfg | overrides)
 
 
+def _locate_text_tower(name: str, model_cfg: dict[str, Any]) -> dict[str, Any]:
+    """Makes a text tower's path absolute. Gives the override that builds it from a saved copy."""
+    text_cfg = model_cfg.get("text_cfg", {})
+    if not (source := text_cfg.get("hf_model_name")):
+        return {}
+    if Path(source).is_dir():
+        text_cfg["hf_model_name"] = str(Path(source).absolute())
+    saved = Path(name.removeprefix("local-dir:"), TEXT_TOWER)
+    is_whole = any(saved.glob("*.safetensors"))  # The user's own tower, with its weights.
+    if not name.startswith("local-dir:") or not saved.is_dir() or is_whole:
+        return {}
+    return {"text_cfg": text_cfg | {"hf_model_name": str(saved), "hf_model_pretrained": False}}
+
+
 def _read_model_cfg(name: str) -> dict[str, Any]:
     scheme, _, place = name.partition(":")
     if scheme not in ("local-dir", "hf-hub"):
         if (found := open_clip.get_model_config(name.replace("/", "-"))) is not None:
             return found
         if "/" in name:
-            raise UserError(f"--model {name} is no folder here. For a hub model use hf-hub:{name}.")
-        raise unknown_name("model", name, [*open_clip.list_models(), "tiny"])
+            raise UserError(
+                f"--model {name} is no folder here. For a hub model use hf-hub:{name} if it is "
+                f"open_clip's, and otherwise hf:{name}."
+            )
+        raise unknown_name("model", name, [*open_clip.list_models(), *PRESETS])
     with explaining(f"cannot read the {_CONFIG} of {name}"):
         if scheme == "hf-hub":
             return copy.deepcopy(open_clip.factory._get_hf_config(place)["model_cfg"])
@@ -115,7 +140,4 @@ def _read_model_cfg(name: str) -> dict[str, Any]:
 def _vit_width(visual: Any) -> int | None:
     if isinstance(visual, VisionTransformer):
         return visual.transformer.width
-    # timm's plain vision transformers, and EVA, are one flat list of blocks on a patch embedding.
-    trunk = getattr(visual, "trunk", None)
-    is_vit = hasattr(trunk, "patch_embed") and hasattr(trunk, "num_prefix_tokens")
-    return getattr(trunk, "embed_dim", None) if is_vit else None
+    return timm_vit_width(getattr(visual, "trunk", None))

@@ -28,7 +28,7 @@ FORMAT_VERSION = 1
 WEIGHTS = "model.safetensors"
 ARCHITECTURE = "architecture"
 _REST = "state.safetensors"
-_MANIFEST = "state.json"
+MANIFEST = "state.json"
 
 
 class Damaged(Exception):
@@ -51,13 +51,13 @@ def write(path: Path, content: Content, still_wanted: Callable[[], None]) -> Non
         (aside / ARCHITECTURE).mkdir(parents=True, exist_ok=True)
         content.save_architecture(aside / ARCHITECTURE)
         skeleton, tensors = trees.flatten({k: v for k, v in content.state.items() if k != "model"})
-        _save(aside / WEIGHTS, content.state["model"], {"format": "pt"})
+        save_tensors(aside / WEIGHTS, content.state["model"], {"format": "pt"})
         numbered = {str(number): tensor for number, tensor in enumerate(tensors)}
-        _save(aside / _REST, numbered, {"skeleton": json.dumps(skeleton)})
+        save_tensors(aside / _REST, numbered, {"skeleton": json.dumps(skeleton)})
         files = sorted(x for x in aside.rglob("*") if x.is_file())
         checksums = {x.relative_to(aside).as_posix(): _sha256(x) for x in files}
         manifest = {"format_version": FORMAT_VERSION, **content.facts, "checksums": checksums}
-        (aside / _MANIFEST).write_text(json.dumps(manifest, indent=2))
+        (aside / MANIFEST).write_text(json.dumps(manifest, indent=2))
         for written in [*aside.rglob("*"), aside]:
             flush_to_disk(written)
         still_wanted()
@@ -67,7 +67,7 @@ def write(path: Path, content: Content, still_wanted: Callable[[], None]) -> Non
         shutil.rmtree(aside, ignore_errors=True)
 
 
-def _save(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     separate, seen = {}, set()
     for name, tensor in tensors.items():  # safetensors refuses tied weights.
         storage = tensor.untyped_storage().data_ptr()
@@ -84,7 +84,7 @@ def _save(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> N
 def verify(path: Path, *, weights_only: bool = False) -> dict[str, Any]:
     """The content of `state.json`, once every file has matched it."""
     try:
-        manifest = read_versioned(path / _MANIFEST, FORMAT_VERSION)
+        manifest = read_versioned(path / MANIFEST, FORMAT_VERSION)
         checksums = manifest["checksums"]
         for name in sorted({WEIGHTS, _REST, *checksums} - ({_REST} if weights_only else set())):
             if _sha256(path / name) != checksums[name]:
@@ -96,7 +96,7 @@ def verify(path: Path, *, weights_only: bool = False) -> dict[str, Any]:
     except UserError:
         raise
     except (ValueError, KeyError, TypeError):
-        raise Damaged(f"{_MANIFEST} is unreadable") from None
+        raise Damaged(f"{MANIFEST} is unreadable") from None
     return manifest
 
 
@@ -111,7 +111,7 @@ def newest_whole(run: Path, *, weights_only: bool = False) -> tuple[Path, dict[s
 
 def find(path: Path, *, weights_only: bool = False) -> tuple[Path, dict[str, Any]]:
     """The checkpoint that a user means by `path`: itself, or a run's newest whole one."""
-    if (path / _MANIFEST).exists() or re.fullmatch(r"step_\d+", path.name):
+    if (path / MANIFEST).exists() or re.fullmatch(r"step_\d+", path.name):
         try:
             return path.resolve(), verify(path, weights_only=weights_only)
         except Damaged as damage:
