@@ -30,6 +30,7 @@ COMMANDS = {
     "eval": "Run zero-shot classification, retrieval, or a suite of tasks.",
     "probe": "Fit and test a linear probe.",
     "embed": "Write a data set's features as .npy files.",
+    "export": "Write a model for open_clip, transformers or sentence-transformers.",
 }
 
 

@@ -1,0 +1,23 @@
+"""Settings of `hvdclip export`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hvdclip.config.fields import REQUIRED, flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig:
+    run: str = flag(
+        REQUIRED, "A run, one of its checkpoints, or any other --model.", positional=True
+    )
+    output: str = flag(REQUIRED, "The folder to write, which is new or empty.")
+    format: str | None = flag(
+        None,
+        "The library that is to load it.",
+        choices=["open_clip", "transformers", "sentence-transformers"],
+        unset="the model's own",
+    )
+    pretrained: str | None = flag(None, "An open_clip tag or a file of weights.", unset="none")
+    trust_remote_code: bool = flag(False, "Run the Python files that come with the model.")

@@ -1,0 +1,1 @@
+"""Writes a model in the layout of another library, and proves that the library loads it."""

@@ -1,0 +1,101 @@
+"""The model card: how to load an export, how it was trained and what it scored."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hvdclip.export.layout import Layout
+from hvdclip.models.two_tower import TwoTowerModel
+from hvdclip.runs import checkpoints
+from hvdclip.runs.layout import read_records
+
+_NAMES = {"image": "pictures", "audio": "sounds", "video": "videos", "text": "texts"}
+
+
+def model_card(
+    name: str, model: TwoTowerModel, library: str, layout: Layout, checkpoint: Path | None
+) -> str:
+    header = {
+        "library_name": library,
+        "pipeline_tag": "feature-extraction",
+        "tags": ["contrastive-learning", "hvdclip"],
+    }
+    sections = [
+        f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
+        f"# {_code(name)}",
+        f"It embeds {_NAMES[model.a.modality]} and texts in one space, where matching pairs have "
+        "a high cosine similarity."
+        if model.a.modality != "text"
+        else "It embeds texts, so that matching pairs have a high cosine similarity.",
+        f'```python\nfolder = "."\n\n{layout.usage()}\n```',
+        *layout.notes(),
+    ]
+    learned = {key: f"{x.item():.6g}" for key, x in model.loss_arguments().items()}
+    if checkpoint is not None:
+        sections += _history(checkpoint, learned)
+    return "\n\n".join(sections) + "\n"
+
+
+def _history(checkpoint: Path, learned: dict[str, str]) -> list[str]:
+    facts = json.loads((checkpoint / checkpoints.MANIFEST).read_bytes())
+    run, step, identity = checkpoint.parents[1], facts["step"], facts["run"]
+    settings = _data_of(run) | identity["settings"]
+    settings["global_batch_size"] = identity["global_batch_size"]
+    flags = {f"--{key.replace('_', '-')}": _public(x) for key, x in settings.items()}
+    sections = [
+        "## Training",
+        f"Trained with hvdclip for {step:,} of {identity['steps']:,} steps, on "
+        f"{identity['samples']:,} samples. Other settings were at their defaults.",
+        _table(("Setting", "Value"), flags),
+        "## Results",
+    ]
+    earlier = [x for x in read_records(run, "metrics") if x["step"] == step and x.get("loss")]
+    last = {"loss": f"{earlier[0]['loss']:.4g}"} if earlier else {}
+    sections += [f"Training, at step {step:,}:", _table(("Name", "Value"), last | learned)]
+    newest = {x["name"]: x for x in read_records(run, "results") if x["step"] <= step}
+    for name, record in newest.items():
+        numbers = {
+            k: f"{x:.4g}" for k, x in record["metrics"].items() if isinstance(x, int | float)
+        }
+        sections += [
+            f"The evaluation {_code(name)}, at step {record['step']:,}:",
+            _table(("Metric", "Value"), numbers),
+        ]
+    return sections
+
+
+def _data_of(run: Path) -> dict[str, Any]:
+    """A checkpoint may have been copied out of its run."""
+    try:
+        settings = yaml.safe_load((run / "config.yaml").read_bytes())
+        return {k: x for k, x in settings.items() if k.endswith("_data") and x}
+    except (OSError, yaml.YAMLError, AttributeError):
+        return {}
+
+
+def _public(value: Any) -> str:
+    """A card gets published, so an address or an absolute path keeps only its last name."""
+    text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+    parts = re.split(r"(::|\+hf:)", text)
+    return "".join(
+        re.split(r"[/@]", part.partition("?")[0].rstrip("/"))[-1]
+        if re.search(r"(^|:)[/~]", part)
+        else part
+        for part in parts
+    )
+
+
+def _table(titles: tuple[str, str], rows: dict[str, str]) -> str:
+    cells = (map(_code, row) for row in rows.items())
+    lines = [titles, ("---", "---"), *([x.replace("|", r"\|") for x in row] for row in cells)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _code(text: str) -> str:
+    """A span in which nothing is markup."""
+    return "`" + (" ".join(text.replace("`", "'").split()) or " ") + "`"
