@@ -74,6 +74,9 @@ class AnnotationScanner:
 
 
 def _captions(sections: dict[str, Any]) -> Iterator[tuple[int, Row]]:
+    if "annotations" not in sections and sections["images"]:  # A test set withholds them.
+        yield from ((image["id"], {"filepath": image["file_name"]}) for image in sections["images"])
+        return
     captions = defaultdict(list)
     for annotation in sections["annotations"]:
         captions[str(annotation["image_id"])].append(annotation["caption"])

@@ -126,9 +126,8 @@ class MediaColumns:
         if self.question:
             record["question"] = as_text(row.get(self.question))
             number = as_text(row.get(self.question_id or ""))
-            record["question_id"] = (
-                int(number) if re.fullmatch(r"0|[1-9]\d{0,17}", number) else number
-            )
+            whole = re.fullmatch(r"(0|[1-9]\d{0,17})(\.0)?", number)
+            record["question_id"] = int(whole[1]) if whole else number
             answers = row.get(self.answers or "")
             listed = as_list(answers)
             record["answers"] = [

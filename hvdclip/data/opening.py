@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import posixpath
@@ -15,8 +16,9 @@ from hvdclip.data.companions import find_companions
 from hvdclip.data.finding import absolute, find_files, is_shard
 from hvdclip.data.folders import FolderSource
 from hvdclip.data.mixture import Mixture
+from hvdclip.data.probing import spread
 from hvdclip.data.retries import readable
-from hvdclip.data.sample import Modality, OtherModality
+from hvdclip.data.sample import BadSample, Modality, OtherModality
 from hvdclip.data.shards import ShardSource
 from hvdclip.data.source import Source
 from hvdclip.data.storage import File, Storage, storage_for
@@ -95,12 +97,22 @@ def _open_readable(
         try:
             parts = _open_parts(spec, config, split, None)
         except UserError as error:
-            raise UserError(f"{refusal} Read as it is, {error}") from None
+            raise UserError(f"{error} Or, if it should list files: {refusal}") from None
         if parts[0].info.modality not in others:
             raise
-    if parts[0].info.modality == "text":
-        log.info("%s names no files, so it is read as texts: %s.", spec, parts[0].info.layout)
+        if parts[0].info.modality == "text" and not _holds_prose(parts[0]):
+            raise UserError(f"{refusal} If it holds texts, pass --modality text.") from None
     return parts
+
+
+def _holds_prose(source: Source) -> bool:
+    """A column of pictures' ids must not be classified as if it held sentences."""
+    for index in spread(len(source)):
+        with contextlib.suppress(BadSample):
+            text = str(source.read(index).content)
+            if " " in text or not text.isascii():
+                return True
+    return False
 
 
 def _open_parts(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import re
 import statistics
@@ -20,7 +21,7 @@ from hvdclip.evaluation.encoder import Encoder
 from hvdclip.evaluation.features import Features
 from hvdclip.evaluation.task import Outcome, SingleSourceTask
 from hvdclip.evaluation.zeroshot import class_vectors
-from hvdclip.textfiles import read_lines
+from hvdclip.textfiles import read_lines, read_text
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +40,10 @@ class QuestionAnswering(SingleSourceTask):
     def __init__(self, config: TaskConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
         self._templates = _read_templates(config.templates)
-        listed = read_lines(config.answers, "the answers") if config.answers else []
-        self._candidates = list(dict.fromkeys(listed))
+        self._candidates = _read_answers(config.answers) if config.answers else []
         if self.source.info.has_answers:
             self.metrics = ["vqa_accuracy"]
-        elif not listed:
+        elif not self._candidates:
             raise UserError(f"{config.data} has no answers to choose among. Give --answers.")
 
     def run(self, work: SharedWork, output: Path | None = None) -> Outcome:
@@ -111,6 +111,19 @@ class QuestionAnswering(SingleSourceTask):
         found = torch.cat(work.map(f"{self.key}.answers", len(pieces), choose))
         rows = torch.tensor([row for question in questions for row in asked[question]])
         return found[rows.argsort(), 0].tolist(), int(found[:, 1].sum())
+
+
+def _read_answers(path: str) -> list[str]:
+    """One a line, or the JSON list in which answer vocabularies are often shared."""
+    answers = read_lines(path, "the answers")
+    if answers[0].startswith(("[", "{")):
+        try:
+            answers = json.loads(read_text(path, "the answers"))
+        except (ValueError, RecursionError):
+            answers = []
+    if not (isinstance(answers, list) and answers and all(isinstance(x, str) for x in answers)):
+        raise UserError(f"{path} is no JSON list of strings. Write one, or one answer a line.")
+    return list(dict.fromkeys(answers))
 
 
 def _read_templates(path: str | None) -> list[str]:

@@ -16,7 +16,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import ModelConfig, TowerConfig
 from hvdclip.errors import UserError
-from hvdclip.models.loading import explaining, hub_file
+from hvdclip.models.loading import explaining, hub_file, hub_json
 from hvdclip.models.text_recipe import Dense, TextRecipe, dense_path, read_recipe
 from hvdclip.models.text_tower import EncoderTower
 from hvdclip.models.two_tower import TwoTowerModel
@@ -116,6 +116,10 @@ def _build(name: str, weights: str | None, config: ModelConfig, loss: LossConfig
 
 
 def _load_encoder(name: str, source: dict[str, Any], *, with_weights: bool) -> Any:
+    declared = hub_json(name, str(Path(source["subfolder"], "config.json")))
+    # Where transformers knows the model's type, it would silently run its own code instead.
+    if "AutoModel" in declared.get("auto_map", ()) and not source["trust_remote_code"]:
+        raise UserError(f"hf:{name} has its own Python code. To run it, pass --trust-remote-code.")
     config = transformers.AutoConfig.from_pretrained(name, **source)
     # T5's encoder stands alone. Its saved config no longer says that it had a decoder.
     has_encoder = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,12 @@ import torch.distributed as dist
 import hvdclip
 from hvdclip.distributed.discovery import current_group
 from hvdclip.distributed.patience import Stalled
+from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
+from hvdclip.evaluation import ranking
+from hvdclip.evaluation.retrieval import rank_both_ways
+from hvdclip.evaluation.similarity import correlations
+from hvdclip.evaluation.text_retrieval import infonce_metrics
 from hvdclip.losses import tiles
 from tests.losses import cases, dense
 
@@ -46,6 +52,27 @@ def check_metrics(job, cuts):
         wanted = cases.REFERENCE["metrics"][f"lp_{target}"]
         got = hvdclip.LPMetrics(list(wanted)).evaluate(x["logits"][own], x[target][own])
         assert got == pytest.approx(wanted, abs=1e-12)
+
+
+def check_shared_metrics():
+    """Six pairs, encoded and ranked five at a time, leave shares that are uneven or empty."""
+    x, wanted, cpu = cases.inputs(), cases.REFERENCE["metrics"], torch.device("cpu")
+    work, pairs = SharedWork(), torch.stack([x["a"], x["b"]], dim=1).detach().split(5)
+    a, b = torch.cat(work.map("pairs", 2, lambda mine: (pairs[n] for n in mine))).unbind(1)
+    documents = torch.cat([b, x["negatives"].detach().flatten(0, -2)])
+    answers = [[row] for row in range(6)]
+    with mock.patch.object(ranking, "PANEL_CELLS", 30):
+        both = rank_both_ways(work, "pairs", a, b, [1] * 6, cpu)
+        ranked = ranking.rank(work, "texts", a, documents, answers, cpu)
+    got = {
+        f"{direction}_{name}": value
+        for direction, one in zip(["image_to_text", "text_to_image"], both, strict=True)
+        for name, value in one.metrics().items()
+    }
+    got |= correlations(a, b, x["scores"].detach().numpy())
+    got |= infonce_metrics(a, documents, answers, ranked)
+    wanted = wanted["retrieval"] | wanted["paired"] | wanted["infonce"]
+    assert {name: got[name] for name in wanted} == pytest.approx(wanted, abs=1e-10, rel=0)
 
 
 def check_disorderly_callers(job):
@@ -133,6 +160,7 @@ def main(backend):
         tiles.CPU_TILING, tiles.GATHERED_PARTIALS, group = setting
         check_losses(job, cuts, group)
         check_metrics(job, cuts)
+    check_shared_metrics()
     if job.size > 1:
         check_disorderly_callers(job)
         check_one_workers_mistake_reaches_all(job)

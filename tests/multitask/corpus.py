@@ -14,10 +14,10 @@ COUNT = 20
 QUESTIONS = ["what colour is it?", "which thing?", "is it {c}?"]
 
 
-def write_coca(folder, **text):
+def write_coca(folder, decoder=None, **text):
     vision = {"attentional_pool": True, "attn_pooler_heads": 2, "attn_pooler_queries": 4}
     text = {"width": 16, "layers": 1, "embed_cls": True, "output_tokens": True} | text
-    decoder = {"context_length": 12, "width": 16, "heads": 2, "layers": 1}
+    decoder = {"context_length": 12, "width": 16, "heads": 2, "layers": 1} | (decoder or {})
     vision |= {"output_tokens": True, "layers": 1}
     return write_model(folder, vision, text, multimodal_cfg=decoder, custom_text=True)
 
@@ -63,6 +63,7 @@ def write_corpus(folder):
     write_table(folder / "videos.csv", videos)
     texts = [[f"{caption(n)} {n}", NAMES[n % 3]] for n in range(COUNT)]
     write_table(folder / "texts.csv", [["text", "label"], *texts])
+    write_table(folder / "ids.csv", [["image_id", "label"], ["0a1", "red"], ["0a2", "blue"]])
     for name, content in {
         "captions": {"images": images, "annotations": captions},
         "questions": {"questions": questions},

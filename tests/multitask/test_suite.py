@@ -149,14 +149,17 @@ def test_the_suite_is_the_same_on_three_workers(suite, corpus, tmp_path, deaths)
 def test_data_without_answers_or_captions_gives_only_the_files(coca, corpus, tmp_path):
     still = next(corpus.glob("images/*"))
     table = write_table(tmp_path / "asked.csv", [["filepath", "question"], [still, "why?"]])
-    (tmp_path / "answers.txt").write_text("because\n")
     words = ["eval", "--model", coca, "--data", table, "--output", tmp_path / "out.json"]
     with pytest.raises(UserError, match="Give --answers"):
         command(*words, "--task", "vqa")
-    command(*words, "--task", "vqa", "--answers", tmp_path / "answers.txt")
-    assert read_result(tmp_path / "out.answers.json") == [{"question_id": 0, "answer": "because"}]
-    command(*words, "--task", "caption", "--max-tokens", 1)
-    assert read_result(tmp_path / "out.captions.json") == [{"image_id": str(still), "caption": "a"}]
+    for listed in ("so\r\n", '[\n "so"\n]'):
+        (tmp_path / "answers").write_text(listed)
+        command(*words, "--task", "vqa", "--answers", tmp_path / "answers")
+        assert read_result(tmp_path / "out.answers.json") == [{"question_id": 0, "answer": "so"}]
+    withheld = tmp_path / "image_info_test2014.json"
+    withheld.write_text(json.dumps({"images": [{"id": 7, "file_name": str(still)}]}))
+    command(*words, "--data", withheld, "--task", "caption", "--max-tokens", 1)
+    assert read_result(tmp_path / "out.captions.json") == [{"image_id": 7, "caption": "a"}]
     assert read_result(tmp_path / "out.json")["metrics"] == {}
 
 
@@ -192,6 +195,8 @@ def test_frame_folders_of_one_still_are_embedded_and_probed_like_it(coca, corpus
     ("entry", "message"),
     [
         ({"task": "caption", "data": "captions.json"}, "cannot write captions"),
+        ({"task": "zeroshot", "data": "ids.csv"}, "--csv-img-key. If it holds texts"),
+        ({"task": "vqa", "data": "questions.json", "answers": "questions.json"}, "no JSON list"),
         ({"task": "vqa", "data": "stills.csv"}, "vqa needs questions"),
         ({"task": "vqa", "data": "questions.json", "templates": "templates.txt"}, "needs {q}"),
         ({"task": "zeroshot", "data": "stills.csv", "modality": "audio"}, "--modality is audio"),

@@ -17,17 +17,22 @@ from hvdclip.models.builder import build_model
 from hvdclip.training import objective_captions
 from hvdclip.training.objective_choice import build_objective
 from tests.datasets import write_model
-from tests.evaluation.labelled import command
+from tests.evaluation.labelled import command, read_result
 from tests.jobs import HVDCLIP, horovodrun, run
 from tests.multitask.corpus import write_coca
 from tests.runs import assert_same_run, records
 
+MODERN = {"text_arch": "modern", "embed_cls": False, "pool_type": "eos", "eos_id": 49407}
 
-@pytest.mark.parametrize("tokens_at_once", [2048, 7])
+
+@pytest.mark.parametrize(
+    ("tokens_at_once", "settings"),
+    [(2048, {}), (7, {}), (2048, MODERN | {"decoder": {"text_arch": "modern"}})],
+)
 def test_the_objective_is_open_clips_own_forward_with_dense_losses(
-    corpus, tmp_path, tokens_at_once
+    corpus, tmp_path, tokens_at_once, settings
 ):
-    model = build_model(ModelConfig(model=write_coca(tmp_path)))
+    model = build_model(ModelConfig(model=write_coca(tmp_path, **settings)))
     network, source = model.network.double(), open_source(str(corpus / "stills.csv"), ReadConfig())
     objective = build_objective(LossConfig(coca_contrastive_loss_weight=0.5), model, source)
     rows = Loader(source, model.a.preparation(), workers=0).submit(range(6)).result()
@@ -68,6 +73,16 @@ def test_videos_train_the_same_in_micro_batches(train, corpus, tmp_path, with_de
     assert [x["samples"] for x in records(tmp_path / "cut")] == [20] * 3
     assert len(records(tmp_path / "cut", "events", "bad_sample")) == 6
     assert "video_to_text_R@1" in records(tmp_path / "whole", "results")[0]["metrics"]
+
+
+def test_coca_trains_and_writes_under_autocast(train, corpus, tmp_path):
+    command(*train(tmp_path / "run", "--precision", "amp_bf16", "--steps", 3, "--lock-image"))
+    losses = [x["loss"] for x in records(tmp_path / "run")]
+    assert losses[-1] < losses[0]
+    flags = ["--task", "caption", "--beams", 2, "--max-tokens", 2, "--precision", "amp_bf16"]
+    flags += ["--data", corpus / "stills.csv", "--output", tmp_path / "out.json"]
+    command("eval", "--model", tmp_path / "run", *flags)
+    assert len(read_result(tmp_path / "out.captions.json")) == 20
 
 
 def test_a_caption_loss_that_cannot_work_is_refused(train, tmp_path):

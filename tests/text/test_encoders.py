@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,12 @@ from tests.jobs import require
 from tests.text.encoders import triplets, write_encoder
 
 TEXTS = [anchor for anchor, _, _ in triplets(40)] + ["", "ban " * 500]
+OWN_CODE = """import transformers
+class OwnConfig(transformers.BertConfig):
+    model_type = "own"
+class OwnModel(transformers.BertModel):
+    config_class = OwnConfig
+"""
 
 
 def built(folder, **flags):
@@ -86,6 +93,24 @@ def test_flags_replace_the_models_own_settings(encoder, tmp_path):
     model.save_pretrained(tmp_path)
     assert_same_vectors(model, tmp_path)
     assert built(tmp_path, query_prompt="").a.prompt == ""
+
+
+def test_a_models_own_code_runs_only_on_request_and_is_saved_with_it(encoder, tmp_path):
+    folder = shutil.copytree(encoder, tmp_path / "own")
+    (folder / "own_encoder.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own_encoder.OwnConfig", "AutoModel": "own_encoder.OwnModel"}
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": "own", "auto_map": classes})
+    )
+    with pytest.raises(UserError, match="--trust-remote-code"):
+        built(folder)
+    with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")):
+        built(folder, trust_remote_code=True).save_pretrained(tmp_path / "saved")
+        assert (
+            type(built(tmp_path / "saved", trust_remote_code=True).network).__name__ == "OwnModel"
+        )
+    assert (tmp_path / "saved/own_encoder.py").read_text() == OWN_CODE
 
 
 def test_locking_leaves_the_top_layers(encoder):

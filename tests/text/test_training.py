@@ -112,6 +112,19 @@ def test_scored_pairs_validate_a_run_on_matching_ones(encoder, tables, tmp_path,
     assert "there is no val_loss" in caplog.text
 
 
+def test_a_run_under_autocast_continues_and_is_reported(encoder, tables, tmp_path):
+    more = ["--val-data", tables["ragged"], "--precision", "amp_bf16", "--steps", 2]
+    flags = words(encoder, tables["ragged"], tmp_path / "run", *more)
+    command(*flags, "--stop-at-step", 1)
+    command(*flags)
+    assert [x["step"] for x in records(tmp_path / "run")] == [1, 2]
+    command("report", tmp_path / "run", "--output", tmp_path / "report.html")
+    retrievals = records(tmp_path / "run", "results")[-1]["details"]["retrievals"]
+    query = retrievals["query_to_document"]["best"][0]["query"]
+    assert query["text"] == list(triplets(48))[query["id"]][0]
+    assert query["text"] in (tmp_path / "report.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("table", "flags", "message"),
     [
