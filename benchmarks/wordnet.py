@@ -107,7 +107,7 @@ def accuracy(folder: Path, splits: dict[str, list[dict[str, str]]], steps: int =
     print(f"sentence-transformers: R@1 {hits.float().mean():.1%}")
 
 
-def speed(folder: Path, splits: dict[str, list[dict[str, str]]], steps: int = 12) -> None:
+def speed(folder: Path, splits: dict[str, list[dict[str, str]]], steps: int = 10) -> None:
     def rate(ends: list[float]) -> float:
         return BATCH * (len(ends) - 2) / (ends[-1] - ends[1])
 

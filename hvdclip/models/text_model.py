@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.dynamic_module_utils import custom_object_save
 
 from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import ModelConfig, TowerConfig
 from hvdclip.errors import UserError
-from hvdclip.models.loading import explaining, hub_file, hub_json
+from hvdclip.models import layers
+from hvdclip.models.loading import explaining, hub_file, hub_json, quiet_transformers, read_weights
 from hvdclip.models.text_recipe import Dense, TextRecipe, dense_path, read_recipe
 from hvdclip.models.text_tower import EncoderTower
 from hvdclip.models.two_tower import TwoTowerModel
@@ -47,24 +48,14 @@ class TextModel(TwoTowerModel):
         if config.lock_image:
             raise UserError("a text encoder has no picture tower. Leave out --lock-image.")
         if config.lock_text:
-            self._lock(config.lock_text_unlocked_layers)
+            # The encoder's own pooler is never used, and must not count as a layer.
+            below = [x for name, x in self.network.named_children() if name != "pooler"]
+            encoder = nn.Sequential(*(x for x in below if x is not self.network.dense_layers))
+            layers.lock(layers.layers_of(encoder, []), config.lock_text_unlocked_layers)
         if config.grad_checkpointing:
-            # transformers renamed it during release 5.
-            enable = getattr(self.network, "activation_checkpointing_enable", None)
-            with explaining("cannot use --grad-checkpointing"):
-                (enable or self.network.gradient_checkpointing_enable)({"use_reentrant": False})
+            layers.recompute_in_backward(self.network)
         if config.torchcompile:
             self.network.compile(dynamic=True)
-
-    def _lock(self, unlocked: int) -> None:
-        network = self.network
-        lists = (x for x in network.modules() if isinstance(x, nn.ModuleList))
-        layers = max(lists, key=len, default=nn.ModuleList())
-        network.requires_grad_(False)
-        for trained in (layers[max(0, len(layers) - unlocked) :], network.dense_layers):
-            trained.requires_grad_(True)
-        for parameter in self.loss_parameters().values():
-            parameter.requires_grad_(True)
 
     def save_architecture(self, folder: Path) -> None:
         """A sentence-transformers folder, but for the weights."""
@@ -78,15 +69,14 @@ class TextModel(TwoTowerModel):
         """A whole sentence-transformers folder, whose top is also a transformers folder."""
         ours = (*_LOSS_PARAMETERS, "dense_layers.")
         state = {k: x for k, x in self.network.state_dict().items() if not k.startswith(ours)}
-        self.network.save_pretrained(folder, state_dict=state)
+        with quiet_transformers():
+            self.network.save_pretrained(folder, state_dict=state)
         self.save_architecture(folder)
         for number, layer in enumerate(self.network.dense_layers):
             save_file(layer.state_dict(), folder / dense_path(number) / "model.safetensors")
 
 
 def build(name: str, config: ModelConfig, loss: LossConfig) -> TextModel:
-    if config.pretrained and not config.pretrained.endswith(".safetensors"):
-        raise UserError(f"hf:{name} takes only a .safetensors as --pretrained. Leave it out.")
     return _build(name, config.pretrained, config, loss)
 
 
@@ -95,10 +85,7 @@ def restore(folder: Path, weights: Path, config: ModelConfig, loss: LossConfig) 
 
 
 def _build(name: str, weights: str | None, config: ModelConfig, loss: LossConfig) -> TextModel:
-    # Every worker would draw a bar, and report the unused head of a language model.
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    with explaining(f"cannot build hf:{name}"):
+    with quiet_transformers(), explaining(f"cannot build hf:{name}"):
         recipe = read_recipe(name).with_flags(config)
         source = {"subfolder": recipe.encoder_path, "trust_remote_code": config.trust_remote_code}
         network = _load_encoder(name, source, with_weights=weights is None)
@@ -108,7 +95,7 @@ def _build(name: str, weights: str | None, config: ModelConfig, loss: LossConfig
     _add_loss_parameters(network, loss)
     with explaining(f"cannot load {weights or 'the Dense layers'} into hf:{name}"):
         if weights is not None:
-            _load_weights(network, load_file(weights))
+            _load_weights(network, read_weights(Path(weights)))
         else:
             for dense, layer in zip(recipe.dense, network.dense_layers, strict=True):
                 layer.load_state_dict(_dense_weights(name, dense.path))
@@ -183,10 +170,9 @@ def _dense_layer(dense: Dense) -> nn.Module:
 
 
 def _dense_weights(name: str, path: str) -> dict[str, Tensor]:
-    if file := hub_file(name, f"{path}/model.safetensors"):
-        return load_file(file)
-    if file := hub_file(name, f"{path}/pytorch_model.bin"):
-        return torch.load(file, map_location="cpu", weights_only=True)
+    for spelling in ("model.safetensors", "pytorch_model.bin"):
+        if file := hub_file(name, f"{path}/{spelling}"):
+            return read_weights(file)
     raise ValueError(f"{path} holds no weights")
 
 

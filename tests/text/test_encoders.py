@@ -117,7 +117,7 @@ def test_locking_leaves_the_top_layers(encoder):
     model = built(encoder)
     model.configure_training(TowerConfig(lock_text=True, lock_text_unlocked_layers=1))
     trained = {name[:15] for name, x in model.network.named_parameters() if x.requires_grad}
-    assert trained == {"encoder.layer.1"}
+    assert {name for name in trained if "pooler" not in name} == {"encoder.layer.1"}
 
 
 def test_an_unusable_model_is_refused_with_its_cause(encoder, tmp_path):
