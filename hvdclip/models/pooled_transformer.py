@@ -1,7 +1,7 @@
 """Runs open_clip's plain transformers for their one pooled token, and for nothing else.
 
 Two savings leave the vectors and gradients as they are. Only the pooled token leaves the last
-block, so that block needs its query and MLP for one row a sample. And under a causal mask nothing
+block, so that block needs its matrix products for one row a sample. And under a causal mask nothing
 after a caption's end reaches that token, so padding is never computed: the tokens of all captions
 lie end to end, and are spread into a rectangle only for attention.
 """
@@ -109,7 +109,10 @@ def _block(block: Any, tokens: Tensor, layout: _Layout) -> Tensor:
     projected = functional.linear(
         block.ln_1(tokens), attention.in_proj_weight, attention.in_proj_bias
     )
-    query, key, value = _heads(projected, 3, attention, layout.rows, layout.spread)
+    shape = layout.rows, -1, 3, attention.num_heads, attention.head_dim
+    query, key, value = (
+        x.transpose(1, 2) for x in _spread(projected, layout).view(shape).unbind(2)
+    )
     mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=layout.causal)
     mixed = mixed.transpose(1, 2).reshape(-1, tokens.shape[1])
     if layout.collect is not None:
@@ -118,26 +121,27 @@ def _block(block: Any, tokens: Tensor, layout: _Layout) -> Tensor:
 
 
 def _last_block(block: Any, tokens: Tensor, layout: _Layout) -> Tensor:
+    """With one query a row, the key and value weights apply to it instead of to every token.
+
+    The keys' bias shifts all scores alike, and the values' bias is the same in any mixture.
+    """
     attention, width = block.attn, tokens.shape[1]
-    weights = attention.in_proj_weight.split([width, 2 * width])
-    biases = attention.in_proj_bias.split([width, 2 * width])
+    shape = attention.num_heads, attention.head_dim
+    to_query, to_key, to_value = attention.in_proj_weight.view(3, *shape, width).unbind()
+    query_bias, _, value_bias = attention.in_proj_bias.view(3, *shape).unbind()
     normed = block.ln_1(tokens)
-    asking = functional.linear(normed.index_select(0, layout.pooled), weights[0], biases[0])
-    (query,) = _heads(asking, 1, attention, layout.rows, None)
-    answering = functional.linear(normed, weights[1], biases[1])
-    key, value = _heads(answering, 2, attention, layout.rows, layout.spread)
-    mask = None if layout.real is None else layout.real[:, None, None, :]
-    mixed = functional.scaled_dot_product_attention(query, key, value, attn_mask=mask)
+    cells = _spread(normed, layout).view(layout.rows, -1, width)
+    query = torch.einsum("rw,hdw->rhd", normed.index_select(0, layout.pooled), to_query)
+    asked = torch.einsum("rhd,hdw->rhw", (query + query_bias) * shape[1] ** -0.5, to_key)
+    scores = asked @ cells.transpose(1, 2)
+    if layout.real is not None:
+        scores = scores.masked_fill(~layout.real[:, None], -torch.inf)
+    mixed = torch.einsum("rhw,hdw->rhd", scores.softmax(-1) @ cells, to_value) + value_bias
     return _finish(block, tokens.index_select(0, layout.pooled), mixed.reshape(-1, width))
 
 
-def _heads(
-    flat: Tensor, parts: int, attention: Any, rows: int, spread: Tensor | None
-) -> list[Tensor]:
-    """[tokens, parts × width] to `parts` tensors of [rows, heads, length, head width]."""
-    cells = flat if spread is None else flat.index_select(0, spread)
-    split = cells.view(rows, -1, parts, attention.num_heads, attention.head_dim).unbind(2)
-    return [part.transpose(1, 2) for part in split]
+def _spread(flat: Tensor, layout: _Layout) -> Tensor:
+    return flat if layout.spread is None else flat.index_select(0, layout.spread)
 
 
 def _finish(block: Any, tokens: Tensor, mixed: Tensor) -> Tensor:
