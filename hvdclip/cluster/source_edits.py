@@ -43,6 +43,17 @@ _ALWAYS: list[Edit] = [
     # Gloo sizes a socket's send buffer by an early message, which turns the kernel's tuning off
     # and can pin it at a few KB. Each 64 KB of a gradient then waits 40 ms for a delayed ACK.
     (_GLOO_PAIR, "if (sendBufferSize_ < size) {", "if (false) {"),
+    # A lost connection wakes those who wait for a message that has not begun, but not those in the
+    # middle of one. They would sit out the whole timeout.
+    (
+        _GLOO_PAIR,
+        "  // Loop through posted send operations.\n",
+        """  if (NonOwningPtr<UnboundBuffer> buf{rx_.ubuf}) buf->signalException(ex);
+        for (auto& op : tx_) {
+          if (NonOwningPtr<UnboundBuffer> buf{op.ubuf}) buf->signalException(ex);
+        }
+        """,
+    ),
     # Its event loop spins on a busy lock, for a whole time slice if the holder shares its core.
     (_GLOO_PAIR, "  if (!lock) {\n", "  if (!lock) {\n    sched_yield();\n"),
 ]
