@@ -10,9 +10,9 @@ from hvdclip.cli.main import COMMANDS, main
 
 INTRODUCTION = """# Flags
 
-Every command takes `--config FILE.yaml`, whose keys are its flags without the leading dashes. A flag
-on the command line beats the file. A switch has an opposite, such as `--no-siglip`. This page is
-made from `hvdclip COMMAND --help` by `python docs/write_flags.py`.
+Every command takes `--config FILE.yaml`, whose keys are its flags without the leading dashes.
+A flag on the command line beats the file. A switch has an opposite, such as `--no-siglip`. This
+page is made from `hvdclip COMMAND --help` by `python docs/write_flags.py`.
 """
 
 

@@ -1,9 +1,11 @@
 """Starts real jobs, each with a time limit and its output in a file."""
 
 import contextlib
+import functools
 import importlib.util
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -12,6 +14,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+
+from tests.faults import forks
 
 ROOT = Path(__file__).parents[1]
 HVDCLIP = [sys.executable, "-m", "hvdclip"]
@@ -47,17 +51,37 @@ def elastic_horovodrun(workers):
     return [*HOROVODRUN, "-np", workers, "--min-np", 1, "-H", hosts, "--network-interface", "lo"]
 
 
-class Job:
-    """A command in the background. As a context manager, it leaves no process behind."""
+@functools.cache
+def fork_server():
+    """Its address, and what must live as long as it does."""
+    folder = tempfile.TemporaryDirectory()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(f"{folder.name}/forks")
+        listener.listen(64)
+        command = [sys.executable, "-u", "-m", forks.__name__, str(listener.fileno())]
+        server = subprocess.Popen(
+            command, cwd=ROOT, stdin=subprocess.PIPE, pass_fds=[listener.fileno()]
+        )
+        return listener.getsockname(), folder, server
 
-    def __init__(self, *words, env=None, cwd=None, timeout=300):
+
+class Job:
+    """A command in the background. As a context manager, it leaves no process behind.
+
+    Unless `fresh`, hvdclip's workers are forks of a process that has done their imports.
+    """
+
+    def __init__(self, *words, env=None, cwd=None, timeout=300, fresh=False):
         self.deadline = time.monotonic() + timeout
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         extra = {name: str(value) for name, value in (env or {}).items()}
-        paths = os.pathsep.join(filter(None, [extra.pop("PYTHONPATH", None), str(ROOT)]))
+        paths = [extra.get("PYTHONPATH"), str(ROOT / "tests/faults/site"), str(ROOT)]
+        extra["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        if not fresh and importlib.util.find_spec("horovod"):
+            extra[forks.VARIABLE] = fork_server()[0]
         self.process = subprocess.Popen(
             [str(word) for word in words],
-            env=os.environ | {"PYTHONPATH": paths} | extra,
+            env=os.environ | extra,
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=self._log,

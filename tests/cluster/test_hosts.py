@@ -91,7 +91,7 @@ def test_a_job_outlives_a_partition_and_a_lost_host(training, tmp_path, network)
         return [x["world_size"] for x in records(folder)]
 
     inside = ["ip", "netns", "exec", network[LAUNCHER]]
-    with Job(*inside, *launch, *training.words(folder), env=faults.env, timeout=200) as job:
+    with Job(*inside, *launch, *training.words(folder), env=faults.env, fresh=True) as job:
         job.wait_until(lambda: faults.fired(0))
         assert {namespace_of_rank(rank) for rank in range(3)} == {network[x] for x in HOSTS}
         (listener,) = sh(f"{shlex.join(inside)} ss -Htln").splitlines()

@@ -114,14 +114,14 @@ def test_all_die_then_the_launcher_then_ctrl_c(training, tmp_path):
         step_seconds=0.1,
     )
     command = [*launch("-np", 2), *training.words(folder, "--save-every-steps", 5)]
-    with Job(*command, env=faults.env) as job:
+    with Job(*command, env=faults.env, fresh=True) as job:
         job.wait_until(lambda: faults.fired(2))
         assert [x["step"] for x in records(folder, "events", "resumed")] == [5]
         check_exposure(psutil.Process(job.process.pid), tmp_path)
         os.kill(worker_pids(folder)[1], signal.SIGSTOP)
         job.process.kill()
     assert_all_gone(folder)
-    with Job(*command, env=faults.env) as job:
+    with Job(*command, env=faults.env, fresh=True) as job:
         job.wait_until(lambda: faults.fired(3))
         os.killpg(job.process.pid, signal.SIGINT)
         job.wait_until(lambda: "Saving and stopping" in job.output)

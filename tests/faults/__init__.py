@@ -38,7 +38,7 @@ class Faults:
         self.folder.mkdir(parents=True, exist_ok=True)
         pace = {"step_seconds": step_seconds, "full_size": full_size, "full_until": full_until}
         (self.folder / "plan.json").write_text(json.dumps({"faults": faults, **pace}, default=str))
-        self.env = {"PYTHONPATH": Path(__file__).parent / "site", "TEST_FAULTS": self.folder}
+        self.env = {"TEST_FAULTS": self.folder}
 
     def fired(self, index):
         return (self.folder / f"fired.{index}").exists()

@@ -55,7 +55,7 @@ def test_the_weights_move_by_far_more_than_the_tolerance(training, tmp_path):
 def test_fixed_size(training, tmp_path, precision, workers, controller, limit):
     folder = tmp_path / "run"
     words = training.words(folder, "--batch-size", limit, precision=precision)
-    output = run(*horovodrun(workers, controller), *HVDCLIP, *words)
+    output = run(*horovodrun(workers, controller), *HVDCLIP, *words, fresh=precision == "fp64")
     assert sizes(folder) == [workers]
     assert_same_run(folder, training.reference(precision), precision)
     assert output.count("Finished step 30") == 1

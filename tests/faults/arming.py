@@ -1,0 +1,96 @@
+"""In a worker, arms the faults that the test has planned."""
+
+import functools
+import gc
+import importlib
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+keepers = []
+
+
+def before(target, action):
+    module, _, path = target.partition(":")
+    *owners, name = path.split(".")
+    owner = functools.reduce(getattr, owners, importlib.import_module(module))
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args, **kwargs):
+        action([*args, *kwargs.values()])
+        return original(*args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+def arm(folder, index, fault):
+    from hvdclip.elastic.environment import announced_rank
+
+    chances = []
+
+    def fire(arguments):
+        words = [x for x in arguments if isinstance(x, str)]
+        if (
+            not all(x in words for x in fault["argument"])
+            or fault["rank"] not in (None, announced_rank())
+            or (keepers[0].attempted if keepers else 0) < fault["step"]
+            or (fault["after"] is not None and not (folder / f"fired.{fault['after']}").exists())
+        ):
+            return
+        chances.append(None)
+        if len(chances) < fault["call"]:
+            return
+        try:
+            (folder / f"fired.{index}").open("x").close()
+        except FileExistsError:
+            return
+        act(fault["action"])
+
+    before(fault["target"], fire)
+
+
+def act(action):
+    if action == "raise":
+        raise ZeroDivisionError("a planned fault")
+    if not isinstance(action, str):
+        time.sleep(action)
+    elif action.startswith("SIG"):
+        os.kill(os.getpid(), getattr(signal, action))
+    else:
+        while not Path(action).exists():
+            time.sleep(0.02)
+
+
+def set_pace(plan):
+    def wait(arguments):
+        keeper, group = keepers[0], arguments[1]
+        short = group.size < plan["full_size"] and keeper.attempted < plan["full_until"]
+        # horovodrun tells only rank 0 of a new host, and the others wait for rank 0 anyway.
+        short = short and (group.rank == 0 or "HVDCLIP_JOB" in os.environ)
+        deadline = time.monotonic() + (15 if short else plan["step_seconds"])
+        while time.monotonic() < deadline and not (short and has_news()):
+            time.sleep(0.01)
+
+    def has_news():
+        from hvdclip.elastic.notices import notices
+
+        return notices.hosts_changed or notices.peer_lost or notices.stopping or notices.leaving
+
+    before("hvdclip.training.keeper:Keeper.commit", wait)
+
+
+def arm_all():
+    if "TEST_FAULTS" not in os.environ or sys.orig_argv[2] != "hvdclip":
+        return
+    gc.set_threshold(500_000)
+    folder = Path(os.environ["TEST_FAULTS"])
+    plan = json.loads((folder / "plan.json").read_text())
+    if sys.orig_argv[3] == "train":
+        before("hvdclip.training.keeper:Keeper.__init__", lambda args: keepers.append(args[0]))
+        set_pace(plan)
+    for index, fault in enumerate(plan["faults"]):
+        arm(folder, index, fault)
