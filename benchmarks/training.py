@@ -20,6 +20,7 @@ import sys
 import tarfile
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fashion_mnist
@@ -68,7 +69,7 @@ def peer_path(*requirements: str) -> str:
     return str(folder)
 
 
-def measure(who, model, data, batch, *, steps, workers=1, pieces=1, cores=2) -> dict:
+def measure(who, model, data, batch, *, steps, workers=1, pieces=1, cores=2, first_core=0) -> dict:
     threads = max(1, cores // workers)
     env = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
     flags = ["--model", model, "--train-data", shards(data), "--precision", "fp32", "--epochs", 9]
@@ -81,7 +82,7 @@ def measure(who, model, data, batch, *, steps, workers=1, pieces=1, cores=2) -> 
         flags += ["--dataset-type", "webdataset", "--train-num-samples", batch * (steps + 8)]
         flags += ["--horovod", "--local-loss", "--gather-with-grad"] if workers > 1 else []
     start = [*fashion_mnist.HOROVODRUN, "-np", workers, "--gloo"] if workers > 1 else []
-    allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
+    allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[first_core:][:cores]))
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
         result = Path(scratch, "result.json")
         command = ["taskset", "-c", allowed, *start, sys.executable]
@@ -115,25 +116,24 @@ def against_open_clip(title, *arguments, **options) -> None:
 
 def scaling() -> None:
     rates = []
-    for workers in (1, 2, 3):
-        found = measure(
-            "hvdclip",
-            TINY,
-            "small",
-            512,
-            steps=16,
-            workers=workers,
-            pieces=1,
-            cores=min(workers, 2),
-        )
+    for workers in (1, 2):
+        found = measure("hvdclip", TINY, "small", 512, steps=16, workers=workers, cores=workers)
         rates.append(found["rate"])
         phases = ", ".join(f"{name} {1000 * x:.0f}" for name, x in found["phases"].items())
         commit = statistics.median(found["commits"])
         print(
-            f"{workers} worker(s) on {min(workers, 2)} core(s): {rates[-1]:.0f} samples/s, "
+            f"{workers} worker(s), a core each: {rates[-1]:.0f} samples/s, "
             f"{rates[-1] / rates[0]:.2f}×; ms a step: {phases}; "
             f"commit {1000 * commit:.1f} ms, {commit / found['seconds']:.2%} of a step"
         )
+    # What the machine allows: its two cores may share one physical core or a memory bus.
+    with ThreadPoolExecutor() as pool:
+        halves = [
+            pool.submit(measure, "hvdclip", TINY, "small", 256, steps=24, cores=1, first_core=core)
+            for core in (0, 1)
+        ]
+    ceiling = sum(half.result()["rate"] for half in halves)
+    print(f"two unconnected halves at once: {ceiling:.0f} samples/s, {ceiling / rates[0]:.2f}×")
 
 
 def start_up() -> None:

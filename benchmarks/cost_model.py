@@ -1,0 +1,109 @@
+"""Operations and bytes of a step on paper, checked on `tiny` and carried to ViT-B-32 on many GPUs.
+
+    python benchmarks/cost_model.py
+
+Operations are counted by torch on rank 0, and bytes on the loopback interface, so no other job
+may use that meanwhile.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import fashion_mnist
+import open_clip
+import psutil
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from training import TINY, shards
+
+from hvdclip.losses.tiles import CPU_TILING, GPU_TILING
+
+# What the projection assumes of one GPU, each a second.
+TOWER_OPERATIONS, LOSS_OPERATIONS, LINK_BYTES = 200e12, 40e12, 25e9
+
+
+def forward_operations(config: dict, text_tokens: float) -> float:
+    """Of one pair, in the weights' matrix products. A last block runs for one token."""
+    vision, text = config["vision_cfg"], config["text_cfg"]
+    patches = (vision["image_size"] // vision["patch_size"]) ** 2
+    blocks = sum(
+        24 * tower["width"] ** 2 * ((tower["layers"] - 1) * tokens + 1)
+        for tower, tokens in [(vision, patches + 1), (text, text_tokens)]
+    )
+    return blocks + 6 * vision["image_size"] ** 2 * vision["width"]
+
+
+def step_cost(model: str, text_tokens: float, batch: int, workers: int, limit: int, tiling) -> dict:
+    """For one worker."""
+    config = open_clip.get_model_config(model)
+    with torch.device("meta"):
+        parameters = sum(x.numel() for x in open_clip.CLIP(**config).parameters())
+    share, width, others = batch / workers, config["embed_dim"], (workers - 1) / workers
+    products = 3 if share * batch <= tiling.kept_cells else 4
+    return {
+        "towers": forward_operations(config, text_tokens) * (3 * share + max(0, share - limit)),
+        "loss": 2 * products * share * batch * width,
+        "features": 8 * batch * width * others,
+        "gradients": 8 * parameters * others,
+    }
+
+
+def count_as_worker(result: str) -> None:
+    from hvdclip.cli.main import run
+    from hvdclip.training.step import Stepper
+
+    step, counts = Stepper.step, []
+
+    def counted(self, group, *arguments, **options):
+        with FlopCounterMode(display=False) as counter:
+            outcome = step(self, group, *arguments, **options)
+        counts.append([counter.get_total_flops(), psutil.net_io_counters(True)["lo"].bytes_sent])
+        if group.rank == 0:
+            Path(result).write_text(json.dumps(counts))
+        return outcome
+
+    Stepper.step = counted
+    del sys.argv[1]
+    run()
+
+
+def check(workers: int, batch: int = 510, limit: int = 170) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [*fashion_mnist.HOROVODRUN, "-np", workers, "--gloo", sys.executable, __file__]
+        command += [f"{scratch}/counts", "train", "--model", TINY, "--steps", 4, "--logs", scratch]
+        command += ["--train-data", shards("small"), "--device", "cpu"]
+        command += ["--global-batch-size", batch, "--batch-size", limit]
+        subprocess.run(list(map(str, command)), check=True, capture_output=True, timeout=600)
+        operations, sent = zip(*json.loads(Path(scratch, "counts").read_text()), strict=True)
+    paper = step_cost(TINY, 12, batch, workers, limit, CPU_TILING)  # Ten words and two marks.
+    print(
+        f"| {workers} | {(paper['towers'] + paper['loss']) / 1e9:.1f} "
+        f"| {statistics.mean(operations) / 1e9:.1f} "
+        f"| {(paper['features'] + paper['gradients']) / 1e6:.1f} "
+        f"| {(sent[-1] - sent[0]) / (len(sent) - 1) / workers / 1e6:.1f} |"
+    )
+
+
+def project(workers: int, batch: int = 32_768, limit: int = 512) -> None:
+    cost = step_cost("ViT-B-32", 15, batch, workers, limit, GPU_TILING)
+    speeds = [TOWER_OPERATIONS, LOSS_OPERATIONS, LINK_BYTES, LINK_BYTES]
+    seconds = [amount / speed for amount, speed in zip(cost.values(), speeds, strict=True)]
+    cells = " | ".join(f"{1000 * x:.1f}" for x in seconds)
+    print(f"| {workers:,} | {cells} | {round(batch / sum(seconds), -3):,.0f} |")
+
+
+def main() -> None:
+    print("| workers | GFLOP on paper | counted | MB sent on paper | counted |")
+    for workers in (1, 2, 3):
+        check(workers)
+    print("| GPUs | ms: towers | loss | features | gradients | samples/s |")
+    for workers in (8, 64, 256, 1024):
+        project(workers)
+
+
+if __name__ == "__main__":
+    count_as_worker(sys.argv[1]) if sys.argv[1:] else main()
