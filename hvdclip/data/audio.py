@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import io
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 
 import numpy as np
 
 from hvdclip.data.sample import BadSample, Content, decoding
+from hvdclip.data.sound_augmentation import SoundAugmentation
 from hvdclip.errors import unknown_name
 
 FILLS = ("pad", "repeat", "repeatpad")
@@ -31,6 +32,7 @@ class PrepareAudio:
     rate: int
     seconds: float
     fill: str = "repeatpad"
+    augmentation: SoundAugmentation = field(default_factory=SoundAugmentation)
 
     def __post_init__(self) -> None:
         if self.fill not in FILLS:
@@ -38,22 +40,28 @@ class PrepareAudio:
 
     def __call__(self, content: Content, random: Random | None) -> np.ndarray:
         assert isinstance(content, bytes)
-        waveform, rate = _decode(content, self.seconds, random.random() if random else 0.5)
-        return self.transform(waveform, rate, None)
+        place, speed = self._draw(random)
+        waveform, rate = _decode(content, self.seconds * speed, place)
+        return self._fit(waveform, rate * speed, random)
 
     def transform(self, waveform: np.ndarray, rate: int, random: Random | None) -> np.ndarray:
         """The same for a waveform that is already decoded: [frames] or [frames, channels]."""
+        place, speed = self._draw(random)
+        window = _window(len(waveform), rate, self.seconds * speed, place)
+        return self._fit(waveform[window], rate * speed, random)
+
+    def _draw(self, random: Random | None) -> tuple[float, float]:
+        """The crop's place, and the speed."""
+        return (random.random(), random.uniform(*self.augmentation.speed)) if random else (0.5, 1)
+
+    def _fit(self, waveform: np.ndarray, rate: float, random: Random | None) -> np.ndarray:
         import soxr
 
-        place = random.random() if random else 0.5
-        waveform = np.asarray(
-            waveform[_window(len(waveform), rate, self.seconds, place)], np.float32
-        )
+        waveform = np.asarray(waveform, np.float32)
         mono = waveform.mean(axis=1) if waveform.ndim == 2 else waveform
         length = round(self.rate * self.seconds)
-        mono = _checked(mono if rate == self.rate else soxr.resample(mono, rate, self.rate))[
-            :length
-        ]
+        mono = _checked(mono if rate == self.rate else soxr.resample(mono, rate, self.rate))
+        mono = self.augmentation.masked(mono[:length], random)
         if self.fill != "pad":
             whole = length // len(mono)
             mono = np.tile(mono, whole + (self.fill == "repeat"))[:length]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -27,6 +27,13 @@ _TIMM_KEYS = ("use_timm", "re_prob", "re_count", "naflex")
 _ENHANCERS = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
 
 
+def settings_of(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each KEY=VALUE, however the shell has split them."""
+    for setting in filter(None, re.split(r"\s+(?=[\w-]+\s*=)", " ".join(words).strip())):
+        name, _, text = (part.strip() for part in setting.partition("="))
+        yield name.replace("-", "_"), text
+
+
 @dataclass(frozen=True)
 class Augmentation:
     scale: tuple[float, float] = (0.9, 1.0)
@@ -39,9 +46,7 @@ class Augmentation:
     def parse(cls, words: Sequence[str]) -> Augmentation:
         """From words such as `scale=(0.8, 1.0)`."""
         values: dict[str, Any] = {}
-        for setting in filter(None, re.split(r"\s+(?=[\w-]+\s*=)", " ".join(words).strip())):
-            name, _, text = (part.strip() for part in setting.partition("="))
-            name = name.replace("-", "_")
+        for name, text in settings_of(words):
             if name in _TIMM_KEYS:
                 if text.lower() in ("false", "none", "0"):
                     continue

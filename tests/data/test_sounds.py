@@ -10,6 +10,8 @@ import soundfile
 
 from hvdclip.data.audio import PrepareAudio
 from hvdclip.data.sample import BadSample
+from hvdclip.data.sound_augmentation import SoundAugmentation
+from hvdclip.errors import UserError
 from tests.data.files import opened, samples_of, sound, tone, write_files, write_tar
 
 
@@ -85,3 +87,16 @@ def test_tables_and_class_folders_of_sounds(tmp_path):
     for name in ("x", "t.csv", "t.parquet"):
         source = opened(tmp_path / name)
         assert (source.info.modality, source.read(0).content) == ("audio", clip)
+
+
+def test_augmentation_is_keyed_and_only_for_training():
+    augmentation = SoundAugmentation.parse(["speed=(1.25,", "1.25)", "time_mask=0.5"])
+    content, prepare = sound(tone(8000, 3), 8000), PrepareAudio(8000, 1, "pad", augmentation)
+    assert np.array_equal(prepare(content, None), PrepareAudio(8000, 1, "pad")(content, None))
+    found = [prepare(content, Random(seed)) for seed in (0, 0, *range(1, 20))]
+    assert np.array_equal(found[0], found[1])
+    assert {np.abs(np.fft.rfft(x)).argmax() for x in found} == {550}
+    assert 0.3 < max((x == 0).mean() for x in found) <= 0.5
+    for word in ("speed=2", "speed=(1, 9)", "time_mask=1", "time_mask=lots"):
+        with pytest.raises(UserError, match="needs a value like"):
+            SoundAugmentation.parse([word])
