@@ -42,6 +42,8 @@ def export(config: ExportConfig) -> str:
     )
     model = build_model(source)
     model.network.eval()
+    if not (config.pretrained or ":" in config.run or Path(config.run).exists()):
+        log.warning("%s has random weights without --pretrained", config.run)
     library = config.format or model.library
     with quiet_transformers():
         layout = _layout_class(model.library, library)(

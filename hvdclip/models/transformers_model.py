@@ -170,6 +170,8 @@ def _open(name: str, config: ModelConfig, *, with_weights: bool) -> Transformers
         kind: Any = family.network if is_ours else getattr(transformers, str(family.network))
         settings = kind.config_class.from_pretrained(name)
         vars(settings).pop("auto_map", None)
+        if is_ours and settings.format_version > kind.config_class.format_version:
+            raise UserError(f"{name} was written by a later hvdclip. Upgrade hvdclip to read it.")
         if family.reads_sound:
             processor = transformers.ClapFeatureExtractor.from_pretrained(name)
             # The extractor's default suits only a model with fusion.

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from hvdclip.data.audio import PrepareAudio
 from hvdclip.data.images import Augmentation, PrepareImage
 from hvdclip.data.rows import Prepare
+from hvdclip.data.sound_augmentation import SoundAugmentation
 from hvdclip.data.texts import PrepareText
 from hvdclip.errors import UserError
 from hvdclip.models.log_mel import LogMel
@@ -102,10 +103,8 @@ class AudioTower(ProjectedTower):
         self._log_mel = LogMel(processor)
 
     def preparation(self, aug_cfg: Sequence[str] = ()) -> Prepare:
-        if aug_cfg:
-            raise UserError("--aug-cfg is for pictures, and this model reads sound. Leave it out.")
-        extractor = self.processor
-        return PrepareAudio(extractor.sampling_rate, extractor.max_length_s, extractor.padding)
+        own, augmentation = self.processor, SoundAugmentation.parse(aug_cfg)
+        return PrepareAudio(own.sampling_rate, own.max_length_s, own.padding, augmentation)
 
     def pack(self, inputs: Sequence[Any]) -> Packed:
         return {"waveforms": torch.from_numpy(np.stack(inputs))}

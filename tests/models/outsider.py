@@ -10,7 +10,6 @@ from pathlib import Path
 sys.modules["hvdclip"] = None
 
 import numpy as np  # noqa: E402
-import open_clip  # noqa: E402
 import soundfile  # noqa: E402
 import torch  # noqa: E402
 from PIL import Image  # noqa: E402
@@ -24,7 +23,7 @@ def embed(job):
     model, processor = names["model"], names.get("processor")
     if "queries" in names:
         return model.encode_query(texts), model.encode_document(texts)
-    if isinstance(model, open_clip.CLIP | open_clip.CustomTextCLIP):
+    if "preprocess" in names:
         pixels = names["preprocess"](Image.open(job["file"]))[None]
         return model.encode_image(pixels), model.encode_text(names["tokenizer"](texts))
     if job["file"].endswith(".wav"):

@@ -46,6 +46,14 @@ def test_the_rate_does_not_matter_and_a_long_clip_has_one_vector(folder_of, kind
     assert torch.equal(model.encode_audio(long), model.encode_audio(long))
 
 
+def test_tiny_audios_vectors_do_not_depend_on_their_neighbours():
+    together, alone = (load_model("tiny-audio", batch_size=x) for x in (8, 1))
+    clips = [chord(16_000, 5), np.zeros(99), chord(16_000, 0.01), chord(16_000, 1.3)]
+    texts = ["é" * 999, "", "A", "a dog"]
+    for encode in (lambda x: x.encode_audio(clips, 16_000), lambda x: x.encode_text(texts)):
+        assert (encode(together) - encode(alone)).abs().max() < 1e-5
+
+
 def test_claps_four_weighted_terms_train_alike_at_one_and_three_workers(
     folder_of, sounds, tmp_path
 ):
@@ -68,7 +76,7 @@ def test_claps_four_weighted_terms_train_alike_at_one_and_three_workers(
     assert len(records(train(alone, sounds, tmp_path / "on", *flags))) == 2
 
 
-@pytest.mark.parametrize("flags", [[], ["--mlp-loss", "--kappa", 1]])
+@pytest.mark.parametrize("flags", [[], ["--mlp-loss", "--kappa", 1, "--precision", "amp_bf16"]])
 def test_tiny_audio_learns_and_every_command_takes_sound(sounds, tmp_path, capsys, flags):
     more = ["--steps", 30, "--val-data", sounds, "--val-frequency", 100, *flags]
     run = train("tiny-audio", sounds, tmp_path / "run", *more)
@@ -98,7 +106,7 @@ def test_tiny_audio_learns_and_every_command_takes_sound(sounds, tmp_path, capsy
 
 def test_mistakes_get_one_message(folder_of, sounds, training, tmp_path):
     for model, data, flags, message in [
-        ("tiny-audio", sounds, ["--aug-cfg", "scale=(0.5, 1)"], "for pictures"),
+        ("tiny-audio", sounds, ["--aug-cfg", "scale=(0.5, 1)"], "Use one of: speed"),
         ("tiny-audio", training.data, [], "audio|sound"),
         (folder_of("clip"), training.data, ["--mlp-loss"], "Leave out --mlp-loss"),
     ]:

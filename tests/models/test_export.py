@@ -28,11 +28,20 @@ def test_every_export_gives_the_runs_vectors_without_hvdclip(folder_of, training
         (tmp_path / f"{rate}.wav").write_bytes(sound(random.normal(0, 0.1, rate // 3), rate))
     with_bert = write_open_clip_with_bert(tmp_path / "model", folder_of("bert"))
     quick = write_model(tmp_path / "quick", quick_gelu=True, custom_text=True)
+    decoder = {"context_length": 12, "width": 16, "heads": 2, "layers": 1}
+    coca = write_model(
+        tmp_path / "coca",
+        vision={"attentional_pool": True, "attn_pooler_heads": 2, "output_tokens": True},
+        text={"width": 16, "embed_cls": True, "output_tokens": True},
+        multimodal_cfg=decoder,
+        custom_text=True,
+    )
     pictures = training.data, picture
     # The model, its data and a sample, the flags of training, and the formats to export.
     cases = {
         "vit": (training.model, *pictures, [], [None, "transformers"]),
         "quick": (quick, *pictures, ["--siglip", "--precision", "fp64"], [None, "transformers"]),
+        "coca": (coca, *pictures, [], [None]),
         "with_bert": (with_bert, *pictures, [], [None]),
         "clip": (folder_of("clip"), *pictures, [], [None]),
         "siglip": (folder_of("siglip"), *pictures, ["--siglip"], [None]),

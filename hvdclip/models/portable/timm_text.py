@@ -16,6 +16,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 class TimmTextConfig(PreTrainedConfig):
     model_type = "hvdclip_timm_text"
 
+    format_version: int = 1
     timm_architecture: str = "resnet18"
     timm_arguments: dict[str, Any] | None = None
     vision_width: int = 512
