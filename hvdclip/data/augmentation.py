@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -34,6 +34,15 @@ def settings_of(words: Sequence[str]) -> Iterator[tuple[str, str]]:
         yield name.replace("-", "_"), text
 
 
+def value_of(name: str, text: str, checked: Callable[[str, Any], Any], example: str) -> Any:
+    try:
+        return checked(name, ast.literal_eval(text))
+    except (ValueError, SyntaxError, TypeError):
+        raise UserError(
+            f"--aug-cfg {name} is {text!r}, but needs a value like {example}."
+        ) from None
+
+
 @dataclass(frozen=True)
 class Augmentation:
     scale: tuple[float, float] = (0.9, 1.0)
@@ -56,12 +65,7 @@ class Augmentation:
                 )
             if name not in _EXAMPLES:
                 raise unknown_name("--aug-cfg key", name, _EXAMPLES)
-            try:
-                values[name] = _checked(name, ast.literal_eval(text))
-            except (ValueError, SyntaxError, TypeError):
-                raise UserError(
-                    f"--aug-cfg {name} is {text!r}, but needs a value like {_EXAMPLES[name]}."
-                ) from None
+            values[name] = value_of(name, text, _checked, _EXAMPLES[name])
         if ("color_jitter" in values) != ("color_jitter_prob" in values):
             raise UserError("--aug-cfg color_jitter and color_jitter_prob go together. Give both.")
         return cls(**values)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
@@ -10,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from hvdclip.data.augmentation import settings_of
-from hvdclip.errors import UserError, unknown_name
+from hvdclip.data.augmentation import settings_of, value_of
+from hvdclip.errors import unknown_name
 
 _EXAMPLES = {
     "speed": "(0.9, 1.1), two rising factors from 0.5 to 2",
@@ -32,12 +31,7 @@ class SoundAugmentation:
         for name, text in settings_of(words):
             if name not in _EXAMPLES:
                 raise unknown_name("--aug-cfg key for sound", name, _EXAMPLES)
-            try:
-                values[name] = _checked(name, ast.literal_eval(text))
-            except (ValueError, SyntaxError, TypeError):
-                raise UserError(
-                    f"--aug-cfg {name} is {text!r}, but needs a value like {_EXAMPLES[name]}."
-                ) from None
+            values[name] = value_of(name, text, _checked, _EXAMPLES[name])
         return cls(**values)
 
     def masked(self, waveform: np.ndarray, random: Random | None) -> np.ndarray:

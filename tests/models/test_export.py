@@ -69,7 +69,6 @@ def test_every_export_gives_the_runs_vectors_without_hvdclip(folder_of, training
     env = {"HF_HUB_OFFLINE": 1, "HF_MODULES_CACHE": tmp_path / "modules"}
     jobs.run(sys.executable, outsider, tmp_path / "jobs.json", env=env)
     errors = {x.name: np.abs(np.load(f"{x}.npy") - own).max() for x, own in expected.items()}
-    print(errors)
     assert max(errors.values()) < 1e-5, errors
 
 
