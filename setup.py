@@ -61,7 +61,6 @@ setup(
             *S3,
             *VIDEO,
             *CAPTIONS,
-            "sentence-transformers",
             "moto[s3]",
             "flask",
             "flask-cors",

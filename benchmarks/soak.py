@@ -3,7 +3,10 @@
 It prints how long recoveries and joins took, memory and descriptors over time, and the distance
 from the weights of an unbroken run in one process. It exits with 1 if those differ.
 
-    python benchmarks/soak.py [FAULTS [FOLDER]]
+    python benchmarks/soak.py [FAULTS [FOLDER]] [--forks]
+
+With --forks, workers skip their imports as the tests' do. Replacements then come several times
+sooner, so the soak is shorter and more of its faults strike a full group.
 """
 
 import itertools
@@ -53,7 +56,7 @@ def strike(job: subprocess.Popen, run: Path, count: int) -> list[dict]:
         while len(working_group(run, since)) < 2:
             assert job.poll() is None and time.monotonic() < deadline, "the job has stopped"
             time.sleep(0.05)
-        time.sleep(chance.uniform(0, 1))
+        time.sleep(chance.uniform(0, 2))
         if len(pids := working_group(run, since)) < 2:
             continue
         # For the first half one worker is spared, to show what many resets do to it.
@@ -92,6 +95,7 @@ def summary(seconds: list[float]) -> str:
 
 def report(run: Path, faults: list[dict]) -> None:
     print("faults:", dict(Counter(x["kind"] for x in faults)))
+    print("workers before each:", dict(Counter(x["size"] for x in faults)))
     for kinds in (["kill", "double kill"], ["drain"], ["freeze"]):
         if seconds := [seconds_to_recover(run, x["time"]) for x in faults if x["kind"] in kinds]:
             print(f"{kinds[0]} to the next finished step: {summary(seconds)}")
@@ -109,14 +113,22 @@ def report(run: Path, faults: list[dict]) -> None:
 
 
 def main() -> None:
-    count = int(sys.argv[1]) if len(sys.argv) > 1 else 100
-    folder = Path(sys.argv[2] if len(sys.argv) > 2 else tempfile.mkdtemp())
+    words = [word for word in sys.argv[1:] if word != "--forks"]
+    count = int(words[0]) if words else 100
+    folder = Path(words[1] if len(words) > 1 else tempfile.mkdtemp())
+    env = dict(os.environ)
+    if "--forks" in sys.argv:
+        sys.path.insert(0, str(Path(__file__).parents[1]))
+        from tests.jobs import job_environment
+
+        os.environ["OMP_NUM_THREADS"] = "1"
+        env = job_environment({}, fresh=False)
     write_digits(folder / "data")
     train = ["train", *SETTINGS.split(), "--train-data", f"{folder}/data/train.csv"]
     train += ["--logs", str(folder), "--name"]
     launch = [*HVDCLIP, "launch", "-np", "3", "--heartbeat-timeout", "4", "--"]
     with (folder / "soak.log").open("w") as log:
-        job = subprocess.Popen([*launch, *train, "soak"], stdout=log, stderr=log)
+        job = subprocess.Popen([*launch, *train, "soak"], env=env, stdout=log, stderr=log)
         try:
             faults = strike(job, folder / "soak", count)
         finally:

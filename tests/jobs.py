@@ -65,6 +65,15 @@ def fork_server():
         return listener.getsockname(), folder, server
 
 
+def job_environment(env, *, fresh):
+    extra = {name: str(value) for name, value in env.items()}
+    paths = [extra.get("PYTHONPATH"), str(ROOT / "tests/faults/site"), str(ROOT)]
+    extra["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if not fresh and importlib.util.find_spec("horovod"):
+        extra[forks.VARIABLE] = fork_server()[0]
+    return os.environ | extra
+
+
 class Job:
     """A command in the background. As a context manager, it leaves no process behind.
 
@@ -74,14 +83,9 @@ class Job:
     def __init__(self, *words, env=None, cwd=None, timeout=300, fresh=False):
         self.deadline = time.monotonic() + timeout
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
-        extra = {name: str(value) for name, value in (env or {}).items()}
-        paths = [extra.get("PYTHONPATH"), str(ROOT / "tests/faults/site"), str(ROOT)]
-        extra["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        if not fresh and importlib.util.find_spec("horovod"):
-            extra[forks.VARIABLE] = fork_server()[0]
         self.process = subprocess.Popen(
             [str(word) for word in words],
-            env=os.environ | extra,
+            env=job_environment(env or {}, fresh=fresh),
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=self._log,

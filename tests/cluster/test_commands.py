@@ -21,7 +21,7 @@ from tests.runs import last_checkpoint, steps_done
 def test_the_drill_strikes_and_finds_no_difference(training, tmp_path):
     require("horovod")
     words = training.words(tmp_path / "untouched", "--steps", 1000)
-    output = run(*HVDCLIP, "drill", "-np", 2, "--output", tmp_path, "--", *words)
+    output = run(*HVDCLIP, "drill", "-np", 2, "--output", tmp_path, "--", *words, fresh=True)
     verdict = json.loads((tmp_path / "drill.json").read_text())
     assert verdict["holds"] and "The promise holds" in output
     assert [x["fired"] for x in verdict["faults"]] == [True] * 5
@@ -98,7 +98,7 @@ def test_the_manifests_launch_with_flags_that_exist(file):
 
 def test_the_demo(tmp_path):
     require("horovod")
-    output = run(*HVDCLIP, "demo", cwd=tmp_path)
+    output = run(*HVDCLIP, "demo", cwd=tmp_path, fresh=True, timeout=550)
     assert "Rank 0 was killed" in output and list(tmp_path.glob("logs/demo-*/report.html"))
     accuracies = re.search(r"Held-out accuracy: (.*)% zero-shot, (.*)% with", output).groups()
     assert min(map(float, accuracies)) >= 90

@@ -94,5 +94,5 @@ def test_weights_with_an_uncommitted_step_are_never_passed_off_as_whole():
 def test_a_death_in_the_middle_of_a_message_is_noticed_without_a_timeout(victim):
     script = Path(__file__).with_name("cut_short.py")
     start = [*elastic_horovodrun(2), "--gloo-timeout-seconds", 3600]
-    output = run(*start, sys.executable, script, victim, timeout=120)
+    output = run(*start, sys.executable, script, victim, timeout=120, code=None)
     assert "the survivor heard: HorovodInternalError" in output

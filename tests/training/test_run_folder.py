@@ -126,7 +126,7 @@ def test_bfloat16_follows_float32(training):
 def test_two_jobs_cannot_write_one_folder_and_ctrl_c_saves(training, tmp_path, capsys):
     folder, gate = tmp_path / "run", tmp_path / "gate"
     faults = Faults(tmp_path / "faults", fault("update", gate, step=5))
-    with Job(*HVDCLIP, *training.words(folder), env=faults.env) as job:
+    with Job(*HVDCLIP, *training.words(folder), env=faults.env, fresh=True) as job:
         job.wait_until(lambda: faults.fired(0))
         with pytest.raises(UserError, match=f"another job is writing .* pid {job.process.pid}"):
             training.here(folder)
@@ -170,9 +170,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(training, tmp_path):
     (disk := tmp_path / "disk").mkdir()
     train = shlex.join([*HVDCLIP, *training.words(disk / "run", "--save-every-steps", 10)])
     script = f"mount -t tmpfs -o size={size * 3 // 2} none {disk} && {train}; code=$?"
-    output = run(
-        "unshare", "-rm", "sh", "-c", f"{script}; cp -r {disk}/run {tmp_path}; exit $code", code=3
-    )
+    script += f"; cp -r {disk}/run {tmp_path}; exit $code"
+    output = run("unshare", "-rm", "sh", "-c", script, code=3, fresh=True)
     assert "No space left on device" in output and "Traceback" not in output
     assert [x.name for x in (tmp_path / "run/checkpoints").iterdir()] == ["step_00000010"]
     assert_same_run(training.here(tmp_path / "run"), training.reference())
