@@ -155,12 +155,12 @@ def clip_loss() -> None:
 VIT = "ViT-B-32, batch 32"
 ROWS = {
     "loss": clip_loss,
-    "vit": lambda: against_open_clip(VIT, "ViT-B-32", "short", 32, steps=5),
+    "vit": lambda: against_open_clip(VIT, "ViT-B-32", "short", 32, steps=4),
     "micro-batches": lambda: against_open_clip(
-        f"{VIT} in 4", "ViT-B-32", "short", 32, steps=5, pieces=4
+        f"{VIT} in 4", "ViT-B-32", "short", 32, steps=4, pieces=4
     ),
     "full-captions": lambda: against_open_clip(
-        f"{VIT}, 77 tokens", "ViT-B-32", "full", 32, steps=5
+        f"{VIT}, 77 tokens", "ViT-B-32", "full", 32, steps=4
     ),
     "tiny": lambda: against_open_clip("tiny, batch 256", TINY, "fashion", 256, steps=20),
     "two-workers": lambda: against_open_clip(

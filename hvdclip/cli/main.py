@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from hvdclip.cli.exiting import QuickExit
 from hvdclip.data.retries import DataUnavailable
 from hvdclip.elastic import environment, heartbeat, stopping
 from hvdclip.elastic.notices import notices
@@ -56,9 +57,10 @@ def main(words: Sequence[str]) -> int:
 
 def run() -> NoReturn:
     """The program."""
-    # The collector would spend seconds on the objects that importing torch creates, and again at
-    # exit. A job turns it back on when it starts its work.
+    # The collector would spend seconds on the objects that importing torch creates. A job turns
+    # it back on when it starts its work.
     gc.set_threshold(500_000)
+    exit_with = QuickExit()
     _log_to_stderr()
     words = sys.argv[1:]
     try:
@@ -73,9 +75,7 @@ def run() -> NoReturn:
         code = stopping.announce(JobStop(str(error)))
     except KeyboardInterrupt:
         code = 130
-    gc.freeze()
-    heartbeat.will_exit_with(code)
-    sys.exit(code)
+    exit_with(code)
 
 
 def _become_worker() -> None:

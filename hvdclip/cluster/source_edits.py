@@ -54,6 +54,16 @@ _ALWAYS: list[Edit] = [
         }
         """,
     ),
+    # When one peer's death ends a collective, another's message may still come for it. Gloo would
+    # stop reading that connection for ever, and so never see it close.
+    (
+        _GLOO_PAIR,
+        "    if (!buf) {\n      return -1;\n",
+        """    if (!buf) {
+          signalException(GLOO_ERROR_MSG("Message for an abandoned collective ", peer_.str()));
+          return -1;
+        """,
+    ),
     # Its event loop spins on a busy lock, for a whole time slice if the holder shares its core.
     (_GLOO_PAIR, "  if (!lock) {\n", "  if (!lock) {\n    sched_yield();\n"),
 ]

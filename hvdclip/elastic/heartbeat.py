@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import json
 import os
 import sys
@@ -19,7 +18,6 @@ GENERATION = ("hvdclip_launcher", "generation")
 _lock = threading.Lock()
 _thread: threading.Thread | None = None
 _generation = 0
-_exit_code: int | None = None
 
 
 def start() -> None:
@@ -28,23 +26,6 @@ def start() -> None:
     if _thread is None and environment.starter() == "launcher":
         _thread = threading.Thread(target=_beat, name="heartbeat", daemon=True)
         _thread.start()
-        atexit.register(_exit_at_once)  # Before Horovod's and any other library's, so it runs last.
-
-
-def will_exit_with(code: int) -> None:
-    """Skip the interpreter's teardown. That takes seconds with torch loaded and stops the
-    heartbeat, so a worker that has finished would pass for a frozen one."""
-    global _exit_code
-    _exit_code = code
-
-
-def _exit_at_once() -> None:
-    if _exit_code is not None:
-        try:
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            os._exit(_exit_code)
 
 
 def enter_generation() -> None:

@@ -1,4 +1,4 @@
-"""One of two workers dies in the middle of a long message: `cut_short.py VICTIM`."""
+"""A worker dies in the middle of a long message: `cut_short.py broadcast|allreduce VICTIM`."""
 
 import os
 import signal
@@ -10,6 +10,7 @@ import psutil
 import torch
 
 import hvdclip
+from hvdclip.elastic.notices import notices
 
 SIZE = 400 << 20
 
@@ -20,15 +21,22 @@ def bytes_sent():
 
 if __name__ == "__main__":
     hvdclip.init()
-    message = torch.empty(SIZE, dtype=torch.uint8)
+    message = torch.zeros(SIZE // 4)
     hvd.barrier()
-    before, handle = bytes_sent(), hvd.broadcast_async_(message, 0)
-    while hvd.rank() == int(sys.argv[1]):
+    before = bytes_sent()
+    if sys.argv[1] == "broadcast":
+        handle = hvd.broadcast_async_(message, 0)
+    else:
+        handle = hvd.allreduce_async_(message, op=hvd.Sum)
+    while hvd.rank() == int(sys.argv[2]):
         if bytes_sent() - before > SIZE // 20:
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(0.001)
     try:
         hvd.synchronize(handle)
     except Exception as error:
-        print("the survivor heard:", type(error).__name__, flush=True)
+        notices.connections.cut()
+        hvd.shutdown()
+        print("a survivor heard:", type(error).__name__, flush=True)
+    time.sleep(3)  # horovodrun ends all workers with the first that exits.
     os._exit(0)

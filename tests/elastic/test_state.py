@@ -90,9 +90,12 @@ def test_weights_with_an_uncommitted_step_are_never_passed_off_as_whole():
     assert loaded == [state]
 
 
-@pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
-def test_a_death_in_the_middle_of_a_message_is_noticed_without_a_timeout(victim):
-    script = Path(__file__).with_name("cut_short.py")
-    start = [*elastic_horovodrun(2), "--gloo-timeout-seconds", 3600]
-    output = run(*start, sys.executable, script, victim, timeout=120, code=None)
-    assert "the survivor heard: HorovodInternalError" in output
+@pytest.mark.parametrize(
+    ("operation", "victim", "workers"),
+    [("broadcast", 0, 2), ("broadcast", 1, 2), ("allreduce", 1, 3)],
+)
+def test_a_death_in_the_middle_of_a_message_needs_no_timeout(operation, victim, workers):
+    command = [sys.executable, Path(__file__).with_name("cut_short.py"), operation, victim]
+    start = [*elastic_horovodrun(workers), "--gloo-timeout-seconds", 3600]
+    output = run(*start, *command, timeout=120, code=None)
+    assert output.count("a survivor heard: HorovodInternalError") == workers - 1
