@@ -1,4 +1,4 @@
-"""Our own two architectures still give the vectors that they gave when the samples were saved."""
+"""Stored models still give the vectors that they gave when the samples were saved."""
 
 import json
 import shutil
@@ -29,3 +29,8 @@ def test_stored_models_open_and_later_ones_are_refused(name, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 2}))
     with pytest.raises(UserError, match="Upgrade hvdclip"):
         load_model(tmp_path / name)
+
+
+def test_a_stored_text_checkpoint_keeps_its_pooling_and_prompt():
+    vector = load_model(SAMPLES.parent / "text-checkpoint-v1").encode_text("ban del", query=True)
+    assert vector[:4].tolist() == pytest.approx([0.2616, -0.50969, -0.31936, 0.56231], abs=1e-3)
