@@ -82,9 +82,6 @@ def _become_worker() -> None:
     heartbeat.start()
     notices.catch_signals()
     environment.refuse_unconnected_copies()
-    # Large tensors are mapped anew at every step. In huge pages that takes far fewer page faults.
-    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Horovod logs each lost worker as an uncaught exception. We report it ourselves.
     os.environ.setdefault("HOROVOD_LOG_LEVEL", "fatal" if environment.is_elastic() else "warning")
 
