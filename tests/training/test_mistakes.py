@@ -114,8 +114,10 @@ def test_a_job_says_it_once_and_ends(training, tmp_path, starter, flags, words):
 def test_an_uncaught_error_aborts_all_mpi_ranks(training, tmp_path):
     faults = Faults(tmp_path / "faults", fault("encode", "raise", rank=1, step=2))
     words = training.words(tmp_path / "run")
-    output = run(*horovodrun(2, "mpi"), *HVDCLIP, *words, env=faults.env, code=1, timeout=90)
-    assert "a planned fault" in output and "MPI_ABORT" in output
+    # Open MPI sometimes loses its own notice of an abort, but the rank prints this stack itself.
+    env = faults.env | {"OMPI_MCA_opal_abort_print_stack": 1}
+    output = run(*horovodrun(2, "mpi"), *HVDCLIP, *words, env=env, code=1, timeout=90)
+    assert "a planned fault" in output and "ompi_mpi_abort" in output
 
 
 def test_without_horovod_one_process_trains_and_several_refuse(training, tmp_path):
