@@ -76,7 +76,7 @@ class TextTower(Tower):
         if not self.fast:
             return {"tokens": self.tokenizer(list(inputs))}
         # The fast path has no dropout, so equal captions have equal vectors.
-        places = {text: place for place, text in enumerate(dict.fromkeys(inputs))}
+        places = {text: place for place, text in enumerate(sorted(set(inputs)))}
         packed = pooled_transformer.pack_tokens(self._text, self.tokenizer(list(places)))
         return packed | {"rows": torch.tensor([places[text] for text in inputs])}
 

@@ -1,9 +1,8 @@
 """Runs open_clip's plain transformers for their one pooled token, and for nothing else.
 
-Two savings leave the vectors and gradients as they are. Only the pooled token leaves the last
-block, so that block needs its matrix products for one row a sample. And under a causal mask nothing
-after a caption's end reaches that token, so padding is never computed: the tokens of all captions
-lie end to end, and are spread into a rectangle only for attention.
+The vectors and gradients stay as they are. Only the pooled token leaves the last block, so that
+block needs its matrix products for one row a sample. Captions come as the flat tokens of
+`token_tree`, and are spread into a rectangle only for attention.
 """
 
 from __future__ import annotations
@@ -14,10 +13,11 @@ from typing import Any
 import torch
 from open_clip import CLIP
 from open_clip.transformer import ResidualAttentionBlock, TextTransformer, VisionTransformer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from hvdclip.models import accumulating, token_tree
 from hvdclip.models.two_tower import Packed
 
 
@@ -57,35 +57,36 @@ def _text_setting(text: Any, name: str) -> Any:
 
 
 def pool_pictures(visual: Any, pictures: Tensor) -> Tensor:
-    tokens = visual._embeds(pictures)
+    patches = _embed_patches(visual.conv1, pictures)
+    first = visual.class_embedding.to(patches.dtype).expand(len(patches), 1, -1)
+    tokens = torch.cat([first, patches], 1) + visual.positional_embedding.to(patches.dtype)
+    tokens = visual.ln_pre(visual.patch_dropout(tokens))
     rows, length, width = tokens.shape
     layout = _Layout(rows, pooled=torch.arange(rows, device=tokens.device) * length)
     return visual.ln_post(_run(visual.transformer, tokens.reshape(-1, width), layout))
 
 
+def _embed_patches(convolution: nn.Conv2d, pictures: Tensor) -> Tensor:
+    """Patches do not overlap, so the convolution is one matrix product, which is faster."""
+    height, width = convolution.kernel_size
+    patches = pictures.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
+    rows = patches.reshape(-1, convolution.weight[0].numel())
+    vectors = accumulating.linear(rows, convolution.weight, convolution.bias)
+    return vectors.view(len(pictures), -1, convolution.out_channels)
+
+
 def pack_tokens(text: Any, tokens: Tensor) -> Packed:
     """The layout is worked out on the CPU, so that the device never has to report a length."""
     if _text_setting(text, "pool_type") == "eos":
-        lengths = (tokens == _text_setting(text, "eos_id")).int().argmax(1) + 1
+        ends = (tokens == _text_setting(text, "eos_id")).int().argmax(1)
     else:
-        lengths = tokens.argmax(1) + 1
-    columns = torch.arange(int(lengths.max()))
-    real = columns < lengths[:, None]
-    last = lengths.cumsum(0) - 1
-    spread = torch.minimum((last - lengths + 1)[:, None] + columns, last[:, None])
-    return {
-        "tokens": tokens[:, : len(columns)][real],
-        "positions": columns.expand_as(real)[real],
-        "pooled": last,
-        "spread": spread.flatten(),
-        "collect": real.flatten().nonzero().flatten(),
-        "real": real,
-    }
+        ends = tokens.argmax(1)
+    return token_tree.pack_tokens(tokens, ends + 1)
 
 
 def pool_texts(text: Any, packed: Packed) -> Tensor:
     positions = functional.embedding(packed["positions"], text.positional_embedding)
-    tokens = text.token_embedding(packed["tokens"]) + positions
+    tokens = accumulating.embedding(packed["tokens"], text.token_embedding) + positions
     rows, pooled = len(packed["real"]), packed["pooled"]
     if len(packed["spread"]) == len(tokens):
         layout = _Layout(rows, pooled, causal=True)
@@ -106,7 +107,7 @@ def _run(transformer: Any, tokens: Tensor, layout: _Layout) -> Tensor:
 
 def _block(block: Any, tokens: Tensor, layout: _Layout) -> Tensor:
     attention = block.attn
-    projected = functional.linear(
+    projected = accumulating.linear(
         block.ln_1(tokens), attention.in_proj_weight, attention.in_proj_bias
     )
     shape = layout.rows, -1, 3, attention.num_heads, attention.head_dim
@@ -145,5 +146,12 @@ def _spread(flat: Tensor, layout: _Layout) -> Tensor:
 
 
 def _finish(block: Any, tokens: Tensor, mixed: Tensor) -> Tensor:
-    tokens = tokens + block.ls_1(block.attn.out_proj(mixed))
-    return tokens + block.ls_2(block.mlp(block.ln_2(tokens)))
+    tokens = tokens + block.ls_1(_through([block.attn.out_proj], mixed))
+    return tokens + block.ls_2(_through([block.ln_2, *block.mlp], tokens))
+
+
+def _through(layers: list[Any], rows: Tensor) -> Tensor:
+    for layer in layers:
+        is_linear = type(layer) is nn.Linear
+        rows = accumulating.linear(rows, layer.weight, layer.bias) if is_linear else layer(rows)
+    return rows

@@ -49,6 +49,11 @@ CASES = {
         {},
     ),
     "own text tower": ({"custom_text": True, "vision": {"ls_init_value": 0.5}}, {}, {}),
+    "oblong patches": (
+        {"vision": {"image_size": [19, 16], "patch_size": [6, 4]}, "quick_gelu": True},
+        {},
+        {},
+    ),
     "no fast path": ({"vision": {"pool_type": "avg"}, "text": {"no_causal_mask": True}}, {}, {}),
     "batch norm": ({"vision": RESNET}, {}, {}),
 }
@@ -114,6 +119,9 @@ def test_gradients_are_those_of_one_dense_pass(training, tmp_path, case):
     assert outcome.grad_norm == pytest.approx(norm.item(), rel=1e-10)
     # Encoding a micro-batch again must leave running statistics alone.
     torch.testing.assert_close(dict(model.network.named_buffers()), dict(dense.named_buffers()))
+    # No weight has moved, so a second step shows any gradient that the first left behind.
+    stepper.step(group, work, rate=0.0, key=(0, 1), count=0, watch=Stopwatch())
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-10)
 
 
 @given(st.integers(1, 200), st.integers(1, 40), st.integers(1, 9), st.booleans())

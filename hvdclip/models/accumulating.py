@@ -1,0 +1,69 @@
+"""Layers whose backward pass adds straight into a weight's gradient, where it has one already.
+
+Autograd would make a second tensor of the weight's size for each further micro-batch, and then add
+the two. It still visits the weight afterwards, so Horovod's hook counts the pass as usual.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`functional.linear` for [n, d] rows. A convolution's `weight` is read as a matrix."""
+    # Under autocast a product is in another type than the gradient that it would be added to.
+    if torch.is_autocast_enabled(rows.device.type) or not _is_learning(weight):
+        return functional.linear(rows, weight.flatten(1), bias)
+    return _Linear.apply(rows, weight, bias)
+
+
+def embedding(ids: Tensor, table: nn.Embedding) -> Tensor:
+    """`table(ids)` for [n] ids."""
+    if table.padding_idx is not None or not _is_learning(table.weight):
+        return table(ids)
+    return _Embedding.apply(ids, table.weight)
+
+
+def _is_learning(weight: Tensor) -> bool:
+    return torch.is_grad_enabled() and weight.requires_grad
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.weight = weight  # Gradient checkpointing would hand a saved one back without `.grad`.
+        return functional.linear(rows, weight.flatten(1), bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,), weight = ctx.saved_tensors, ctx.weight
+        of_rows = slopes @ weight.flatten(1) if ctx.needs_input_grad[0] else None
+        of_bias = slopes.sum(0) if ctx.needs_input_grad[2] else None
+        if weight.grad is None:
+            return of_rows, (slopes.T @ rows).view_as(weight), of_bias
+        weight.grad.view(len(weight), -1).addmm_(slopes.T, rows)
+        return of_rows, None, of_bias
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.weight = weight
+        return functional.embedding(ids, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, slopes: Tensor) -> tuple[None, Tensor | None]:
+        (ids,), weight = ctx.saved_tensors, ctx.weight
+        if weight.grad is None:
+            return None, torch.zeros_like(weight).index_add_(0, ids, slopes)
+        weight.grad.index_add_(0, ids, slopes)
+        return None, None
