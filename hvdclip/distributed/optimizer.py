@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -15,9 +15,13 @@ from hvdclip.errors import UserError
 
 
 def sum_over_workers(
-    optimizer: Optimizer, parameters: Mapping[str, nn.Parameter], *, as_float16: bool = False
+    optimizer: Optimizer,
+    parameters: Mapping[str, nn.Parameter],
+    *,
+    left_out: Collection[nn.Parameter] = (),
+    as_float16: bool = False,
 ) -> Optimizer:
-    """Wrapping drops the optimiser's state, so load any afterwards."""
+    """The caller sums those `left_out`. Wrapping drops the optimiser's state, so load it later."""
     if not horovod_is_running():
         return optimizer
     import horovod.torch as hvd
@@ -30,7 +34,12 @@ def sum_over_workers(
     # Averaging would need a factor of the worker count inside the towers. `groups=` would fuse
     # better, but it broadcasts in the constructor, where a joiner waits for ever.
     compression = hvd.Compression.fp16 if as_float16 else hvd.Compression.none
-    return hvd.DistributedOptimizer(optimizer, parameters.items(), compression, op=hvd.Sum)
+    for parameter in left_out:  # Horovod hooks whatever needs a gradient at this moment.
+        parameter.requires_grad_(False)
+    wrapped = hvd.DistributedOptimizer(optimizer, parameters.items(), compression, op=hvd.Sum)
+    for parameter in left_out:
+        parameter.requires_grad_(True)
+    return wrapped
 
 
 def _is_distributed(optimizer: Any) -> bool:

@@ -19,6 +19,7 @@ from torch import Tensor
 from hvdclip.config.training import OptimizerConfig
 from hvdclip.distributed import optimizer as summed
 from hvdclip.distributed.group import Group
+from hvdclip.distributed.tables import large_tables, sum_used_rows
 from hvdclip.errors import JobStop
 from hvdclip.models.compute import Compute
 from hvdclip.training.adamw import build_adamw
@@ -50,9 +51,12 @@ class Stepper:
         self._objective, self._survey, self._compute = objective, survey, compute
         self._clip = config.grad_clip_norm
         self._statistics = running_statistics(objective.network)
+        large = set(large_tables(objective.network))
+        self._tables = {name: x for name, x in survey.parameters.items() if x in large}
         self.optimizer = summed.sum_over_workers(
             build_adamw(survey.parameters, config),
             survey.parameters,
+            left_out=self._tables.values(),
             as_float16=config.fp16_allreduce,
         )
         self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.precision == "amp")
@@ -78,6 +82,9 @@ class Stepper:
         for _ in range(_MOST_OVERFLOWS):
             loss, logit_scale = self._find_gradients(group, work, key, max(count, 1), watch)
             summed.synchronize(self.optimizer)
+            for name, table in self._tables.items():
+                assert table.grad is not None
+                sum_used_rows(group, table.grad, f"step.{name}")
             watch.lap("allreduce")
             self.scaler.unscale_(self.optimizer)
             norm = torch.nn.utils.get_total_norm([x.grad for x in parameters if x.grad is not None])
@@ -104,7 +111,11 @@ class Stepper:
         summed.step_synchronized(self.optimizer)
         self.scaler.update()
         self._objective.after_update()
+        # The C library would map so large a tensor anew in every step, a page fault at a time.
+        kept = [(x, x.grad) for x in self._tables.values() if x.grad is not None]
         summed.drop_gradients(self.optimizer)
+        for table, gradient in kept:
+            table.grad = gradient.zero_()
 
     def _find_gradients(
         self,

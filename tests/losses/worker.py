@@ -12,6 +12,7 @@ import torch.distributed as dist
 import hvdclip
 from hvdclip.distributed.discovery import current_group
 from hvdclip.distributed.patience import Stalled
+from hvdclip.distributed.tables import sum_used_rows
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation import ranking
@@ -128,6 +129,17 @@ def check_collectives(job):
         job.decide(lambda: hvdclip.get_loss("none"), "decision")
 
 
+def check_tables(job):
+    """The last worker has used no row. Tiny and non-finite numbers count as use."""
+    tables = torch.zeros(job.size, 9, 2)
+    for rank in range(job.size - 1):
+        tables[rank, rank, 0], tables[rank, 5], tables[rank, 7 + rank, 1] = -1e-30, 2, torch.nan
+    for gradients in (tables, torch.zeros_like(tables)):
+        own = gradients[job.rank].clone()
+        sum_used_rows(job, own, "table")
+        torch.testing.assert_close(own, gradients.sum(0), rtol=0, atol=0, equal_nan=True)
+
+
 def check_lone_caller(job):
     """Last, because a collective that was given up leaves the job unusable."""
     x = torch.eye(3)
@@ -165,6 +177,7 @@ def main(backend):
         check_disorderly_callers(job)
         check_one_workers_mistake_reaches_all(job)
         check_collectives(job)
+        check_tables(job)
         if "OMPI_COMM_WORLD_SIZE" not in os.environ:  # MPI cannot shut down after that.
             check_lone_caller(job)
     print(f"checked on {job.size} workers with {type(job).__name__}", flush=True)
