@@ -7,6 +7,7 @@ from pathlib import Path
 Edit = tuple[str, str, str]  # A file, a text in it, and its replacement.
 
 _GLOO_PAIR = "third_party/gloo/gloo/transport/tcp/pair.cc"
+_QUEUE = "horovod/common/tensor_queue"
 
 _ALWAYS: list[Edit] = [
     # The last release predates current torch, whose headers need C++20.
@@ -66,6 +67,37 @@ _ALWAYS: list[Edit] = [
     ),
     # Its event loop spins on a busy lock, for a whole time slice if the holder shares its core.
     (_GLOO_PAIR, "  if (!lock) {\n", "  if (!lock) {\n    sched_yield();\n"),
+    # All workers exchange a message in every 1 ms cycle even with nothing to send, which takes a
+    # tenth of a core. A longer cycle would delay every collective. With this an idle worker sleeps
+    # until it has a tensor, or for 20 ms, after which it looks for a shutdown or a lost peer.
+    (f"{_QUEUE}.h", "#include <mutex>\n", "#include <condition_variable>\n#include <mutex>\n"),
+    (
+        f"{_QUEUE}.h",
+        "protected:\n",
+        """  void AwaitWork() {
+          std::unique_lock<std::mutex> lock(mutex_);
+          added_.wait_for(
+              lock, std::chrono::milliseconds(20), [this] { return !tensor_table_.empty(); });
+        }
+        protected:
+        std::condition_variable added_;
+        """,
+    ),
+    *(
+        (f"{_QUEUE}.cc", push, f"{push} added_.notify_one();")
+        for push in (
+            "std::move(e));\n  message_queue_.push(std::move(message));",
+            "message_queue_.push(std::move(messages[i]));",
+        )
+    ),
+    (
+        "horovod/common/operations.cc",
+        "  // This delay determines thread frequency",
+        """  if (state.process_set_table.Ids().size() == 1) {
+          state.process_set_table.Get(0).tensor_queue.AwaitWork();
+        }
+        // This delay determines thread frequency""",
+    ),
 ]
 
 # A CUDA build of torch and any nvcc on PATH would otherwise force a CUDA build.

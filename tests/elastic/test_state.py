@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 
 from hvdclip import Cursor, ElasticState
 from tests.elastic import own_loop
-from tests.jobs import elastic_horovodrun, run
+from tests.jobs import elastic_horovodrun, horovodrun, run
 
 
 @pytest.mark.parametrize(("decorator", "workers"), [("ours", 3), ("stock", 2)])
@@ -99,3 +100,10 @@ def test_a_death_in_the_middle_of_a_message_needs_no_timeout(operation, victim, 
     start = [*elastic_horovodrun(workers), "--gloo-timeout-seconds", 3600]
     output = run(*start, *command, timeout=120, code=None)
     assert output.count("a survivor heard: HorovodInternalError") == workers - 1
+
+
+def test_an_idle_horovod_sleeps():
+    output = run(*horovodrun(2), sys.executable, Path(__file__).with_name("idle.py"))
+    # Its stock cycle of 1 ms wakes two threads, over 2,000 times a second between them.
+    rates = [int(x) for x in re.findall(r"woke (\d+) times", output)]
+    assert len(rates) == 2 and max(rates) < 600
