@@ -1,6 +1,6 @@
-"""Runs one trainer's own command line for a few steps, and times both trainers the same way.
+"""Runs one trainer's own command line, and writes a line to PIPE after each optimiser step.
 
-python benchmarks/contestant.py hvdclip|open_clip RESULT.json STEPS [the trainer's flags]
+python benchmarks/contestant.py hvdclip|open_clip PIPE [the trainer's flags]
 """
 
 import json
@@ -13,7 +13,7 @@ from peak_memory import PeakMemory
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
-def load_hvdclip(commits: list[float]):
+def load_hvdclip(report: dict):
     import hvdclip.models.open_clip_model  # noqa: F401
     from hvdclip.cli.main import run
     from hvdclip.training.keeper import Keeper
@@ -23,7 +23,7 @@ def load_hvdclip(commits: list[float]):
     def timed_commit(*arguments):
         start = time.perf_counter()
         commit(*arguments)
-        commits.append(time.perf_counter() - start)
+        report["commit"] = time.perf_counter() - start
 
     def train(words):
         sys.argv[1:] = ["train", *words]
@@ -42,21 +42,20 @@ def load_open_clip():
 
 
 def main() -> None:
-    who, result, steps, *words = sys.argv[1:]
-    commits, ends = [], []
-    train = load_hvdclip(commits) if who == "hvdclip" else load_open_clip()
+    who, pipe, *words = sys.argv[1:]
+    report, steps = {}, [0]
+    train = load_hvdclip(report) if who == "hvdclip" else load_open_clip()
     memory = PeakMemory()
 
-    def after_step(*_):
-        now = time.perf_counter()
-        if not ends or now - ends[-1] > 0.005:  # Horovod's optimiser calls it twice.
-            ends.append(now)
-        if len(ends) == int(steps) and os.environ.get("HOROVOD_RANK", "0") == "0":
-            found = {"ends": ends, "commits": commits, "megabytes": memory.megabytes()}
-            Path(f"{result}.part").write_text(json.dumps(found))
-            Path(f"{result}.part").replace(result)
+    def after_step(optimizer, *_):
+        # Horovod's optimiser calls the hook twice for one step.
+        step = int(next(iter(optimizer.state.values()))["step"])
+        if step > steps[-1]:
+            steps.append(step)
+            Path(pipe).write_text(json.dumps(report | {"megabytes": memory.megabytes()}) + "\n")
 
-    register_optimizer_step_post_hook(after_step)
+    if os.environ.get("HOROVOD_RANK", "0") == "0":
+        register_optimizer_step_post_hook(after_step)
     train(words)
 
 

@@ -2,41 +2,36 @@
 
     python benchmarks/training.py [ROW ...]
 
-A figure is the median time between optimiser steps, after the first two, so it covers loading,
-decoding, both passes and the update. Memory is the peak above the process after its imports, and
-leaves out open_clip's loader process. The peers are installed from PyPI into hvdclip's cache:
-the current open_clip, and 3.3.0 for Horovod, which later ones have dropped.
+docs/performance.md gives the method. The peers are installed from PyPI into hvdclip's cache: the
+current open_clip, and 3.3.0 for Horovod, which later ones have dropped.
 """
 
-import contextlib
 import io
-import itertools
-import json
 import os
 import random
 import statistics
 import subprocess
 import sys
 import tarfile
-import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fashion_mnist
 import numpy as np
-import psutil
 from PIL import Image
+from turns import PATIENCE, Job, speed_up, take_turns
 
 import hvdclip
 from hvdclip.cache import cache_folder
-from hvdclip.runs.layout import read_records
 
 TINY = f"local-dir:{Path(hvdclip.__file__).parent}/models/presets/tiny"
 WORDS = """a the of on in with and at by near red blue green old small large two three man woman
 child dog cat bird horse car boat house tree river street table window garden beach city field
 sky light sits runs walks stands looks holds plays rides""".split()  # noqa: SIM905
 LENGTHS = {"short": (6, 20), "full": (80, 90), "small": (6, 14)}
+LONG_STEPS = {"warm_up": 3, "turns": 9, "steps": 1}
+SHORT_STEPS = {"warm_up": 10, "turns": 15, "steps": 5}
+TUNED = ["--opt-kwargs", "fused=True"]
 
 
 def shards(kind: str) -> str:
@@ -69,71 +64,58 @@ def peer_path(*requirements: str) -> str:
     return str(folder)
 
 
-def measure(who, model, data, batch, *, steps, workers=1, pieces=1, cores=2, first_core=0) -> dict:
-    threads = max(1, cores // workers)
-    env = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+def job(trainer, model, data, batch, *more, workers=1, pieces=1, cores=(0, 1)) -> Job:
+    threads = str(max(1, len(cores) // workers))
+    env = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
     flags = ["--model", model, "--train-data", shards(data), "--precision", "fp32", "--epochs", 9]
     flags += ["--batch-size", batch // workers // pieces, "--accum-freq", pieces, "--warmup", 50]
-    flags += ["--device", "cpu", "--name", "run", "--save-frequency", 0, "--workers", 1]
-    if who == "open_clip":
+    flags += ["--device", "cpu", "--save-frequency", 0, "--workers", 1, *more]
+    if trainer == "open_clip":
         peers = [peer_path("webdataset==0.2.86", "pandas")]
         peers += [peer_path("open_clip_torch==3.3.0")] if workers > 1 else []
         env["PYTHONPATH"] = os.pathsep.join(peers)
-        flags += ["--dataset-type", "webdataset", "--train-num-samples", batch * (steps + 8)]
+        flags += ["--dataset-type", "webdataset", "--train-num-samples", batch * 1000]
         flags += ["--horovod", "--local-loss", "--gather-with-grad"] if workers > 1 else []
-    start = [*fashion_mnist.HOROVODRUN, "-np", workers, "--gloo"] if workers > 1 else []
-    allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[first_core:][:cores]))
-    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
-        result = Path(scratch, "result.json")
-        command = ["taskset", "-c", allowed, *start, sys.executable]
-        command += [Path(__file__).with_name("contestant.py"), who, result, steps]
-        command += [*flags, "--logs", scratch]
-        job = psutil.Popen(list(map(str, command)), env=env, stdout=log, stderr=log)
-        deadline = time.monotonic() + 1800
-        while not result.exists() and job.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.2)
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for process in [*job.children(recursive=True), job]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-        job.wait()
-        assert result.exists(), Path(log.name).read_text()
-        found = json.loads(result.read_text())
-        phases = [x["seconds"] for x in read_records(Path(scratch, "run"), "metrics")][2:]
-    seconds = statistics.median(b - a for a, b in itertools.pairwise(found["ends"][1:]))
-    found["phases"] = {k: statistics.median(x[k] for x in phases) for k in (phases or [{}])[0]}
-    return found | {"seconds": seconds, "rate": batch / seconds}
+    allowed = sorted(os.sched_getaffinity(0))
+    starter = ["taskset", "-c", ",".join(str(allowed[core]) for core in cores)]
+    if workers > 1:  # Gloo would take the wait for a turn for the loss of a worker.
+        starter += [*fashion_mnist.HOROVODRUN, "-np", workers, "--gloo"]
+        starter += ["--gloo-timeout-seconds", PATIENCE]
+    return Job(trainer, flags, starter, env)
 
 
-def against_open_clip(title, *arguments, **options) -> None:
-    ours, theirs = (measure(who, *arguments, **options) for who in ("hvdclip", "open_clip"))
-    print(
-        f"{title}: {ours['rate']:.4g} against {theirs['rate']:.4g} samples/s, "
-        f"{ours['rate'] / theirs['rate']:.2f}×; {ours['megabytes']:.0f} against "
-        f"{theirs['megabytes']:.0f} MB"
-    )
+def against_open_clip(title, model, data, batch, turns, **options) -> None:
+    jobs = {
+        "hvdclip": job("hvdclip", model, data, batch, **options),
+        "open_clip": job("open_clip", model, data, batch, **options),
+    }
+    if "workers" not in options:  # 3.3 has no such flag.
+        jobs["open_clip, tuned"] = job("open_clip", model, data, batch, *TUNED, **options)
+    seconds = take_turns(list(jobs.values()), **turns)
+    print(title)
+    for (name, contestant), times in zip(jobs.items(), seconds, strict=True):
+        rate, memory = batch / statistics.median(times), contestant.reports[-1]["megabytes"]
+        ratio = "" if name == "hvdclip" else f"; hvdclip is {speed_up(seconds[0], times)}"
+        print(f"  {name:<17} {rate:7.4g} samples/s, {memory:5.0f} MB{ratio}")
 
 
 def scaling() -> None:
-    rates = []
-    for workers in (1, 2):
-        found = measure("hvdclip", TINY, "small", 512, steps=16, workers=workers, cores=workers)
-        rates.append(found["rate"])
-        phases = ", ".join(f"{name} {1000 * x:.0f}" for name, x in found["phases"].items())
-        commit = statistics.median(found["commits"])
+    jobs = {n: job("hvdclip", TINY, "small", 512, workers=n, cores=range(n)) for n in (1, 2)}
+    # What the machine allows: its two cores may share a physical core or a memory bus.
+    halves, other = (job("hvdclip", TINY, "small", 256, cores=[core]) for core in (0, 1))
+    halves.beside = other
+    *seconds, ceiling = take_turns([*jobs.values(), halves], **SHORT_STEPS)
+    print(f"tiny, batch 512: two workers on two cores are {speed_up(*seconds[::-1])} one on one")
+    print(f"  two unconnected halves are {speed_up(ceiling, seconds[0])}")
+    for (workers, contestant), times in zip(jobs.items(), seconds, strict=True):
+        step = statistics.median(times)
+        commit = statistics.median(x["commit"] for x in contestant.reports[1:])
+        spent = [x["seconds"] for x in contestant.records]
+        phases = [f"{k} {1000 * statistics.median(x[k] for x in spent):.0f}" for k in spent[0]]
         print(
-            f"{workers} worker(s), a core each: {rates[-1]:.0f} samples/s, "
-            f"{rates[-1] / rates[0]:.2f}×; ms a step: {phases}; "
-            f"commit {1000 * commit:.1f} ms, {commit / found['seconds']:.2%} of a step"
+            f"  {workers}: {512 / step:.0f} samples/s; ms a step: {', '.join(phases)}; "
+            f"commit {1000 * commit:.1f} ms, {commit / step:.2%} of a step"
         )
-    # What the machine allows: its two cores may share one physical core or a memory bus.
-    with ThreadPoolExecutor() as pool:
-        halves = [
-            pool.submit(measure, "hvdclip", TINY, "small", 256, steps=24, cores=1, first_core=core)
-            for core in (0, 1)
-        ]
-    ceiling = sum(half.result()["rate"] for half in halves)
-    print(f"two unconnected halves at once: {ceiling:.0f} samples/s, {ceiling / rates[0]:.2f}×")
 
 
 def start_up() -> None:
@@ -152,20 +134,21 @@ def clip_loss() -> None:
     subprocess.run([*script, "--batch", "65536", "--only", "hvdclip", "--repeats", "1"], check=True)
 
 
-VIT = "ViT-B-32, batch 32"
+def vit(title, data, **options) -> None:
+    against_open_clip(f"ViT-B-32, batch 32, {title}", "ViT-B-32", data, 32, LONG_STEPS, **options)
+
+
+def tiny(title, **options) -> None:
+    against_open_clip(f"tiny, batch 256, {title}", TINY, "fashion", 256, SHORT_STEPS, **options)
+
+
 ROWS = {
     "loss": clip_loss,
-    "vit": lambda: against_open_clip(VIT, "ViT-B-32", "short", 32, steps=4),
-    "micro-batches": lambda: against_open_clip(
-        f"{VIT} in 4", "ViT-B-32", "short", 32, steps=4, pieces=4
-    ),
-    "full-captions": lambda: against_open_clip(
-        f"{VIT}, 77 tokens", "ViT-B-32", "full", 32, steps=4
-    ),
-    "tiny": lambda: against_open_clip("tiny, batch 256", TINY, "fashion", 256, steps=20),
-    "two-workers": lambda: against_open_clip(
-        "tiny, 2 workers", TINY, "fashion", 256, steps=20, workers=2
-    ),
+    "vit": lambda: vit("6 to 20 words", "short"),
+    "micro-batches": lambda: vit("in 4 micro-batches", "short", pieces=4),
+    "full-captions": lambda: vit("77 tokens", "full"),
+    "tiny": lambda: tiny("one process"),
+    "two-workers": lambda: tiny("two workers", workers=2),
     "scaling": scaling,
     "start-up": start_up,
 }
