@@ -18,7 +18,7 @@ import open_clip
 import psutil
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from training import TINY, shards
+from training import TINY, WORDS, shards
 
 from hvdclip.losses.tiles import CPU_TILING, GPU_TILING
 
@@ -57,9 +57,10 @@ def count_as_worker(result: str) -> None:
     from hvdclip.training.step import Stepper
 
     step, counts = Stepper.step, []
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
 
     def counted(self, group, *arguments, **options):
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
             outcome = step(self, group, *arguments, **options)
         counts.append([counter.get_total_flops(), psutil.net_io_counters(True)["lo"].bytes_sent])
         if group.rank == 0:
@@ -79,7 +80,12 @@ def check(workers: int, batch: int = 510, limit: int = 170) -> None:
         command += ["--global-batch-size", batch, "--batch-size", limit]
         subprocess.run(list(map(str, command)), check=True, capture_output=True, timeout=600)
         operations, sent = zip(*json.loads(Path(scratch, "counts").read_text()), strict=True)
-    paper = step_cost(TINY, 12, batch, workers, limit, CPU_TILING)  # Ten words and two marks.
+    # Of ten words and two marks, a micro-batch shares the first mark and its first words.
+    paper = step_cost(TINY, 10 + len(WORDS) / limit, batch, workers, limit, CPU_TILING)
+    # CPU workers send one number for each row of the embedding table, and the rows in use.
+    text = open_clip.get_model_config(TINY)["text_cfg"]
+    unsent = (text["vocab_size"] - len(WORDS) - 2) * text["width"] - text["vocab_size"]
+    paper["gradients"] -= 8 * unsent * (workers - 1) / workers
     print(
         f"| {workers} | {(paper['towers'] + paper['loss']) / 1e9:.1f} "
         f"| {statistics.mean(operations) / 1e9:.1f} "

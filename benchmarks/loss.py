@@ -14,6 +14,7 @@ import time
 
 import torch
 from peak_memory import PeakMemory
+from turns import speed_up
 
 CONTESTANTS = ["hvdclip", "products", "open_clip"]
 
@@ -60,7 +61,7 @@ def main():
     parser.add_argument("--scale", type=float, default=1 / 0.07)
     parser.add_argument("--likeness", type=float, default=0.3, help="how much of a is in b")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=CONTESTANTS)
     options = parser.parse_args()
     runs = {name: [] for name in options.only}
@@ -74,8 +75,9 @@ def main():
             f"{name:<10} {seconds[name]:6.2f} s {peak:6.0f} MB", f"loss {loss:.6f}" if loss else ""
         )
     if len(runs) == len(CONTESTANTS):
-        print(f"{seconds['open_clip'] / seconds['hvdclip']:.2f}× open_clip's speed")
-        print(f"{seconds['hvdclip'] / seconds['products']:.2f}× the time of its matrix products")
+        ours, products, theirs = ([run[0] for run in runs[name]] for name in CONTESTANTS)
+        print(f"{speed_up(ours, theirs)} open_clip's speed")
+        print(f"{speed_up(products, ours)} the time of its matrix products")
 
 
 if __name__ == "__main__":

@@ -8,13 +8,13 @@ import contextlib
 import json
 import os
 import select
-import statistics
 import sys
 import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from hvdclip.runs.layout import read_records
@@ -100,5 +100,5 @@ def take_turns(jobs: list[Job], *, warm_up: int, turns: int, steps: int) -> list
 def speed_up(ours: list[float], theirs: list[float]) -> str:
     """The median of the turns' ratios, with its quartiles."""
     ratios = [b / a for a, b in zip(ours, theirs, strict=True)]
-    low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    low, middle, high = np.percentile(ratios, [25, 50, 75])
     return f"{middle:.2f}× ({low:.2f} to {high:.2f})"

@@ -60,4 +60,4 @@ def test_running_out_of_memory_names_a_batch_size_that_works(training, tmp_path,
     advice = "--batch-size 25 --global-batch-size 50"
     with pytest.raises(UserError, match=advice):
         training.here(folder)
-    assert_same_run(training.here(folder, *advice.split()), reference)
+    assert_same_run(training.here(tmp_path / "smaller", *advice.split()), reference)
