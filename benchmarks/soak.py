@@ -75,15 +75,17 @@ def strike(job: subprocess.Popen, run: Path, count: int) -> list[dict]:
     return faults
 
 
-def join_pauses(run: Path, faults: list[dict]) -> list[float]:
-    """The time between the steps around each join, less the later step's own."""
+def join_pauses(run: Path) -> list[float]:
+    """The time between the steps around each lone join, less the later step's own.
+
+    A join that follows a fault with no step between counts towards that fault's time instead.
+    """
+    resets = [x["time"] for x in read_records(run, "events") if x["event"] == "workers"]
     return [
         after["time"] - before["time"] - sum(after["seconds"].values())
         for before, after in itertools.pairwise(read_records(run, "metrics"))
         if after["world_size"] > before["world_size"]
-        and not any(
-            before["time"] - 5 * (x["kind"] == "freeze") < x["time"] < after["time"] for x in faults
-        )
+        and sum(before["time"] < x < after["time"] for x in resets) == 1
     ]
 
 
@@ -99,7 +101,7 @@ def report(run: Path, faults: list[dict]) -> None:
     for kinds in (["kill", "double kill"], ["drain"], ["freeze"]):
         if seconds := [seconds_to_recover(run, x["time"]) for x in faults if x["kind"] in kinds]:
             print(f"{kinds[0]} to the next finished step: {summary(seconds)}")
-    print("a join pauses the others:", summary(join_pauses(run, faults)))
+    print("a join pauses the others:", summary(join_pauses(run)))
     events = list(read_records(run, "events"))
     print("most steps redone for one fault:", max(x.get("steps_redone", 0) for x in events))
     print("restarts from a checkpoint:", sum(x["event"] == "resumed" for x in events))
