@@ -15,9 +15,11 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10,<3.14",
     packages=find_packages(include=["hvdclip*"]),
-    package_data={"hvdclip": ["py.typed", "report/*.html", "models/presets/*/*.json"]},
+    package_data={
+        "hvdclip": ["py.typed", "install/patches/*", "report/*.html", "models/presets/*/*.json"]
+    },
     install_requires=[
-        "torch>=2.13",
+        "torch>=2.6",
         "torchvision",
         "open_clip_torch>=4.3,<5",
         "transformers>=5,<6",

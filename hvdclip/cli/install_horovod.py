@@ -14,7 +14,7 @@ from hvdclip.config.cluster import InstallConfig
 
 def main(words: Sequence[str]) -> int:
     config = parse("install-horovod", __doc__, InstallConfig, words)
-    from hvdclip.cluster.install import install_horovod
+    from hvdclip.install.build import install_horovod
 
     print(f"Horovod {install_horovod(config)} is installed.")
     return 0

@@ -20,7 +20,7 @@ from hvdclip.errors import JobStop, unknown_name
 # `main(words) -> int` imports nothing heavy until the flags have been parsed.
 COMMANDS = {
     "install-horovod": "Build Horovod against the installed torch.",
-    "doctor": "Say what is built, and run a two-worker collective.",
+    "doctor": "Say what is built, and run collectives, on the GPUs if any.",
     "demo": "Train on digits with two workers, and kill one on the way.",
     "launch": "Run train, eval, probe or embed as an elastic job.",
     "drill": "Check on your own model and data that faults change nothing.",
@@ -62,6 +62,8 @@ def run() -> NoReturn:
     gc.set_threshold(500_000)
     exit_with = QuickExit()
     _log_to_stderr()
+    # Some versions of transformers read this once, on import. See `models.remote_code`.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     words = sys.argv[1:]
     try:
         if words and words[0] in WORKER_COMMANDS:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from hvdclip.cli.arguments import parse
 from hvdclip.config.open_clip_flags import ADVICE
@@ -48,6 +49,12 @@ def main(words: Sequence[str]) -> int:
     evaluators = build_evaluators(config.validation, model, compute, config.reading, objective)
     check_best_metric(config.run.best_metric, evaluators)
     prepare, on_gpu = reader.a.preparation(config.data.aug_cfg), compute.device.type == "cuda"
+
+    def initial_weights() -> dict[str, Any]:
+        fresh = build_model(config.model, config.loss, seed=config.batch.seed)
+        fresh.configure_training(config.towers)
+        return fresh.network.state_dict()
+
     with Loader(
         source,
         prepare,
@@ -63,6 +70,7 @@ def main(words: Sequence[str]) -> int:
             source=source,
             loader=loader,
             compute=compute,
+            initial_weights=initial_weights,
             evaluators=evaluators,
         ).train()
     return 0

@@ -1,1 +1,1 @@
-"""Installing Horovod, and starting and supervising workers."""
+"""Starting and supervising workers."""

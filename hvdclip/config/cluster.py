@@ -11,14 +11,16 @@ from hvdclip.errors import UserError
 @dataclass(frozen=True, kw_only=True)
 class InstallConfig:
     mpi: bool | None = flag(None, "Build with MPI as well as Gloo.", unset="if MPI is installed")
-    nccl: bool | None = flag(None, "Build with NCCL for GPUs.", unset="if there is a GPU")
+    nccl: bool | None = flag(
+        None, "Build with NCCL for GPUs.", unset="if there is a GPU, or the installed build has it"
+    )
     source: str | None = flag(None, "Horovod's source archive, for offline use.", unset="download")
     force: bool = flag(False, "Build again even if a cached wheel fits.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DoctorConfig:
-    collective: bool = flag(True, "Start two workers and let them add two numbers.")
+    collective: bool = flag(True, "Start workers, on the GPUs if any, and check their sums.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,13 +21,13 @@ def horovod_is_running() -> bool:
     return hvd is not None and hasattr(hvd, "is_initialized") and hvd.is_initialized()
 
 
-def current_group(*, sums_gradients: bool = False) -> Group:
+def current_group(*, sums_gradients: bool = False, confirms: bool = False) -> Group:
     """The running Horovod or torch.distributed job, or else this process alone."""
     group: Group = SingleProcess()
     if horovod_is_running():
         from hvdclip.distributed.horovod_group import HorovodGroup
 
-        group = HorovodGroup()
+        group = HorovodGroup(confirms=confirms)
     if group.size == 1:
         group = TorchGroup() if dist.is_available() and dist.is_initialized() else SingleProcess()
     group.sums_gradients = sums_gradients

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import horovod.torch as hvd
 import torch
+from horovod.common.exceptions import HorovodInternalError
 from torch import Tensor
 
 from hvdclip.distributed import trees
+from hvdclip.distributed.connections import connections
+from hvdclip.distributed.gpu_sharing import sharing_transport
 from hvdclip.distributed.group import Group, Reduction
 from hvdclip.distributed.patience import Stalled, collective_timeout
 
@@ -20,25 +24,45 @@ def await_handle(handle: int, name: str) -> None:
     """Sleep until an operation has ended, well or badly.
 
     Horovod's own wait spins on a core that its background thread needs, is deaf to signals, and
-    under Gloo never ends if a living worker skips the operation.
+    under Gloo never ends if a living worker skips the operation. Nor does it end if a peer dies
+    while NCCL blocks that thread.
     """
     start, limit = time.monotonic(), collective_timeout()
+    next_look, was_broken = 1.0, False
     while not hvd.poll(handle):
         waited = time.monotonic() - start
         if waited > limit:
             raise Stalled(name)
+        if waited > next_look:
+            # Only at the second look: a peer may have finished this operation, and then the job.
+            if was_broken:
+                raise HorovodInternalError(f"lost a worker while waiting in {name!r}")
+            next_look, was_broken = waited + 1, connections.are_broken()
         time.sleep(min(0.01, 0.0001 + waited / 50))
 
 
-def _result(handle: int, name: str) -> Tensor:
-    await_handle(handle, name)
-    return hvd.synchronize(handle)
+def confirm(name: str) -> None:
+    """Returns only if every worker's collectives so far have given their true results.
+
+    When a worker dies, each survivor's Horovod aborts NCCL. An operation cut short by that can
+    succeed with unreduced data, there and on the workers that read from it. But that Horovod has
+    then stopped, so it takes no part in this collective on the CPU, which fails everywhere.
+    """
+    if hvd.size() > 1:
+        handle = hvd.allreduce_async_(torch.zeros(1), name=f"hvdclip.confirm.{name}", op=hvd.Sum)
+        await_handle(handle, f"the confirmation of {name}")
+        hvd.synchronize(handle)
+
+
+def sends_from_gpus() -> bool:
+    """Otherwise tensors go through the host's memory."""
+    return hvd.cuda_built() and sharing_transport() != "gloo"
 
 
 def _sendable(tensor: Tensor) -> Tensor:
     """Horovod refuses strided tensors, and GPU ones unless it was built for them."""
     tensor = tensor.detach().contiguous()
-    return tensor if tensor.is_cuda and hvd.cuda_built() else tensor.cpu()
+    return tensor if tensor.is_cuda and sends_from_gpus() else tensor.cpu()
 
 
 def _summable(tensor: Tensor) -> Tensor:
@@ -52,7 +76,14 @@ def _unique(name: str, tensor: Tensor) -> str:
 
 class HorovodGroup(Group):
     """Uses the asynchronous operations, which carry no autograd: Horovod's own backward passes
-    for allgather and reducescatter are each off by a factor of the worker count."""
+    for allgather and reducescatter are each off by a factor of the worker count.
+
+    One that `confirms` does so after each collective on a GPU, for callers that keep the result.
+    """
+
+    def __init__(self, *, confirms: bool = False) -> None:
+        super().__init__()
+        self._confirms = confirms
 
     @property
     def rank(self) -> int:
@@ -66,7 +97,7 @@ class HorovodGroup(Group):
         sent = _sendable(rows)
         if rows.dtype in (torch.bfloat16, torch.bool):
             sent = sent.view(torch.float16 if rows.dtype == torch.bfloat16 else torch.uint8)
-        gathered = _result(hvd.allgather_async(sent, _unique(name, sent)), name)
+        gathered = self._result(hvd.allgather_async(sent, _unique(name, sent)), name, rows)
         return gathered.view(rows.dtype).to(rows.device)
 
     def reduce(self, tensor: Tensor, name: str, op: Reduction = "sum") -> Tensor:
@@ -74,13 +105,20 @@ class HorovodGroup(Group):
             return tensor.detach()
         sent = _summable(tensor)
         handle = hvd.allreduce_async(sent, name=_unique(f"{name}.{op}", sent), op=_OPS[op])
-        return _result(handle, name).to(tensor.device, tensor.dtype)
+        return self._result(handle, name, tensor).to(tensor.device, tensor.dtype)
+
+    def reduce_together(self, tensors: Sequence[Tensor], name: str) -> list[Tensor]:
+        """The sums of several tensors on one device, in one message."""
+        sent = [_summable(x) for x in tensors]
+        handle = hvd.grouped_allreduce_async(sent, name=_unique(name, sent[0]), op=hvd.Sum)
+        sums = self._result(handle, name, tensors[0])
+        return [x.to(like.device, like.dtype) for x, like in zip(sums, tensors, strict=True)]
 
     def broadcast(self, tensor: Tensor, root: int, name: str) -> Tensor:
         if tensor.numel() == 0:
             return tensor.detach()
         sent = _sendable(trees.as_bytes(tensor))
-        received = _result(hvd.broadcast_async(sent, root, _unique(name, sent)), name)
+        received = self._result(hvd.broadcast_async(sent, root, _unique(name, sent)), name, tensor)
         return received.view(tensor.dtype).view(tensor.shape).to(tensor.device)
 
     def reduce_scatter(self, rows: Tensor, counts: Sequence[int], name: str) -> Tensor:
@@ -90,4 +128,11 @@ class HorovodGroup(Group):
             return super().reduce_scatter(rows, counts, name)
         sent = _summable(rows)
         handle = hvd.reducescatter_async(sent, name=_unique(name, sent), op=hvd.Sum)
-        return _result(handle, name).to(rows.device, rows.dtype)
+        return self._result(handle, name, rows).to(rows.device, rows.dtype)
+
+    def _result(self, handle: int, name: str, given: Tensor) -> Any:
+        await_handle(handle, name)
+        result = hvd.synchronize(handle)
+        if self._confirms and given.is_cuda:
+            confirm(name)
+        return result

@@ -7,10 +7,11 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hvdclip.distributed.discovery import horovod_is_running
+from hvdclip.distributed.gpu_sharing import sharing_transport
 from hvdclip.errors import UserError
 
 
@@ -26,20 +27,64 @@ def sum_over_workers(
         return optimizer
     import horovod.torch as hvd
 
-    if any(parameter.is_cuda for parameter in parameters.values()) and not hvd.cuda_built():
+    compression = hvd.Compression.fp16 if as_float16 else hvd.Compression.none
+    if sharing_transport() == "gloo":
+        compression = _ThroughHost(compression)
+    elif any(parameter.is_cuda for parameter in parameters.values()) and not hvd.cuda_built():
         raise UserError(
             "this Horovod was built without CUDA. Run `hvdclip install-horovod --nccl`, "
             "or pass --device cpu."
         )
     # Averaging would need a factor of the worker count inside the towers. `groups=` would fuse
     # better, but it broadcasts in the constructor, where a joiner waits for ever.
-    compression = hvd.Compression.fp16 if as_float16 else hvd.Compression.none
     for parameter in left_out:  # Horovod hooks whatever needs a gradient at this moment.
         parameter.requires_grad_(False)
     wrapped = hvd.DistributedOptimizer(optimizer, parameters.items(), compression, op=hvd.Sum)
     for parameter in left_out:
         parameter.requires_grad_(True)
+    guard_sums(wrapped)
     return wrapped
+
+
+class _ThroughHost:
+    """A Horovod compression that hands Gloo a copy of each gradient on the CPU."""
+
+    def __init__(self, compression: Any) -> None:
+        self._compression = compression
+
+    def compress(self, gradient: Tensor) -> tuple[Tensor, Any]:
+        compressed, context = self._compression.compress(gradient)
+        return compressed.cpu(), (gradient.device, context)
+
+    def decompress(self, summed: Tensor, context: Any) -> Tensor:
+        return self._compression.decompress(summed.to(context[0]), context[1])
+
+
+def guard_sums(optimizer: Any) -> None:
+    """From now on its `synchronize`, which its `step` calls too, waits no longer than our own
+    collectives do, and returns only once all workers are known to hold the true sums."""
+    if not hasattr(optimizer, "process_set") or "synchronize" in vars(optimizer):
+        return
+    import horovod.torch as hvd
+
+    from hvdclip.distributed import horovod_group
+
+    if optimizer.process_set is not hvd.global_process_set:
+        return
+    unguarded = optimizer.synchronize
+
+    def guarded() -> None:
+        if optimizer._groups is None:  # Horovod would send the rest itself, but then spin.
+            for parameter in optimizer._requires_update:
+                if optimizer._handles.get(parameter, [None])[0] is None:
+                    optimizer._handles[parameter] = optimizer._allreduce_grad_async(parameter)
+            for handle, _ in optimizer._handles.values():
+                if not callable(handle):  # As that of a sparse gradient is.
+                    horovod_group.await_handle(handle, "the sum of gradients")
+        unguarded()
+        horovod_group.confirm("gradients")
+
+    optimizer.synchronize = guarded
 
 
 def _is_distributed(optimizer: Any) -> bool:
@@ -55,14 +100,6 @@ def expect_passes(optimizer: Any, passes: int) -> None:
 def synchronize(optimizer: Any) -> None:
     """Wait for the summed gradients. Every worker must call it, even after no backward pass."""
     if _is_distributed(optimizer):
-        from hvdclip.distributed.horovod_group import await_handle
-
-        # Horovod would send the rest itself, but then spin without a time limit.
-        for parameter in optimizer._requires_update:
-            if optimizer._handles.get(parameter, [None])[0] is None:
-                optimizer._handles[parameter] = optimizer._allreduce_grad_async(parameter)
-        for handle, _ in optimizer._handles.values():
-            await_handle(handle, "the sum of gradients")
         optimizer.synchronize()
     # One process must treat a parameter that this batch did not reach as Horovod does.
     for group in optimizer.param_groups:

@@ -25,11 +25,15 @@ class Stalled(JobStop, RuntimeError):
 
 
 def collective_timeout() -> float:
-    text = os.environ.get(_VARIABLE, "600")
+    return seconds_from(_VARIABLE, 600) * _FACTOR.get()
+
+
+def seconds_from(variable: str, default: float) -> float:
+    text = os.environ.get(variable, default)
     try:
-        return float(text) * _FACTOR.get()
+        return float(text)
     except ValueError:
-        raise UserError(f"{_VARIABLE} is {text!r}, but needs a number of seconds.") from None
+        raise UserError(f"{variable} is {text!r}, but needs a number of seconds.") from None
 
 
 @contextlib.contextmanager

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 import threading
 import time
-from typing import NoReturn
 
 from hvdclip.elastic import environment, store
 from hvdclip.elastic.notices import notices
+from hvdclip.elastic.watchdog import exit_now
 
 SCOPE = "hvdclip_heartbeat"
 GENERATION = ("hvdclip_launcher", "generation")
@@ -38,6 +37,7 @@ def enter_generation() -> None:
 
 
 def _beat() -> None:
+    """A worker without a launcher exits at once: a successor may be writing the run folder."""
     patience = float(os.environ[environment.HEARTBEAT_TIMEOUT])
     name, heard, seen = os.environ["HOROVOD_HOSTNAME"], time.monotonic(), -1
     while True:
@@ -46,14 +46,14 @@ def _beat() -> None:
             beat = f"{name}:{seen}:{int(notices.leaving)}:{notices.step}"
             answer = store.get(SCOPE, beat, timeout=patience)
         except ConnectionRefusedError:
-            _perish("the launcher has gone")
+            exit_now("the launcher has gone")
         except OSError:
             if time.monotonic() - heard > patience:
-                _perish("the launcher cannot be reached")
+                exit_now("the launcher cannot be reached")
             time.sleep(0.2)
             continue
         if answer is None:
-            _perish("the launcher has given this worker up")
+            exit_now("the launcher has given this worker up")
         heard = time.monotonic()
         seen = _take_in(json.loads(answer))
 
@@ -74,11 +74,3 @@ def _take_in(news: dict[str, int]) -> int:
         time.sleep(0.02)
         return -1
     return news["edition"]
-
-
-def _perish(reason: str) -> NoReturn:
-    """At once: another job or a replacement may already be writing the run folder."""
-    try:
-        print(f"hvdclip: {reason}.", file=sys.stderr, flush=True)
-    finally:
-        os._exit(1)

@@ -7,6 +7,7 @@ import logging
 import os
 import socket
 import sys
+import time
 from types import ModuleType, TracebackType
 from typing import Any
 from unittest import mock
@@ -17,6 +18,7 @@ from hvdclip.distributed.discovery import horovod_is_running
 from hvdclip.distributed.patience import collective_timeout
 from hvdclip.elastic import environment, heartbeat, rendezvous, stopping
 from hvdclip.elastic.notices import Left, notices
+from hvdclip.elastic.watchdog import exit_if_stuck
 from hvdclip.errors import JobStop, UserError
 
 log = logging.getLogger(__name__)
@@ -61,10 +63,16 @@ def regroup() -> None:
     notices.can_save = environment.starter() == "launcher"
     if notices.leaving and not notices.can_save:
         raise Left("stopped by a signal.")
-    notices.connections.cut()
-    hvd.shutdown()
+    leave()
     _connect(hvd, has_place=False)
     notices.can_save = True
+
+
+def leave() -> None:
+    """Stop Horovod without waiting for the other workers, whose collectives then fail."""
+    notices.connections.cut()
+    with exit_if_stuck("Horovod's shutdown", lambda: True):
+        import_horovod().shutdown()
 
 
 def import_horovod() -> ModuleType:
@@ -118,21 +126,33 @@ def _start_gloo(hvd: ModuleType) -> bool:
     # From its second start on, an elastic Horovod would ask the driver for a place again. It
     # remembers from the first that NCCL has to be interruptible.
     restart, _gloo_has_started = _gloo_has_started or notices.member, True
-    atexit.unregister(hvd.mpi_ops._basics.shutdown)  # Each start registers it once more.
     os.environ["HOROVOD_ELASTIC"] = "0" if restart else "1"
+    deadline = time.monotonic() + collective_timeout()
+
+    def is_hopeless() -> bool:
+        return notices.peer_lost or time.monotonic() > deadline
+
     try:
-        with notices.connections.noting():
+        with exit_if_stuck("Horovod's start", is_hopeless), notices.connections.noting():
             hvd.init()
     except ValueError:
         log.warning("a worker was lost while the others connected; meeting again")
-        notices.connections.cut()
-        hvd.shutdown()
+        leave()
         return False
     finally:
         os.environ["HOROVOD_ELASTIC"] = "1"
+        # Each start registers Horovod's own handler, which could wait for ever.
+        for handler in (hvd.mpi_ops._basics.shutdown, _shut_down_at_exit):
+            atexit.unregister(handler)
+        atexit.register(_shut_down_at_exit, hvd)
     if notices.peer_lost:
         notices.connections.cut()
     return True
+
+
+def _shut_down_at_exit(hvd: ModuleType) -> None:
+    with exit_if_stuck("Horovod's shutdown", notices.connections.are_broken):
+        hvd.shutdown()
 
 
 def _listen_for_host_changes() -> None:

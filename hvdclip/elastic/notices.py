@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import signal
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
 
-from hvdclip.elastic.connections import GlooConnections
+from hvdclip.distributed.connections import GlooConnections, connections
 from hvdclip.errors import Interrupted
 
 
@@ -27,7 +27,7 @@ class Notices:
     catches_signals: bool = False
     step: int = 0
     """The last commit's, by which the launcher tells bad luck from a crash loop."""
-    connections: GlooConnections = field(default_factory=GlooConnections)
+    connections: GlooConnections = connections
 
     def on_hosts_updated(self, timestamp: int, update: int) -> None:
         """Horovod's listener interface. Its own queue forgets a host added during a reset."""

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hvdclip.distributed import trees
-from hvdclip.distributed.optimizer import drop_gradients
+from hvdclip.distributed.optimizer import drop_gradients, guard_sums
+from hvdclip.elastic import environment
 from hvdclip.elastic.horovod_names import HorovodInternalError
 
 
@@ -33,6 +34,10 @@ class Part:
     def load_small(self, state: Any) -> None:
         self.load_whole(state)
 
+    def replicated(self, whole: Any) -> dict[str, Tensor]:
+        """The tensors of a whole state that are not in the small one, and must be alike on all."""
+        return {}
+
     def drop_unfinished_step(self) -> None:
         pass
 
@@ -50,6 +55,10 @@ class ModulePart(Part):
     def load_small(self, state: dict[str, Tensor]) -> None:
         for name, buffer in self.small().items():
             buffer.copy_(state[name])
+
+    def replicated(self, whole: Any) -> dict[str, Tensor]:
+        buffers = dict(self.subject.named_buffers(remove_duplicate=False))
+        return {k: x for k, x in whole.items() if isinstance(x, Tensor) and k not in buffers}
 
     def drop_unfinished_step(self) -> None:
         self.subject.zero_grad()
@@ -76,6 +85,8 @@ class OptimizerPart(Part):
         # Horovod's optimiser runs both hooks twice: around its own step and around the real one.
         subject.register_step_pre_hook(self._before_step)
         subject.register_step_post_hook(self._after_step)
+        if environment.is_elastic():
+            guard_sums(subject)
 
     def _before_step(self, *_: Any) -> None:
         if self.stepped and self._one_step_a_commit:
@@ -94,6 +105,14 @@ class OptimizerPart(Part):
     def load_small(self, state: list[dict[str, Any]]) -> None:
         for group, settings in zip(self.subject.param_groups, state, strict=True):
             group.update(settings)
+
+    def replicated(self, whole: Any) -> dict[str, Tensor]:
+        return {
+            f"{number}.{name}": value
+            for number, values in whole["state"].items()
+            for name, value in values.items()
+            if isinstance(value, Tensor)
+        }
 
     def drop_unfinished_step(self) -> None:
         drop_gradients(self.subject)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import gc
 import logging
+import re
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -23,6 +25,9 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _MOST_STALLS_IN_A_ROW = 2
+# A death causes one. So does a GPU or a network that NCCL cannot use, but then in every group.
+_MOST_NCCL_ERRORS_AT_A_STEP = 5
+_NCCL_ERROR = re.compile(r"(nccl|cuda)\w+ failed|NCCL async error")
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ def elastic_run(function: Callable[..., Result]) -> Callable[..., Result]:
     def run(state: ElasticState, *args: Any, **kwargs: Any) -> Result:
         global last_reset
         membership.init()
-        stalls = 0
+        stalls, nccl_errors = 0, Counter[int]()
         while True:
             try:
                 state.sync()
@@ -57,9 +62,14 @@ def elastic_run(function: Callable[..., Result]) -> Callable[..., Result]:
             except (HorovodInternalError, Stalled) as error:
                 stalls = stalls + 1 if isinstance(error, Stalled) else 0
                 _raise_unless_survivable(error, stalls)
-                notices.connections.cut()
+                nccl_errors[notices.step] += bool(_NCCL_ERROR.search(str(error)))
+                if nccl_errors[notices.step] > _MOST_NCCL_ERRORS_AT_A_STEP:
+                    raise RuntimeError(
+                        f"NCCL keeps failing: {error}. Run `NCCL_DEBUG=INFO hvdclip doctor` here."
+                    ) from None
                 last_reset = Reset(True, time.time())
                 log.debug("lost a worker: %s", error)
+                membership.leave()  # First, since Horovod may still be writing to the gradients.
                 state.restore()
             membership.regroup()
             state.on_reset()

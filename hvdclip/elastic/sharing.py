@@ -31,7 +31,8 @@ class SharedWork:
 
     @property
     def group(self) -> Group:
-        return current_group(sums_gradients=True)
+        # Results outlive a reset, so none may come from a collective that a death cut short.
+        return current_group(sums_gradients=True, confirms=True)
 
     def map(
         self,

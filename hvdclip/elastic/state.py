@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import logging
+import socket
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from hvdclip.distributed.discovery import current_group
+from hvdclip.distributed.group import Group
 from hvdclip.distributed.transfer import broadcast_tree
 from hvdclip.elastic.cursor import Cursor
 from hvdclip.elastic.horovod_names import State
 from hvdclip.elastic.notices import notices
 from hvdclip.elastic.parts import OptimizerPart, independent_copy, part_for
 from hvdclip.elastic.pausing import pause
+from hvdclip.elastic.replicas import DAMAGED, NEW, Election, Repair, checksum, distance, elect
 from hvdclip.errors import UserError
 
-_NEW, _DAMAGED = -1, -2  # A worker's standing is one of these, or its count of commits.
+log = logging.getLogger(__name__)
 
 
 class ElasticState(State):
@@ -29,7 +33,8 @@ class ElasticState(State):
     the two. For any other loop pass `copy_weights=True`, which takes real snapshots.
 
     Further keywords become attributes and part of the state: objects with `state_dict`, or plain
-    values. `load_checkpoint(state)` is called on one worker if none is left with whole weights.
+    values. `load_checkpoint(state)` is called on one worker if none is left with whole weights,
+    or if their weights differ and no majority shows whose are right.
     """
 
     def __init__(
@@ -57,7 +62,8 @@ class ElasticState(State):
         self._optimizers = [x for x in self._parts.values() if isinstance(x, OptimizerPart)]
         self._copy_weights = copy_weights
         self._load_checkpoint = load_checkpoint
-        self._standing = _NEW
+        self._standing = NEW
+        self._repairs: list[Repair] = []
         self._remember()
 
     def state_dict(self) -> dict[str, Any]:
@@ -92,32 +98,66 @@ class ElasticState(State):
         for part in self._parts.values():
             part.drop_unfinished_step()
         if not self._copy_weights and self._has_uncommitted_step():
-            self._standing = _DAMAGED
+            self._standing = DAMAGED
         # A loaded tensor may become the live one, and the snapshot may be needed again.
         self._load(independent_copy(self._snapshot), whole=self._copy_weights)
         self._remember()
 
     def sync(self) -> None:
-        """Bring all workers level with the most advanced whole one. Every worker must call it."""
+        """Give all workers the state of the intact one with the highest step. All must call it.
+
+        Workers at that step compare checksums, and those in the minority take that state too.
+        """
         group = current_group()
-        ahead = self._has_uncommitted_step() and not self._copy_weights and self._standing != _NEW
-        mine = _DAMAGED if ahead else self._standing
-        standings = [x for (x,) in group.gather_integers([mine], "sync.standings")]
-        best = max(standings)
-        source = standings.index(best)
-        if best < 0 and _DAMAGED in standings:
-            self._fall_back(on_this_worker=group.rank == source)
-        behind = [rank != source and (x != best or best < 0) for rank, x in enumerate(standings)]
+        if self._has_uncommitted_step() and not self._copy_weights and self._standing != NEW:
+            self._standing = DAMAGED
+        compares = group.size > 1 and self._standing >= 0
+        mine = [self._standing, checksum(self._replicated(self.state_dict())) if compares else 0]
+        election = elect(*zip(*group.gather_integers(mine, "sync.standings"), strict=True))
+        if election.standing == DAMAGED:
+            self._fall_back(on_this_worker=group.rank == election.source)
+        doubted = election.tied if election.tied and self._load_checkpoint else election.differing
+        if group.rank in doubted:
+            self._standing = DAMAGED  # It must not become the source if this sync is cut short.
         if group.size > 1:
-            whole = any(behind)
-            state = self._read(whole=whole) if group.rank == source else None
-            keep = behind[group.rank] or (not whole and group.rank != source)
+            receivers = election.behind + election.differing
+            whole = bool(receivers)
+            state = self._read(whole=whole) if group.rank == election.source else None
+            keep = group.rank in receivers if whole else group.rank != election.source
             # Nothing is loaded until all has arrived, so a source's death leaves receivers whole.
-            received = broadcast_tree(group, state, source, keep=keep)
+            received = broadcast_tree(group, state, election.source, keep=keep)
+            if election.differing and self._report(group, election, received).went_back:
+                return self.sync()
             if keep:
                 self._load(received, whole=whole)
-        self._standing = max(best, 0)
+        self._standing = max(election.standing, 0)
         self._remember()
+
+    def _report(self, group: Group, election: Election, received: Any) -> Repair:
+        mine = None
+        if group.rank in election.differing:
+            mine = distance(self._replicated(self.state_dict()), self._replicated(received))
+        found = group.gather_values((socket.gethostname(), mine), "sync.distances")
+        distances = [x for _, x in found if x is not None]
+        undecided = bool(election.tied) and not all(is_rounding for _, is_rounding in distances)
+        ranks = election.tied if undecided else election.differing
+        repair = Repair(
+            workers=[{"rank": rank, "host": found[rank][0]} for rank in ranks],
+            distance=max(x for x, _ in distances),
+            undecided=undecided,
+            went_back=undecided and self._load_checkpoint is not None,
+        )
+        if group.rank == 0:
+            log.warning("%s", repair)
+        self._repairs.append(repair)
+        return repair
+
+    def _replicated(self, state: dict[str, Any]) -> dict[str, Tensor]:
+        return {
+            f"{name}.{key}": tensor
+            for name, part in self._parts.items()
+            for key, tensor in part.replicated(state[name]).items()
+        }
 
     def _fall_back(self, *, on_this_worker: bool) -> None:
         if self._load_checkpoint is None:
@@ -143,3 +183,9 @@ class ElasticState(State):
         self._snapshot = independent_copy(self._read(whole=self._copy_weights))
         for part in self._optimizers:
             part.stepped = part.stepping = False
+
+
+def take_repairs(state: ElasticState) -> list[Repair]:
+    """What the syncs since the last call have found."""
+    repairs, state._repairs = state._repairs, []
+    return repairs

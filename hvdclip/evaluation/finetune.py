@@ -6,6 +6,7 @@ import contextlib
 import copy
 import logging
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,6 +17,7 @@ from hvdclip.data.order import Order
 from hvdclip.data.rows import Rows
 from hvdclip.data.source import Source
 from hvdclip.distributed.group import Group
+from hvdclip.distributed.trees import copy_to_cpu
 from hvdclip.elastic.state import ElasticState
 from hvdclip.errors import UserError
 from hvdclip.evaluation.classification import targets_of
@@ -82,8 +84,12 @@ class FineTuning:
         adam = with_presets(OptimizerConfig(lr=config.adam.finetune_lr, wd=0.0), vit_width=None)
         self._stepper = Stepper(self._objective, surveyed, compute, adam)
         self._state = ElasticState(
-            self._objective.network, self._stepper.optimizer, self._stepper.scaler
+            self._objective.network,
+            self._stepper.optimizer,
+            self._stepper.scaler,
+            load_checkpoint=lambda state: state.load_state_dict(self._initial),
         )
+        self._initial: dict[str, Any] = copy_to_cpu(self._state.state_dict())
 
     def run(self, group: Group) -> None:
         """Every worker must call it, again after each reset. It goes on from the last step."""

@@ -20,6 +20,7 @@ from hvdclip.export.card import model_card
 from hvdclip.export.layout import Layout
 from hvdclip.models.builder import build_model, checkpoint_of
 from hvdclip.models.loading import quiet_transformers
+from hvdclip.models.remote_code import remote_code
 from hvdclip.models.two_tower import TwoTowerModel
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def export(config: ExportConfig) -> str:
     if not (config.pretrained or ":" in config.run or Path(config.run).exists()):
         log.warning("%s has random weights without --pretrained", config.run)
     library = config.format or model.library
-    with quiet_transformers():
+    with quiet_transformers(), remote_code(trusted=config.trust_remote_code):
         layout = _layout_class(model.library, library)(
             model, trust_remote_code=config.trust_remote_code
         )

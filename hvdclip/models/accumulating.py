@@ -1,7 +1,8 @@
-"""Layers whose backward pass adds straight into a weight's gradient, where it has one already.
+"""Layers that accumulate their gradients in their own way.
 
-Autograd would make a second tensor of the weight's size for each further micro-batch, and then add
-the two. It still visits the weight afterwards, so Horovod's hook counts the pass as usual.
+`linear` and `embedding` add straight into a weight's gradient, where it has one already. Autograd
+would make a second tensor of the weight's size for each further micro-batch, and then add the two.
+It still visits the weight afterwards, so Horovod's hook counts the pass as usual.
 """
 
 from __future__ import annotations
@@ -29,8 +30,32 @@ def embedding(ids: Tensor, table: nn.Embedding) -> Tensor:
     return _Embedding.apply(ids, table.weight)
 
 
+def repeat_rows(rows: Tensor, index: Tensor) -> Tensor:
+    """`rows.index_select(0, index)`, with each row's gradient summed in at least float32.
+
+    Every caption's gradient is added into the one start token that they share. In bfloat16 that
+    sum stops growing after a few hundred.
+    """
+    return _RepeatRows.apply(rows, index)
+
+
 def _is_learning(weight: Tensor) -> bool:
     return torch.is_grad_enabled() and weight.requires_grad
+
+
+class _RepeatRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape = rows.shape
+        return rows.index_select(0, index)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (index,) = ctx.saved_tensors
+        wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+        return wide.new_zeros(ctx.shape).index_add_(0, index, wide).to(gradient.dtype), None
 
 
 class _Linear(torch.autograd.Function):

@@ -22,6 +22,7 @@ from hvdclip.config.model import PRESETS, ModelConfig
 from hvdclip.errors import UserError
 from hvdclip.losses.registry import configured_loss
 from hvdclip.models.loading import hub_file, hub_json
+from hvdclip.models.remote_code import remote_code
 from hvdclip.models.two_tower import TwoTowerModel
 from hvdclip.runs import checkpoints
 
@@ -51,7 +52,7 @@ def build_model(
     config: ModelConfig, loss: LossConfig | None = None, *, seed: int = 0
 ) -> TwoTowerModel:
     """On the CPU, in float32. Fresh weights come from `seed`, and `loss` adds what it learns."""
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), remote_code(trusted=config.trust_remote_code):
         torch.default_generator.manual_seed(seed)
         model = _build(config, _with_needs(loss or LossConfig()))
     for name in ("pooling", "query_prompt", "document_prompt", "max_length"):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hvdclip.config.model import ComputeConfig
+from hvdclip.distributed.gpu_sharing import pose_as_own_host, sharing_transport
 from hvdclip.elastic.environment import local_slot, local_workers, starter
 from hvdclip.errors import UserError
 
@@ -65,6 +66,9 @@ def _claim_device(name: str) -> torch.device:
         return torch.device("cpu")
     # A scheduler that shows each MPI rank one GPU has already chosen.
     chosen = int(index) if index else 0 if gpus == 1 and starter() == "mpi" else local_slot()
+    if gpus and sharing_transport():
+        chosen = chosen if index else chosen % gpus
+        pose_as_own_host()
     if chosen >= gpus:
         raise UserError(
             f"this worker needs GPU {chosen}, but torch sees {gpus} here. "

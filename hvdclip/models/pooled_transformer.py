@@ -142,7 +142,7 @@ def _last_block(block: Any, tokens: Tensor, layout: _Layout) -> Tensor:
 
 
 def _spread(flat: Tensor, layout: _Layout) -> Tensor:
-    return flat if layout.spread is None else flat.index_select(0, layout.spread)
+    return flat if layout.spread is None else accumulating.repeat_rows(flat, layout.spread)
 
 
 def _finish(block: Any, tokens: Tensor, mixed: Tensor) -> Tensor:

@@ -37,6 +37,7 @@ def read_status(run: Path) -> dict[str, Any]:
         "seconds_left": pace and pace * (identity["steps"] - last["step"]),
         "workers": newest.get("workers", {}).get("workers", []),
         "recoveries": counts["recovered"],
+        "repairs": counts["repaired"],
         "resumes": counts["resumed"],
         "steps_redone": counts["steps_redone"],
         "bad_samples": counts["bad_sample"],
@@ -61,6 +62,8 @@ def describe_status(status: dict[str, Any]) -> str:
         f"{status['steps_redone']} step(s) redone, {status['bad_samples']} bad sample(s)",
         "checkpoint": status["last_checkpoint"] or "none yet",
     }
+    if status["repairs"]:
+        rows["repairs"] = f"workers differed {status['repairs']} time(s); events.jsonl says which"
     for name, metrics in status["results"].items():
         rows[name] = ", ".join(f"{k} {v:.4g}" for k, v in metrics.items() if isinstance(v, float))
     return "\n".join(f"{name:<11} {text}" for name, text in rows.items())

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,9 @@ from hvdclip.config.training import TrainConfig
 from hvdclip.data.source import Source
 from hvdclip.distributed.group import Group
 from hvdclip.elastic import environment, recovery
+from hvdclip.elastic.parts import independent_copy
 from hvdclip.elastic.pausing import pause
-from hvdclip.elastic.state import ElasticState
+from hvdclip.elastic.state import ElasticState, take_repairs
 from hvdclip.errors import UserError
 from hvdclip.models.two_tower import TwoTowerModel
 from hvdclip.runs import checkpoints, layout, lease
@@ -36,7 +39,13 @@ class Keeper:
     """Owns the run's state. Every worker must call each method that takes a group."""
 
     def __init__(
-        self, run: Path, config: TrainConfig, model: TwoTowerModel, source: Source, stepper: Stepper
+        self,
+        run: Path,
+        config: TrainConfig,
+        model: TwoTowerModel,
+        source: Source,
+        stepper: Stepper,
+        initial_weights: Callable[[], dict[str, torch.Tensor]],
     ) -> None:
         self.run, self._config, self._model, self._source = run, config, model, source
         self.journal, self.progress = Journal(), Progress()
@@ -47,7 +56,10 @@ class Keeper:
             journal=self.journal,
             progress=self.progress,
             job=new_job_id(),
+            load_checkpoint=self._start_over,
         )
+        self._initial_weights = initial_weights
+        self._initial = independent_copy(self.state.state_dict() | {"model": None})
         self.cursor = self.state.cursor
         self.attempted = 0
         """The last step that this worker began."""
@@ -83,6 +95,8 @@ class Keeper:
             {"rank": rank, "host": x["process"]["host"], "pid": x["process"]["pid"]}
             for rank, x in enumerate(workers)
         ]
+        for repair in take_repairs(self.state):
+            history.append(event("repaired", self.cursor.step, **asdict(repair)))
         history.append(event("workers", self.cursor.step, workers=roster))
         self._saved_step = group.decide(lambda: self._start_writing(history), "run.attach")
         self.attempted, recovery.last_reset = self.cursor.step, None
@@ -189,6 +203,11 @@ class Keeper:
                 f"host {blind[0]} does not see what {processes[0]['host']} writes to {self.run}. "
                 "Put --logs on storage that all hosts share."
             )
+
+    def _start_over(self, state: Any) -> None:
+        """As the job began. `attach` then opens the run anew, and loads its last checkpoint."""
+        initial = independent_copy(self._initial)
+        state.load_state_dict(initial | {"model": self._initial_weights(), "job": state.job})
 
     def _start_from(self, checkpoint: str | None, identity: dict[str, Any]) -> None:
         if checkpoint is not None:

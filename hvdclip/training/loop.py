@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -52,15 +52,19 @@ class Trainer:
         source: Source,
         loader: Loader,
         compute: Compute,
+        initial_weights: Callable[[], dict[str, torch.Tensor]],
         evaluators: Sequence[Evaluator] = (),
     ) -> None:
-        """Joins the job once all that is slow has been done. The optimiser's presets are filled."""
+        """Joins the job once all that is slow has been done. The optimiser's presets are filled.
+
+        `initial_weights` makes the model's again, should the workers' own not be trusted.
+        """
         self._config, self._objective, self._source = config, objective, source
         self._loader, self._compute = loader, compute
         surveyed = survey(objective, compute, loader, len(source))
         recovery.join()
         self._stepper = Stepper(objective, surveyed, compute, config.optimizer)
-        self._keeper = Keeper(run, config, model, source, self._stepper)
+        self._keeper = Keeper(run, config, model, source, self._stepper, initial_weights)
         self._evaluations = Evaluations(evaluators, self._keeper, config.run.best_metric)
         self._cursor, self._progress = self._keeper.cursor, self._keeper.progress
         self._introduced = False

@@ -19,10 +19,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from hvdclip.cache import cache_folder
-from hvdclip.cluster import toolchain
-from hvdclip.cluster.source_edits import apply_edits, source_edits
 from hvdclip.config.cluster import InstallConfig
 from hvdclip.errors import JobStop, UserError
+from hvdclip.install import cuda, toolchain
+from hvdclip.install.build_log import find_cause
+from hvdclip.install.patching import PATCHES, apply_patch
 
 log = logging.getLogger(__name__)
 
@@ -43,24 +44,24 @@ class Build:
 
     @property
     def version(self) -> str:
-        """The wheel's version. Its local part tells an installed build from any other."""
+        """The wheel's version. Its local part tells an installed build from any other.
+
+        A login node and the GPU nodes that share its environment must arrive at the same one.
+        """
         facts = [
-            source_edits(cuda=self.nccl),
             sysconfig.get_config_var("SOABI"),
             platform.libc_ver(),
-            importlib.metadata.version("torch"),
+            toolchain.torch_versions(),
             toolchain.mpi_version() if self.mpi else None,
-            toolchain.cuda_facts() if self.nccl else None,
+            (cuda.find_nccl(), os.environ.get(cuda.ARCHITECTURES)) if self.nccl else None,
         ]
-        return f"{VERSION}+{self.label}.h{hashlib.sha256(repr(facts).encode()).hexdigest()[:10]}"
+        digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:10]
+        return f"{VERSION}+{self.label}.{_patch_level()}.h{digest}"
 
 
 def install_horovod(config: InstallConfig) -> str:
     """Install the right Horovod, building it if need be, and return its version."""
-    build = Build(
-        mpi=toolchain.has_mpi() if config.mpi is None else config.mpi,
-        nccl=toolchain.has_gpu() if config.nccl is None else config.nccl,
-    )
+    build = choose_build(config)
     version = build.version
     if _installed_version() == version and not config.force:
         return version
@@ -69,13 +70,31 @@ def install_horovod(config: InstallConfig) -> str:
     build_log = folder / "build.log"
     with FileLock(folder / "lock"):
         if config.force or not any(folder.glob("*.whl")):
-            toolchain.require_tools(mpi=build.mpi, nccl=build.nccl)
+            _require_tools(build)
             log.info("Building Horovod %s. This takes a few minutes; log: %s", version, build_log)
             build_log.write_text("")
             _build_wheel(build, config.source, folder, build_log)
         wheel = next(folder.glob("*.whl"))
         _pip(["install", "--force-reinstall", "--no-deps", str(wheel)], build_log, "install")
+    if config.nccl is None and not build.nccl and toolchain.torch_versions()[1]:
+        log.info("There is no GPU here, so this build is for CPUs. For GPU nodes, pass --nccl.")
     return version
+
+
+def choose_build(config: InstallConfig) -> Build:
+    """A login node has no GPU, but must not take NCCL away from the nodes that have."""
+    return Build(
+        mpi=toolchain.has_mpi() if config.mpi is None else config.mpi,
+        nccl=(cuda.has_gpu() or _installed_with_nccl()) if config.nccl is None else config.nccl,
+    )
+
+
+def has_current_patches() -> bool:
+    return f".{_patch_level()}." in (_installed_version() or "")
+
+
+def _patch_level() -> str:
+    return "p" + hashlib.sha256(b"".join(x.read_bytes() for x in PATCHES)).hexdigest()[:6]
 
 
 def _installed_version() -> str | None:
@@ -85,11 +104,26 @@ def _installed_version() -> str | None:
         return None
 
 
+def _installed_with_nccl() -> bool:
+    """Whoever built it, and even if it no longer loads because torch has changed."""
+    folders = toolchain.package_folders("horovod")
+    libraries = (x for folder in folders for x in folder.glob("torch/mpi_lib*.so"))
+    return any(b"ncclCommInitRank" in x.read_bytes() for x in libraries)
+
+
+def _require_tools(build: Build) -> None:
+    """Refuse at once, naming everything that is missing, rather than minutes into a build."""
+    missing = toolchain.missing_tools(mpi=build.mpi) + (cuda.missing_tools() if build.nccl else [])
+    if missing:
+        raise UserError(f"building Horovod needs {'; '.join(missing)}.")
+
+
 def _build_wheel(build: Build, source: str | None, folder: Path, build_log: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="hvdclip-horovod-") as name:
         scratch = Path(name)
         tree = _unpack(Path(source) if source else _download(scratch, build_log), scratch)
-        apply_edits(tree, source_edits(cuda=build.nccl))
+        for patch in PATCHES:
+            apply_patch(patch, tree)
         switches = {
             "HOROVOD_WITH_PYTORCH": "1",
             "HOROVOD_WITH_GLOO": "1",
@@ -98,9 +132,7 @@ def _build_wheel(build: Build, source: str | None, folder: Path, build_log: Path
             "HOROVOD_WITHOUT_MXNET": "1",
             "HOROVOD_LOCAL_VERSION": build.version.partition("+")[2],
             "MAKEFLAGS": os.environ.get("MAKEFLAGS") or f"-j{toolchain.compile_jobs()}",
-            # CMake 4 refuses the bundled Gloo's minimum version without this.
-            "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
-            **(toolchain.nccl_switches(scratch) if build.nccl else {}),
+            **(cuda.build_switches() if build.nccl else {"HOROVOD_WITHOUT_NVTX": "1"}),
         }
         arguments = ["wheel", "-v", "--no-build-isolation", "--no-deps", "-w", name, str(tree)]
         _pip(arguments, build_log, "build", switches)
@@ -111,7 +143,7 @@ def _build_wheel(build: Build, source: str | None, folder: Path, build_log: Path
 
 
 def _download(scratch: Path, build_log: Path) -> Path:
-    """Through pip, so that the user's mirror, proxy and certificates apply."""
+    """Through pip, so that the user's mirror, proxy, certificates or folder of wheels apply."""
     archive = cache_folder("horovod") / f"horovod-{VERSION}.tar.gz"
     if not archive.exists() or _sha256(archive) != SOURCE_SHA256:
         wanted = scratch / "requirement.txt"
@@ -144,7 +176,8 @@ def _pip(
 ) -> None:
     # Stray HOROVOD_* switches would make the wheel differ from what its cache key says.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("HOROVOD_")}
-    with build_log.open("a") as output:
+    with build_log.open("ab") as output:
+        start = output.tell()
         result = subprocess.run(
             [sys.executable, "-m", "pip", *arguments],
             env=inherited | (switches or {}),
@@ -153,6 +186,5 @@ def _pip(
             stderr=subprocess.STDOUT,
         )
     if result.returncode != 0:
-        lines = build_log.read_text(errors="replace").splitlines()
-        cause = next((x for x in lines if "error" in x.lower() and "-W" not in x), lines[-1])
-        raise JobStop(f"could not {action} Horovod: {cause.strip()}\nThe whole log: {build_log}")
+        cause = find_cause(build_log.read_bytes()[start:].decode(errors="replace"))
+        raise JobStop(f"could not {action} Horovod: {cause}\nThe whole log: {build_log}")

@@ -1,0 +1,1 @@
+"""Builds Horovod for this machine."""

@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Makes a virtual environment that sees every package of another Python, such as a cluster's own
+# with its torch. What is installed into it leaves the other as it is.
+#
+#   launch/overlay.sh PYTHON FOLDER
+#
+# `venv --system-site-packages` does not serve where that Python is a virtual environment itself.
+set -euo pipefail
+python=${1:?give a Python and a folder} folder=${2:?give a Python and a folder}
+
+if "$python" -c 'import pip' 2>/dev/null; then
+  "$python" -m venv --without-pip "$folder"
+else
+  "$python" -m venv "$folder"
+fi
+packages=$("$folder/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+"$python" - >"$packages/underlay.pth" <<'PYTHON'
+import sys
+
+for path in sys.path:
+    if path.endswith("-packages"):
+        print(f"import site; site.addsitedir({path!r})")
+PYTHON
