@@ -4,9 +4,10 @@ It runs once unbroken and once as an elastic job that loses rank 0, and prints t
 accuracy of each on the 10,000 test pictures. The data is Debian's `dataset-fashion-mnist`
 (Xiao, Rasul and Vollgraf, Zalando Research, 2017).
 
-    python benchmarks/fashion_mnist.py [FOLDER]
+    python benchmarks/fashion_mnist.py [FOLDER] [--unbroken] [--at-least 0.81]
 """
 
+import argparse
 import gzip
 import io
 import json
@@ -105,11 +106,21 @@ def main() -> None:
     os.environ.update(
         OMP_NUM_THREADS="1", OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1"
     )
-    folder = Path(sys.argv[1] if len(sys.argv) > 1 else tempfile.mkdtemp())
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", nargs="?")
+    parser.add_argument("--unbroken", action="store_true", help="leave out the run with a kill")
+    parser.add_argument("--at-least", type=float, default=0, help="fail below this accuracy")
+    options = parser.parse_args()
+    folder = Path(options.folder or tempfile.mkdtemp())
     write_shards(folder / "data")
-    for name, lose_a_worker in [("unbroken", False), ("rank-0-killed", True)]:
+    for name, lose_a_worker in [("unbroken", False), ("rank-0-killed", True)][
+        : 2 - options.unbroken
+    ]:
         train(folder / "data", folder / name, lose_a_worker=lose_a_worker)
-        print(f"{name}: top-1 {accuracy(folder / 'data', folder / name):.1%}", flush=True)
+        top1 = accuracy(folder / "data", folder / name)
+        print(f"{name}: top-1 {top1:.1%}", flush=True)
+        if top1 < options.at_least:
+            sys.exit(f"That is below {options.at_least:.1%}.")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@ import signal
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every worker compiles hvdclip anew.
+if os.environ.get("TEST_DEVICE") != "cuda":  # The others start more workers than there are GPUs.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
 
 import pytest

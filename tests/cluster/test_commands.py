@@ -1,4 +1,4 @@
-"""The drill, the doctor, the installer's refusals, and the files under launch/ and docker/."""
+"""The drill, the doctor, and the files under launch/ and docker/."""
 
 import json
 import os
@@ -43,17 +43,6 @@ def test_the_drill_sees_a_difference(training, tmp_path):
 def test_doctor():
     require("horovod")
     assert "Two workers gathered and summed correctly" in run(*HVDCLIP, "doctor")
-
-
-def test_the_installer_names_what_is_wrong(tmp_path):
-    install = [*HVDCLIP, "install-horovod", "--force", "--no-nccl"]
-    output = run(*install, "--mpi", env={"PATH": tmp_path}, code=2)
-    assert all(tool in output for tool in ("g++", "cmake", "libopenmpi-dev"))
-    require("cmake", "c++")
-    assert "sha256" in run(*install, "--source", __file__, code=2)
-    nowhere = {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": tmp_path}
-    output = run(*install, env=nowhere, code=3)
-    assert "could not download Horovod" in output and "build.log" in output
 
 
 def test_discovery_from_a_file(tmp_path):

@@ -1,16 +1,19 @@
 """A user's own elastic loop, which averages gradients. Arguments: a folder, and "ours" or "stock".
 
-Rank 0 dies in step 4. In step 8 the new rank 0 dies after the optimiser's step, before the commit.
+Rank 0 dies in step 4, and the others' gradients come back unreduced. In step 8 the new rank 0
+dies after the optimiser's step, before the commit.
 """
 
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
 
 import hvdclip
+from tests.faults.actions import lose_the_sum
 
 STEPS = 12
 
@@ -42,6 +45,7 @@ def main(folder, decorator):
     def die_once(step):
         if state.cursor.step == step and hvd.rank() == 0 and not (folder / f"died{step}").exists():
             (folder / f"died{step}").touch()
+            time.sleep(1)  # Until the others have sent their gradients.
             os.kill(os.getpid(), signal.SIGKILL)
 
     @(hvdclip.elastic_run if ours else hvd.elastic.run)
@@ -50,6 +54,8 @@ def main(folder, decorator):
             state.seen.append(state.cursor.step)
             x, y = batch(state.cursor.step)[:, hvd.rank() :: hvd.size()]
             optimizer.zero_grad()
+            if state.cursor.step == 3 and not (folder / "unreduced").exists():
+                lose_the_sum(None, folder / "unreduced")
             scaler.scale(hvdclip.ClipLoss()(model[0](x), model[1](y), 2.0)).backward()
             die_once(3)
             optimizer.synchronize()

@@ -14,7 +14,7 @@ from tests.jobs import elastic_horovodrun, horovodrun, run
 @pytest.mark.parametrize(("decorator", "workers"), [("ours", 3), ("stock", 2)])
 def test_a_users_loop_ends_where_a_dense_one_does(tmp_path, decorator, workers):
     run(*elastic_horovodrun(workers), sys.executable, own_loop.__file__, tmp_path, decorator)
-    assert len(list(tmp_path.glob("died*"))) == workers - 1
+    assert len(list(tmp_path.glob("died*"))) == workers - 1 and (tmp_path / "unreduced").exists()
     model, optimizer = own_loop.build(seed=0)
     scheduler = own_loop.schedule(optimizer)
     for step in range(own_loop.STEPS):

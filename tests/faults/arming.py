@@ -10,13 +10,19 @@ import sys
 import time
 from pathlib import Path
 
+from tests.faults import actions
+
 keepers = []
 
 
-def before(target, action):
+def locate(target):
     module, _, path = target.partition(":")
     *owners, name = path.split(".")
-    owner = functools.reduce(getattr, owners, importlib.import_module(module))
+    return functools.reduce(getattr, owners, importlib.import_module(module)), name
+
+
+def before(target, action):
+    owner, name = locate(target)
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -48,18 +54,20 @@ def arm(folder, index, fault):
             (folder / f"fired.{index}").open("x").close()
         except FileExistsError:
             return
-        act(fault["action"])
+        act(fault["action"], arguments)
 
     before(fault["target"], fire)
 
 
-def act(action):
+def act(action, arguments):
     if action == "raise":
         raise ZeroDivisionError("a planned fault")
     if not isinstance(action, str):
         time.sleep(action)
     elif action.startswith("SIG"):
         os.kill(os.getpid(), getattr(signal, action))
+    elif action.isidentifier():
+        getattr(actions, action)(arguments)
     else:
         while not Path(action).exists():
             time.sleep(0.02)
@@ -84,6 +92,8 @@ def set_pace(plan):
 
 
 def arm_all():
+    if "TEST_SIMULATED_CUDA" in os.environ and sys.orig_argv[2] != "horovod.runner.launch":
+        importlib.import_module("tests.gpu.simulation").start()
     if "TEST_FAULTS" not in os.environ or sys.orig_argv[2] != "hvdclip":
         return
     gc.set_threshold(500_000)
@@ -92,5 +102,7 @@ def arm_all():
     if sys.orig_argv[3] == "train":
         before("hvdclip.training.keeper:Keeper.__init__", lambda args: keepers.append(args[0]))
         set_pace(plan)
+    for target in plan["without"]:
+        setattr(*locate(target), lambda *_: 0)
     for index, fault in enumerate(plan["faults"]):
         arm(folder, index, fault)

@@ -3,8 +3,9 @@
 import os
 import sys
 
-WORKERS = [["-m", "hvdclip", command] for command in ("train", "eval", "probe", "embed")]
-HEAVY = [["-m", "horovod.runner.launch"], ["-m", "tests.losses.worker"]]
+WORKERS = [["-m", "hvdclip", command] for command in ("train", "eval", "probe", "embed", "doctor")]
+HEAVY = [["-m", "horovod.runner.launch"], ["-m", "hvdclip.cluster.collective_check"]]
+HEAVY += [["-m", "tests.losses.worker"], ["-m", "tests.gpu.callee"]]
 
 if sys.orig_argv[1:4] in WORKERS or sys.orig_argv[1:3] in HEAVY:
     from tests.faults import arming, forks

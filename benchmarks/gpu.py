@@ -1,0 +1,155 @@
+"""A training step, or the loss alone, beside open_clip's on one GPU.
+
+    python benchmarks/gpu.py step|loss [--compiled] [--device cpu]
+
+The two take turns in one process. Batches wait in pinned memory, so loading is not measured.
+open_clip gets TF32, as its trainer sets, and fused AdamW. `--compiled` compiles both models, and
+open_clip's loss. On a CPU it only rehearses: the sizes are small, and no kernels are compiled.
+"""
+
+import argparse
+import contextlib
+import itertools
+import statistics
+import time
+
+import numpy as np
+import open_clip
+import torch
+from training import TINY, shards
+from turns import speed_up
+
+import hvdclip
+from hvdclip.config.data import ReadConfig
+from hvdclip.config.loss import LossConfig
+from hvdclip.config.model import ComputeConfig, ModelConfig, TowerConfig
+from hvdclip.config.training import OptimizerConfig
+from hvdclip.data.loader import Loader
+from hvdclip.data.opening import open_source
+from hvdclip.distributed.group import SingleProcess
+from hvdclip.models.builder import build_model
+from hvdclip.models.compute import Compute
+from hvdclip.training.adamw import with_presets
+from hvdclip.training.feed import MicroBatch
+from hvdclip.training.objective_choice import build_objective
+from hvdclip.training.step import Stepper
+from hvdclip.training.stopwatch import Stopwatch
+from hvdclip.training.survey import survey
+
+BATCHES = 4  # Their captions differ in length, as a compiled model would meet them.
+TURNS, CALLS_IN_A_TURN = 9, 4
+
+
+def steps(options, compute):
+    """One training step of each, on the same images and captions."""
+    model = build_model(ModelConfig(model=options.model))
+    model.configure_training(TowerConfig(torchcompile=options.compiled))
+    compute.place(model.network)
+    source = open_source(shards("short"), ReadConfig())
+    objective = build_objective(LossConfig(), model, source)
+    loader = Loader(source, model.a.preparation(), workers=0)
+    adamw = with_presets(OptimizerConfig(), model.vit_width)
+    stepper = Stepper(objective, survey(objective, compute, loader, len(source)), compute, adamw)
+    ids = np.arange(BATCHES * options.batch).reshape(BATCHES, -1) % len(source)
+    loaded = [loader.submit(x, seed=0, epoch=0).result() for x in ids]
+    packed = ({k: compute.pin(x) for k, x in objective.pack(rows).items()} for rows in loaded)
+    our_batches = itertools.cycle(
+        [MicroBatch(0, rows.ids, [], x) for rows, x in zip(loaded, packed, strict=True)]
+    )
+
+    def ours():
+        group, work = SingleProcess(sums_gradients=True), [next(our_batches)]
+        stepper.step(group, work, rate=1e-5, key=(0, 0), count=0, watch=Stopwatch())
+
+    peer = open_clip.create_model(options.model, output_dict=True).to(compute.device)
+    optimizer = torch.optim.AdamW(peer.parameters(), 1e-5, fused=True)
+    forward, loss_of = torch.compile(peer, disable=not options.compiled), open_clip.ClipLoss()
+    tokenizer = open_clip.get_tokenizer(options.model)
+
+    def as_its_loader_gives(rows):
+        images = torch.from_numpy(np.stack(rows.inputs)).permute(0, 3, 1, 2).contiguous() / 64 - 2
+        texts = tokenizer([sample.texts[0] for sample in rows.samples])
+        return compute.pin({"images": images, "texts": texts})
+
+    their_batches = itertools.cycle(list(map(as_its_loader_gives, loaded)))
+
+    def theirs():
+        with compute.autocast():
+            out = forward(*compute.send(next(their_batches)).values())
+            loss = loss_of(out["image_features"], out["text_features"], out["logit_scale"])
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return ours, theirs
+
+
+def losses(options, compute):
+    """The loss of each, forward and backward."""
+    a, b = torch.nn.functional.normalize(torch.randn(2, options.batch, 512), dim=2)
+    inputs = [x.to(compute.device).requires_grad_() for x in (a, b, torch.tensor(1 / 0.07))]
+
+    def call(loss_of):
+        with compute.autocast():
+            loss = loss_of(*inputs)
+        torch.autograd.grad(loss, inputs)
+
+    ours = hvdclip.ClipLoss()
+    theirs = torch.compile(open_clip.ClipLoss(), disable=not options.compiled)
+    return lambda: call(ours), lambda: call(theirs)
+
+
+def turn(action, calls, *, on_gpu, tf32):
+    """Seconds a call, and on a GPU the peak of memory above what stays allocated, in MB."""
+    torch.backends.cuda.matmul.allow_tf32 = tf32
+    wait = torch.cuda.synchronize if on_gpu else lambda: None
+    wait()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    for _ in range(calls):
+        action()
+    wait()
+    seconds = (time.perf_counter() - start) / calls
+    peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() if on_gpu else 0
+    return seconds, peak / 1e6
+
+
+def compare(title, options, ours, theirs):
+    on_gpu, contestants = options.device == "cuda", [(ours, False), (theirs, True)]
+    for action, tf32 in contestants:
+        turn(action, 2 * BATCHES, on_gpu=on_gpu, tf32=tf32)
+    turns = [
+        [turn(action, CALLS_IN_A_TURN, on_gpu=on_gpu, tf32=tf32) for action, tf32 in contestants]
+        for _ in range(TURNS if on_gpu else 2)
+    ]
+    seconds, megabytes = np.array(turns).T
+    rates = (f"{options.batch / statistics.median(x):,.0f}" for x in seconds)
+    figure = f"{speed_up(*seconds)} open_clip's speed; {' against '.join(rates)} samples/s"
+    if on_gpu:
+        figure += "; {:,.0f} against {:,.0f} MB".format(*megabytes.max(1))
+    print(f"{title}: {figure}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("subject", choices=["step", "loss"])
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--compiled", action="store_true")
+    parser.add_argument("--model", help="by default ViT-B-32, and on a CPU tiny")
+    parser.add_argument("--batch", type=int)
+    options = parser.parse_args()
+    on_gpu, is_step = options.device == "cuda", options.subject == "step"
+    options.model = options.model or ("ViT-B-32" if on_gpu else TINY)
+    options.batch = options.batch or (256 if is_step else 16_384) // (1 if on_gpu else 16)
+    name = options.model.rpartition("/")[2] if is_step else "ClipLoss"
+    stance = torch.compiler.set_stance
+    with contextlib.nullcontext() if on_gpu else stance(force_backend="aot_eager"):
+        for precision in ["amp_bf16"] if is_step and options.compiled else ["amp_bf16", "fp32"]:
+            compute = Compute.claim(ComputeConfig(device=options.device, precision=precision))
+            title = f"{name}, batch {options.batch}, {precision}" + ", compiled" * options.compiled
+            compare(title, options, *(steps if is_step else losses)(options, compute))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""Faults other than a signal. Each is given the arguments of the call at which it fires."""
+
+import contextlib
+import os
+import signal
+import threading
+from pathlib import Path
+
+
+def die_soon(_):
+    threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGKILL]).start()
+
+
+def lose_the_sum(_, mark=None):
+    """As after an NCCL abort: from now until the next reset, each gradient's allreduce succeeds
+    and gives back this worker's own gradient. Creates the file `mark` once that has happened."""
+    from horovod.common.exceptions import HorovodInternalError
+    from horovod.torch import mpi_ops, optimizer
+
+    mark = mark or Path(os.environ["TEST_FAULTS"], "unreduced")
+    send, receive, group = optimizer.allreduce_async_, optimizer.synchronize, mpi_ops._handle_map
+    own = {}
+
+    def send_and_remember(gradient, **options):
+        copy = gradient.clone()
+        own[handle := send(gradient, **options)] = copy
+        return handle
+
+    def receive_own(handle):
+        if mpi_ops._handle_map is not group:
+            return receive(handle)
+        with contextlib.suppress(HorovodInternalError):
+            receive(handle)
+        mark.touch()
+        return own[handle]
+
+    optimizer.allreduce_async_, optimizer.synchronize = send_and_remember, receive_own
+
+
+def alter_weights(arguments):
+    """At a sync."""
+    next(x for x in arguments[0].model.parameters() if x.ndim == 2).data[0, 0] += 1e-3
+
+
+def alter_optimizer(arguments):
+    """At a sync."""
+    next(iter(arguments[0].optimizer.state.values()))["exp_avg"].mul_(1.01)
+
+
+def block_horovod(_):
+    """Holds Horovod's own thread for ever, as `ncclCommInitRank` does for a dead peer, when it
+    comes to size the next allgather's output. Creates the file `blocked` at that moment."""
+    import torch
+    from horovod.torch import mpi_ops
+
+    class Blocking(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            Path(os.environ["TEST_FAULTS"], "blocked").touch()
+            threading.Event().wait()
+
+    gather = mpi_ops._allgather_async
+    mpi_ops._allgather_async = lambda rows, output, *rest: gather(
+        rows, torch.Tensor._make_subclass(Blocking, output), *rest
+    )

@@ -1,0 +1,22 @@
+"""The device that these tests run on: TEST_DEVICE is cuda, cpu, or by default simulated."""
+
+import json
+import os
+import sys
+
+from tests import jobs
+
+KIND = os.environ.get("TEST_DEVICE", "simulated")
+NAME = "cpu" if KIND == "cpu" else "cuda"
+SIMULATED = KIND == "simulated"
+# A fork cannot use CUDA, and no command may need a network.
+JOB = {"fresh": KIND == "cuda"}
+ENV = {"HF_HUB_OFFLINE": 1} | ({"TEST_SIMULATED_CUDA": 1} if SIMULATED else {})
+
+
+def call(folder, function, *arguments):
+    """The JSON result of `function(*arguments)`, from a process of its own that has the device."""
+    order = [function.__module__, function.__name__, arguments]
+    (folder / "call.json").write_text(json.dumps(order, default=str))
+    jobs.run(sys.executable, "-m", "tests.gpu.callee", folder, env=ENV, **JOB)
+    return json.loads((folder / "answer.json").read_text())

@@ -1,0 +1,164 @@
+"""Train, resume, eval, probe and embed on the device, against the CPU in float64."""
+
+import collections
+import json
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from hvdclip.training.loop import Trainer
+from hvdclip.training.step import Stepper
+from tests.evaluation.labelled import command, read_result
+from tests.gpu import device
+from tests.gpu.models import KINDS, Cases
+from tests.jobs import require
+from tests.multitask.corpus import write_coca, write_corpus
+from tests.runs import assert_same_run, records, weight_distance
+from tests.text.encoders import write_encoder, write_tables
+
+# Of a first step's loss and gradient norm, and of a unit vector. cuDNN's float32 is TF32.
+TOLERANCE = {"fp64": 1e-6, "fp32": 5e-3, "amp": 0.05, "amp_bf16": 0.25}
+# As docs/gpus.md states them.
+WAITS_IN_A_STEP = {"fp64": 1, "fp32": 1, "amp": 4, "amp_bf16": 1}
+PASSES = 3  # One for each of two micro-batches, and one to encode the first again.
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    return Cases(tmp_path_factory.mktemp("cases"))
+
+
+def commands(case, folder, on, precision):
+    """Two steps of two micro-batches. In one precision, the second has a loader process."""
+    loaders = int(on == "cuda" and precision == "amp_bf16")
+    compute = ["--device", on, "--precision", precision, *case.reading.split(), "--workers"]
+    train = ["train", "--model", case.model, "--train-data", case.pairs, *case.flags.split()]
+    train += ["--global-batch-size", 8, "--batch-size", 4, "--steps", 2, "--warmup", 0]
+    train += ["--lr", 1e-4, "--grad-clip-norm", 1, "--report-to", "none"]
+    train += ["--logs", folder, "--name", "run", *compute]
+    judge = ["--model", folder / "run", "--feature-cache-gb", 0, *compute]
+    evaluate = ["eval", "--task", case.task, "--data", case.pairs, "--output", folder / "eval.json"]
+    probe = ["probe", "--train-data", case.labelled, "--test-data", case.held_out]
+    probe += [*case.probe.split(), "--output", folder / "probe.json"]
+    return [
+        [*train, 0, "--stop-at-step", 1],
+        [*train, loaders],
+        [*evaluate, *judge, 0],
+        [*probe, *judge, 0],
+        ["embed", "--data", case.pairs, "--output", folder / "embed", *judge, 0],
+    ]
+
+
+def run_commands(lines):
+    """For each command, the simulated device's operations, and the waits of its last step."""
+    if not device.SIMULATED:
+        return [command(*words) for words in lines]
+    from tests.gpu.simulation import operations, waits
+
+    step, attempt, in_step = Trainer._step, Stepper._find_gradients, collections.Counter()
+
+    def counted_step(*arguments):
+        waits.clear()
+        record = step(*arguments)
+        in_step.update(waits)
+        return record
+
+    def counted_attempt(*arguments):
+        if any(line.startswith("hvdclip.training.step") for line in waits):
+            waits.clear()  # An overflow redoes the step.
+        return attempt(*arguments)
+
+    reports = []
+    with (
+        mock.patch.object(Trainer, "_step", counted_step),
+        mock.patch.object(Stepper, "_find_gradients", counted_attempt),
+    ):
+        for words in lines:
+            operations.clear(), in_step.clear()
+            command(*words)
+            reports.append({"operations": operations.total(), "waits": dict(in_step)})
+    return reports
+
+
+def vectors(folder):
+    parts = [np.load(x) for x in sorted(folder.glob("embed/**/*.npy"))]
+    return np.concatenate([x for x in parts if x.dtype.kind == "f" and x.ndim == 2])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_command_in_every_precision(cases, tmp_path, kind, record_property):
+    case, cpu = getattr(cases, kind)(), tmp_path / "cpu"
+    for words in commands(case, cpu, "cpu", "fp64")[1:]:
+        command(*words)
+    lines = [x for name in TOLERANCE for x in commands(case, tmp_path / name, device.NAME, name)]
+    reports = device.call(tmp_path, run_commands, lines)
+    errors = []
+    for precision, tolerance in TOLERANCE.items():
+        folder = tmp_path / precision
+        found, wanted = records(folder / "run"), records(cpu / "run")
+        assert [x["batch_digest"] for x in found] == [x["batch_digest"] for x in wanted]
+        assert [x["step"] for x in records(folder / "run", "events", "resumed")] == [1]
+        for name in ("loss", "grad_norm"):
+            assert found[0][name] == pytest.approx(wanted[0][name], rel=tolerance), precision
+        # Two steps of AdamW move a weight by 2e-4 at most, whatever its gradient.
+        is_exact = precision == "fp64"
+        assert weight_distance(folder / "run", cpu / "run") < (1e-8 if is_exact else 2e-2)
+        error = np.linalg.norm(vectors(folder) - vectors(cpu), axis=1).max()
+        assert error < tolerance, precision
+        errors.append(f"{precision} {error:.0e}")
+        for file in ("eval.json", "probe.json"):
+            ours, theirs = (read_result(x / file)["metrics"] for x in (folder, cpu))
+            assert ours.keys() == theirs.keys()
+            assert not is_exact or ours == pytest.approx(theirs, abs=1e-6)
+    record_property("figure", f"vectors within {', '.join(errors)}")
+    if device.SIMULATED:
+        assert all(report["operations"] > 100 for report in reports), "it must have run there"
+        for precision, resumed in zip(TOLERANCE, reports[1::5], strict=True):
+            stated = WAITS_IN_A_STEP[precision] + PASSES * case.waits_in_a_pass + (kind == "text")
+            assert 1 <= sum(resumed["waits"].values()) <= stated, (precision, resumed["waits"])
+
+
+def test_dropout_draws_the_same_after_a_resume(tmp_path):
+    model, data = write_encoder(tmp_path / "text"), write_tables(tmp_path, 18)["pairs"]
+    train = ["train", "--model", f"hf:{model}", "--train-data", data, "--device", device.NAME]
+    train += ["--global-batch-size", 8, "--batch-size", 4, "--steps", 2, "--warmup", 0]
+    train += ["--precision", "fp64", "--workers", 0, "--report-to", "none", "--logs", tmp_path]
+    runs = [["unbroken"], ["resumed", "--stop-at-step", 1], ["resumed"]]
+    device.call(tmp_path, run_commands, [[*train, "--name", *more] for more in runs])
+    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
+
+
+def test_every_task_and_validation_with_loader_processes(tmp_path):
+    require("av", "pycocoevalcap")
+    corpus, coca = write_corpus(tmp_path), write_coca(tmp_path / "coca")
+    stills, tables = corpus / "stills.csv", write_tables(tmp_path, 18)
+    suites = {
+        coca: [
+            {"task": "vqa", "data": corpus / "questions.json"},
+            {"task": "caption", "data": corpus / "captions.json", "beams": 2},
+            {"task": "zeroshot", "data": corpus / "videos.csv", "frames": 2, "views": 2},
+        ],
+        f"hf:{write_encoder(tmp_path / 'text')}": [{"task": "sts", "data": tables["scored"]}],
+    }
+    lines = {on: [] for on in ("cpu", "device")}
+    for on, name in zip(lines, ("cpu", device.NAME), strict=True):
+        compute = ["--device", name, "--precision", "fp64", "--workers", 2]
+        for number, (model, tasks) in enumerate(suites.items()):
+            (suite := tmp_path / f"{number}.yaml").write_text(json.dumps(tasks, default=str))
+            words = ["eval", "--model", model, "--suite", suite, "--feature-cache-gb", 0, *compute]
+            lines[on].append([*words, "--output", tmp_path / f"{on}.{number}.json"])
+        train = ["train", "--model", coca, "--train-data", stills, "--steps", 1, "--warmup", 0]
+        train += ["--global-batch-size", 8, "--val-data", stills, "--report-to", "none"]
+        lines[on].append([*train, "--logs", tmp_path, "--name", on, *compute])
+    for words in lines["cpu"]:
+        command(*words)
+    device.call(tmp_path, run_commands, lines["device"])
+
+    def metrics(on):
+        suite_results = (read_result(tmp_path / f"{on}.{x}.json")["results"] for x in (0, 1))
+        results = [*(x for part in suite_results for x in part), *records(tmp_path / on, "results")]
+        return [x["metrics"] for x in results]
+
+    assert len(metrics("cpu")) == 5
+    assert metrics("device") == [pytest.approx(x, abs=1e-6) for x in metrics("cpu")]
