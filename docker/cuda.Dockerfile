@@ -13,8 +13,6 @@ RUN apt-get update \
 
 COPY --chown=hvdclip . /opt/hvdclip
 USER 1000
-# No GPU is visible during a build, so the architectures are named: A100, H100 and B200.
-ARG HOROVOD_BUILD_CUDA_CC_LIST=80,90,100
 RUN PIP_NO_CACHE_DIR=1 /opt/hvdclip/launch/setup.sh --nccl
 ENV PATH=/opt/hvdclip/.venv/bin:$PATH
 WORKDIR /work

@@ -20,4 +20,4 @@ class ExportConfig:
         unset="the model's own",
     )
     pretrained: str | None = flag(None, "An open_clip tag or a file of weights.", unset="none")
-    trust_remote_code: bool = flag(False, "Run the Python files that come with the model.")
+    trust_remote_code: bool = flag(False, "Run the code that comes with a model.")

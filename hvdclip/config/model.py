@@ -20,7 +20,7 @@ class ModelConfig:
     pretrained: str | None = flag(
         None, "An open_clip tag or a file of starting weights.", unset="none", trajectory=True
     )
-    trust_remote_code: bool = flag(False, "Run the Python files that come with an hf: model.")
+    trust_remote_code: bool = flag(False, "Run the code that comes with a model.")
     pooling: str | None = flag(
         None,
         "How a text encoder turns its tokens into one vector.",
