@@ -14,9 +14,11 @@ else
   "$python" -m venv "$folder"
 fi
 packages=$("$folder/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-"$python" - >"$packages/underlay.pth" <<'PYTHON'
+"$python" - "$packages" >"$packages/underlay.pth" <<'PYTHON'
 import sys
 
+# Environment modules use PYTHONPATH, which would hide what is installed here.
+print(f"import sys; sys.path.insert(0, {sys.argv[1]!r})")
 for path in sys.path:
     if path.endswith("-packages"):
         print(f"import site; site.addsitedir({path!r})")

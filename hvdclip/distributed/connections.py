@@ -11,7 +11,7 @@ import os
 import re
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
 
 
@@ -19,25 +19,28 @@ class GlooConnections:
     def __init__(self) -> None:
         self._inodes: dict[int, int] = {}
         self._older: set[int] | None = None
+        self._surely_gloos: dict[int, int] = {}
         self._start: object = None
         self._were_cut = False
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
-        """Around `hvd.init()`. Gloo's sockets are those in the epoll sets that it creates, which
-        leaves out whatever other threads connect meanwhile."""
+        """Around `hvd.init()`. Gloo's sockets are the new ones in epoll sets, which leaves out what
+        other threads connect meanwhile, unless they use an event loop too."""
         self._older, self._were_cut = set(_watched_sockets().values()), False
+        older_sets = _epoll_sets(_descriptors())
         try:
             yield
         finally:
             self._inodes, self._older = self._current(), None
+            self._surely_gloos = _watched_sockets(without=older_sets)
             self._start = _start_of_horovod()
 
     def are_broken(self) -> bool:
         """Gloo's own thread closes the socket to a dead peer, even while Horovod's is blocked."""
         if self._start is not _start_of_horovod():  # The user's program has started it anew.
             return False
-        return self._were_cut or not all(_is_open(*x) for x in self._inodes.items())
+        return self._were_cut or not all(_is_open(*x) for x in self._surely_gloos.items())
 
     def _current(self) -> dict[int, int]:
         if (older := self._older) is None:
@@ -70,14 +73,22 @@ def _is_open(descriptor: int, inode: int) -> bool:
         return False
 
 
-def _watched_sockets() -> dict[int, int]:
-    """The inode of each socket in any of this process's epoll sets, by descriptor."""
+def _descriptors() -> dict[int, str]:
     targets = {}
     for link in Path("/proc/self/fd").glob("*"):
         with contextlib.suppress(OSError):
             targets[int(link.name)] = os.readlink(link)
-    found = {}
-    for epoll in (fd for fd, target in targets.items() if "eventpoll" in target):
+    return targets
+
+
+def _epoll_sets(descriptors: dict[int, str]) -> set[int]:
+    return {fd for fd, target in descriptors.items() if "eventpoll" in target}
+
+
+def _watched_sockets(without: Set[int] = frozenset()) -> dict[int, int]:
+    """The inode of each socket in this process's epoll sets, by descriptor."""
+    targets, found = _descriptors(), {}
+    for epoll in _epoll_sets(targets) - without:
         with contextlib.suppress(OSError):
             listing = Path(f"/proc/self/fdinfo/{epoll}").read_text()
             for descriptor in map(int, re.findall(r"^tfd:\s*(\d+)", listing, re.MULTILINE)):

@@ -63,13 +63,13 @@ def regroup() -> None:
     notices.can_save = environment.starter() == "launcher"
     if notices.leaving and not notices.can_save:
         raise Left("stopped by a signal.")
-    leave()
+    _stop_horovod()
     _connect(hvd, has_place=False)
     notices.can_save = True
 
 
-def leave() -> None:
-    """Stop Horovod without waiting for the other workers, whose collectives then fail."""
+def _stop_horovod() -> None:
+    """Without waiting for the other workers, whose collectives then fail."""
     notices.connections.cut()
     with exit_if_stuck("Horovod's shutdown", lambda: True):
         import_horovod().shutdown()
@@ -127,6 +127,8 @@ def _start_gloo(hvd: ModuleType) -> bool:
     # remembers from the first that NCCL has to be interruptible.
     restart, _gloo_has_started = _gloo_has_started or notices.member, True
     os.environ["HOROVOD_ELASTIC"] = "0" if restart else "1"
+    # Or NCCL would connect in its first collective, where a shutdown cannot interrupt it.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     deadline = time.monotonic() + collective_timeout()
 
     def is_hopeless() -> bool:
@@ -137,7 +139,7 @@ def _start_gloo(hvd: ModuleType) -> bool:
             hvd.init()
     except ValueError:
         log.warning("a worker was lost while the others connected; meeting again")
-        leave()
+        _stop_horovod()
         return False
     finally:
         os.environ["HOROVOD_ELASTIC"] = "1"

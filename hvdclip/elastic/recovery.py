@@ -59,6 +59,7 @@ def elastic_run(function: Callable[..., Result]) -> Callable[..., Result]:
                 return function(state, *args, **kwargs)
             except HostsUpdatedInterrupt:
                 last_reset, stalls = Reset(False, time.time()), 0
+                membership.regroup()
             except (HorovodInternalError, Stalled) as error:
                 stalls = stalls + 1 if isinstance(error, Stalled) else 0
                 _raise_unless_survivable(error, stalls)
@@ -69,9 +70,10 @@ def elastic_run(function: Callable[..., Result]) -> Callable[..., Result]:
                     ) from None
                 last_reset = Reset(True, time.time())
                 log.debug("lost a worker: %s", error)
-                membership.leave()  # First, since Horovod may still be writing to the gradients.
+                notices.connections.cut()
+                membership.regroup()
+                # Only now: until Horovod has stopped, NCCL may write to memory that this frees.
                 state.restore()
-            membership.regroup()
             state.on_reset()
 
     return run

@@ -116,8 +116,7 @@ class ElasticState(State):
         election = elect(*zip(*group.gather_integers(mine, "sync.standings"), strict=True))
         if election.standing == DAMAGED:
             self._fall_back(on_this_worker=group.rank == election.source)
-        doubted = election.tied if election.tied and self._load_checkpoint else election.differing
-        if group.rank in doubted:
+        if group.rank in election.differing and not election.tied:
             self._standing = DAMAGED  # It must not become the source if this sync is cut short.
         if group.size > 1:
             receivers = election.behind + election.differing
@@ -127,6 +126,7 @@ class ElasticState(State):
             # Nothing is loaded until all has arrived, so a source's death leaves receivers whole.
             received = broadcast_tree(group, state, election.source, keep=keep)
             if election.differing and self._report(group, election, received).went_back:
+                self._standing = DAMAGED if group.rank in election.tied else self._standing
                 return self.sync()
             if keep:
                 self._load(received, whole=whole)

@@ -76,6 +76,12 @@ def install_horovod(config: InstallConfig) -> str:
             _build_wheel(build, config.source, folder, build_log)
         wheel = next(folder.glob("*.whl"))
         _pip(["install", "--force-reinstall", "--no-deps", str(wheel)], build_log, "install")
+    importlib.invalidate_caches()
+    if _installed_version() not in (version, None):
+        raise UserError(
+            f"Horovod {version} is installed, but {_installed_version()} comes before it on "
+            "Python's path. Take that one out of PYTHONPATH, or unload its module."
+        )
     if config.nccl is None and not build.nccl and toolchain.torch_versions()[1]:
         log.info("There is no GPU here, so this build is for CPUs. For GPU nodes, pass --nccl.")
     return version

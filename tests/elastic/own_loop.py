@@ -40,7 +40,9 @@ def main(folder, decorator):
     model, optimizer = build(seed=hvd.rank())  # The first sync has to level them.
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
     scaler = torch.amp.GradScaler("cpu", init_scale=4, growth_interval=5)
-    state = hvdclip.ElasticState(model, optimizer, scaler, scheduler=schedule(optimizer), seen=[])
+    # Loading a sampler's state asks Horovod for its size, so a rollback needs it running.
+    others = {"scheduler": schedule(optimizer), "sampler": hvd.elastic.ElasticSampler(range(9))}
+    state = hvdclip.ElasticState(model, optimizer, scaler, seen=[], **others)
 
     def die_once(step):
         if state.cursor.step == step and hvd.rank() == 0 and not (folder / f"died{step}").exists():

@@ -1,30 +1,35 @@
 """Workers that hold their tensors on the device die and join, and end as one process does."""
 
+import importlib
+
 import pytest
 import torch
 
 from tests.faults import Faults, fault
 from tests.gpu import device
-from tests.jobs import HVDCLIP, Job, require, run
+from tests.jobs import HVDCLIP, require, run
 from tests.runs import assert_same_run, records
 
 WORKERS = 3
 
 
-@pytest.fixture(scope="module", params=["nccl", "gloo"])
+@pytest.fixture(scope="module", params=["gloo", "nccl"])
 def env(request):
     """Workers with too few GPUs share them. NCCL is not made for that, and may refuse."""
     require("horovod")
     transport = request.param
     if transport == "nccl" and device.KIND != "cuda":
         pytest.skip("NCCL needs a GPU")
+    if transport == "nccl":
+        assert importlib.import_module("horovod.torch").nccl_built()
     if transport == "nccl" and torch.cuda.device_count() >= WORKERS:
         return device.ENV
     env = device.ENV | {"HVDCLIP_SHARE_GPU": transport}
     if transport == "nccl":
-        with Job(*HVDCLIP, "doctor", env=env, **device.JOB) as job:
-            if "over NCCL" not in (output := job.finish(None)) or job.process.returncode:
-                pytest.skip(f"NCCL does not work on a shared GPU: {output.splitlines()[-1]}")
+        try:
+            run(*HVDCLIP, "doctor", env=env, timeout=90, **device.JOB)
+        except AssertionError as error:
+            pytest.skip(f"NCCL does not work on a shared GPU: {str(error).splitlines()[-1]}")
     return env
 
 
