@@ -143,6 +143,8 @@ def main():
     options.model = options.model or ("ViT-B-32" if on_gpu else TINY)
     options.batch = options.batch or (256 if is_step else 16_384) // (1 if on_gpu else 16)
     name = options.model.rpartition("/")[2] if is_step else "ClipLoss"
+    if not on_gpu:
+        torch.set_num_threads(1)
     stance = torch.compiler.set_stance
     with contextlib.nullcontext() if on_gpu else stance(force_backend="aot_eager"):
         for precision in ["amp_bf16"] if is_step and options.compiled else ["amp_bf16", "fp32"]:
