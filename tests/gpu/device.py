@@ -4,6 +4,9 @@ import json
 import os
 import sys
 
+import pytest
+import torch
+
 from tests import jobs
 
 KIND = os.environ.get("TEST_DEVICE", "simulated")
@@ -12,6 +15,12 @@ SIMULATED = KIND == "simulated"
 # A fork cannot use CUDA, and no command may need a network.
 JOB = {"fresh": KIND == "cuda"}
 ENV = {"HF_HUB_OFFLINE": 1} | ({"TEST_SIMULATED_CUDA": 1} if SIMULATED else {})
+
+
+def require_cuda_without_a_driver():
+    """An old torch aborts when autograd meets a tensor that only claims to be on a GPU."""
+    if not hasattr(torch._C, "_ensureCUDADeviceGuardSet"):
+        pytest.skip(f"torch {torch.__version__} cannot pretend to have a GPU")
 
 
 def call(folder, function, *arguments):

@@ -15,6 +15,7 @@ from hvdclip.distributed.discovery import current_group
 from hvdclip.distributed.group import SingleProcess
 from hvdclip.losses import tiles
 from hvdclip.losses.refill import choose_negatives
+from tests.gpu.device import require_cuda_without_a_driver
 from tests.losses import cases, dense, worker
 
 tilings = st.builds(tiles.Tiling, st.integers(1, 9), st.sampled_from([0, 10_000]))
@@ -129,6 +130,7 @@ class CountsOnTheHost(SingleProcess):
 
 def test_no_loss_reads_a_number_back_from_its_device():
     """Fake tensors have a device but no values, so reading one or mixing devices raises."""
+    require_cuda_without_a_driver()
     group = CountsOnTheHost()
     with FakeTensorMode():
         a = torch.empty(6, 4, device="cuda", requires_grad=True)
