@@ -93,14 +93,12 @@ class FineTuning:
 
     def run(self, group: Group) -> None:
         """Every worker must call it, again after each reset. It goes on from the last step."""
+        self._state.restore()  # Not at the failure, when NCCL may still write to the gradients.
         self._state.sync()
         try:
             self._run_steps(group)
         except NonFinite as trouble:
             raise UserError(f"in fine-tuning {trouble}. Try a lower --finetune-lr.") from None
-        except Exception:
-            self._state.restore()
-            raise
 
     def _run_steps(self, group: Group) -> None:
         settings, seed, cursor = self._config.adam, self._config.seeds[0], self._state.cursor

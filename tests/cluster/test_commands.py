@@ -13,8 +13,8 @@ from hvdclip.cli.arguments import parse, split_at_command
 from hvdclip.cli.train import read_config
 from hvdclip.cluster.drill import compare
 from hvdclip.config.cluster import LaunchConfig
-from tests.faults import Faults
-from tests.jobs import HVDCLIP, ROOT, Job, require, run
+from tests.faults import Faults, fault
+from tests.jobs import HVDCLIP, ROOT, Job, horovodrun, require, run
 from tests.runs import last_checkpoint, steps_done
 
 
@@ -43,6 +43,15 @@ def test_the_drill_sees_a_difference(training, tmp_path):
 def test_doctor():
     require("horovod")
     assert "Two workers gathered and summed correctly" in run(*HVDCLIP, "doctor")
+
+
+def test_the_doctors_check_on_one_worker_and_with_a_wrong_sum(tmp_path):
+    check = [sys.executable, "-m", "hvdclip.cluster.collective_check", "cpu"]
+    assert "One worker gathered and summed correctly" in run(*horovodrun(1), *check)
+    place = "hvdclip.distributed.horovod_group:HorovodGroup.gather"
+    faults = Faults(tmp_path, *(fault(place, "skip_fused_sums", rank=x) for x in (0, 1)))
+    output = run(*HVDCLIP, "doctor", env=faults.env, code=3)
+    assert not faults.unfired() and output.count("got a wrong fused sum") == 1
 
 
 def test_discovery_from_a_file(tmp_path):

@@ -74,10 +74,11 @@ def test_a_suite_gives_the_same_through_deaths_in_extraction_and_fine_tuning(sui
         tmp_path / "faults",
         fault("hvdclip.models.open_clip_towers:ImageTower.encode", rank=0, call=2),
         fault("synchronize", rank=0, call=100, after=0),
+        fault("compare", "alter_weights", rank=0, call=2, after=1),  # The job's sync comes first.
     )
-    words = [*elastic_horovodrun(3), *HVDCLIP, *suite[0], "--output", tmp_path / "out.json"]
-    run(*words, cwd=data, env=faults.env | {"HVDCLIP_CACHE": tmp_path / "cache"})
-    assert not faults.unfired()
+    words = [*elastic_horovodrun(4), *HVDCLIP, *suite[0], "--output", tmp_path / "out.json"]
+    output = run(*words, cwd=data, env=faults.env | {"HVDCLIP_CACHE": tmp_path / "cache"})
+    assert not faults.unfired() and "Going back to saved ones" in output
     assert_same_results(tmp_path, suite[1])
 
 

@@ -47,6 +47,11 @@ def alter_optimizer(arguments):
     next(iter(arguments[0].optimizer.state.values()))["exp_avg"].mul_(1.01)
 
 
+def skip_fused_sums(arguments):
+    """As Horovod's kernels do on a GPU that they were not compiled for."""
+    type(arguments[0]).reduce_together = lambda _, tensors, name: tensors
+
+
 def block_horovod(_):
     """Holds Horovod's own thread for ever, as `ncclCommInitRank` does for a dead peer, when it
     comes to size the next allgather's output. Creates the file `blocked` at that moment."""

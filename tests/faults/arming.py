@@ -94,7 +94,7 @@ def set_pace(plan):
 def arm_all():
     if "TEST_SIMULATED_CUDA" in os.environ and sys.orig_argv[2] != "horovod.runner.launch":
         importlib.import_module("tests.gpu.simulation").start()
-    if "TEST_FAULTS" not in os.environ or sys.orig_argv[2] != "hvdclip":
+    if "TEST_FAULTS" not in os.environ or not sys.orig_argv[2].startswith("hvdclip"):
         return
     gc.set_threshold(500_000)
     folder = Path(os.environ["TEST_FAULTS"])

@@ -6,11 +6,11 @@ import shutil
 
 import pytest
 import transformers
+from transformers.integrations import hub_kernels
 
 from hvdclip import UserError, load_model
 from hvdclip.config.model import ModelConfig
 from hvdclip.models.builder import build_model
-from tests.jobs import require
 from tests.models.folders import write_open_clip_with_bert
 
 
@@ -30,14 +30,15 @@ def test_no_model_is_set_to_fetch_kernels_when_it_trains(folder_of, tmp_path, mo
 
 @pytest.mark.parametrize("kind", ["clip", "bert"])
 def test_a_config_that_names_a_kernel_does_not_fetch_it(folder_of, tmp_path, monkeypatch, kind):
-    require("kernels")
     fetched = []
     monkeypatch.setattr(
-        "transformers.integrations.hub_kernels.get_kernel_hub", lambda *x, **_: fetched.append(x)
+        hub_kernels, "get_kernel_hub", lambda *x, **_: fetched.append(x), raising=False
     )
     folder = shutil.copytree(folder_of(kind), tmp_path / "model")
     change(folder / "config.json", attn_implementation="kernels-community/flash-attn3")
-    with pytest.raises(UserError, match="--trust-remote-code"):
+    # An older transformers does not bring the package that would fetch it.
+    can_fetch = transformers.utils.is_kernels_available()
+    with pytest.raises(UserError, match="--trust-remote-code" if can_fetch else "kernels"):
         load_model(f"hf:{folder}")
     assert not fetched
 
