@@ -1,8 +1,11 @@
 """The device that these tests run on: TEST_DEVICE is cuda, cpu, or by default simulated."""
 
+import contextlib
 import json
 import os
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,9 +26,22 @@ def require_cuda_without_a_driver():
         pytest.skip(f"torch {torch.__version__} cannot pretend to have a GPU")
 
 
-def call(folder, function, *arguments):
-    """The JSON result of `function(*arguments)`, from a process of its own that has the device."""
-    order = [function.__module__, function.__name__, arguments]
-    (folder / "call.json").write_text(json.dumps(order, default=str))
-    jobs.run(sys.executable, "-m", "tests.gpu.callee", folder, env=ENV, **JOB)
-    return json.loads((folder / "answer.json").read_text())
+@contextlib.contextmanager
+def calling(function, *arguments):
+    """Starts `function(*arguments)` in a process of its own that has the device. Gives a function
+    that waits for its JSON result."""
+    with tempfile.TemporaryDirectory() as folder:
+        order = [function.__module__, function.__name__, arguments]
+        Path(folder, "call.json").write_text(json.dumps(order, default=str))
+        with jobs.Job(sys.executable, "-m", "tests.gpu.callee", folder, env=ENV, **JOB) as job:
+
+            def result():
+                job.finish()
+                return json.loads(Path(folder, "answer.json").read_text())
+
+            yield result
+
+
+def call(function, *arguments):
+    with calling(function, *arguments) as result:
+        return result()

@@ -89,10 +89,14 @@ def vectors(folder):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_command_in_every_precision(cases, tmp_path, kind, record_property):
     case, cpu = getattr(cases, kind)(), tmp_path / "cpu"
-    for words in commands(case, cpu, "cpu", "fp64")[1:]:
-        command(*words)
     lines = [x for name in TOLERANCE for x in commands(case, tmp_path / name, device.NAME, name)]
-    reports = device.call(tmp_path, run_commands, lines)
+    with (
+        device.calling(run_commands, lines[:10]) as first_half,
+        device.calling(run_commands, lines[10:]) as second_half,
+    ):
+        for words in commands(case, cpu, "cpu", "fp64")[1:]:
+            command(*words)
+        reports = first_half() + second_half()
     errors = []
     for precision, tolerance in TOLERANCE.items():
         folder = tmp_path / precision
@@ -125,7 +129,7 @@ def test_dropout_draws_the_same_after_a_resume(tmp_path):
     train += ["--global-batch-size", 8, "--batch-size", 4, "--steps", 2, "--warmup", 0]
     train += ["--precision", "fp64", "--workers", 0, "--report-to", "none", "--logs", tmp_path]
     runs = [["unbroken"], ["resumed", "--stop-at-step", 1], ["resumed"]]
-    device.call(tmp_path, run_commands, [[*train, "--name", *more] for more in runs])
+    device.call(run_commands, [[*train, "--name", *more] for more in runs])
     assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
 
 
@@ -153,7 +157,7 @@ def test_every_task_and_validation_with_loader_processes(tmp_path):
         lines[on].append([*train, "--logs", tmp_path, "--name", on, *compute])
     for words in lines["cpu"]:
         command(*words)
-    device.call(tmp_path, run_commands, lines["device"])
+    device.call(run_commands, lines["device"])
 
     def metrics(on):
         suite_results = (read_result(tmp_path / f"{on}.{x}.json")["results"] for x in (0, 1))

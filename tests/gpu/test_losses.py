@@ -71,8 +71,8 @@ def errors():
 
 
 @pytest.fixture(scope="module")
-def measured(tmp_path_factory):
-    return device.call(tmp_path_factory.mktemp("losses"), errors)
+def measured():
+    return device.call(errors)
 
 
 @pytest.mark.parametrize("precision", TOLERANCE)

@@ -36,8 +36,8 @@ def misuse():
 
 
 @pytest.mark.skipif(not device.SIMULATED, reason="the device is real")
-def test_mixed_devices_raise_and_waits_are_counted(tmp_path):
-    assert device.call(tmp_path, misuse) == {
+def test_mixed_devices_raise_and_waits_are_counted():
+    assert device.call(misuse) == {
         **dict.fromkeys(["add", "index", "into a scalar", "numpy"], "refused"),
         **{"nothing": 0, "item": 1, "tolist": 1, "mask": 1, "blocking copy": 1},
         "autocast": ["torch.bfloat16", "torch.float32"],
