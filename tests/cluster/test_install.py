@@ -1,5 +1,7 @@
 """What the installer chooses and says. `.ci/systems` runs the builds themselves."""
 
+import os
+import subprocess
 import sys
 
 import pytest
@@ -59,6 +61,16 @@ def test_each_patch_gives_its_reason_and_the_installed_horovod_has_them():
         assert title and len(reason.split()) > 10, patch.name
     require("horovod")
     assert len(PATCHES) > 10 and build.has_current_patches(), "run `hvdclip install-horovod`"
+
+
+def test_horovodrun_keeps_the_exit_code_of_a_worker_that_it_ends():
+    require("horovod")
+    from horovod.runner.common.util.safe_shell_exec import terminate_executor_shell_and_children
+
+    with subprocess.Popen("exit 7", shell=True) as shell:
+        os.waitid(os.P_PID, shell.pid, os.WEXITED | os.WNOWAIT)
+        terminate_executor_shell_and_children(shell.pid)
+    assert shell.returncode == 7
 
 
 def test_a_patch_applies_exactly_or_not_at_all(tmp_path):
