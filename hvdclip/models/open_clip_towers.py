@@ -13,6 +13,7 @@ from hvdclip.data.images import Augmentation, PrepareImage
 from hvdclip.data.rows import Prepare
 from hvdclip.data.texts import PrepareText
 from hvdclip.models import pooled_transformer
+from hvdclip.models.open_clip_tokenizer import bound_cost
 from hvdclip.models.pixels import PixelScaler, pack_pixels
 from hvdclip.models.two_tower import Packed, Tower, unit_vectors
 
@@ -67,6 +68,7 @@ class TextTower(Tower):
         self._text = getattr(network, "text", network)
         self._encode_text = network.encode_text
         self.tokenizer = tokenizer
+        bound_cost(tokenizer)
         self.fast = pooled_transformer.fits_texts(self._text)
 
     def preparation(self, aug_cfg: Sequence[str] = ()) -> Prepare:
