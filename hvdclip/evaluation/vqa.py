@@ -115,12 +115,14 @@ class QuestionAnswering(SingleSourceTask):
 
 def _read_answers(path: str) -> list[str]:
     """One a line, or the JSON list in which answer vocabularies are often shared."""
-    answers = read_lines(path, "the answers")
-    if answers[0].startswith(("[", "{")):
+    text = read_text(path, "the answers").strip()
+    if text.startswith(("[", "{")):
         try:
-            answers = json.loads(read_text(path, "the answers"))
+            answers = json.loads(text)
         except (ValueError, RecursionError):
             answers = []
+    else:
+        answers = read_lines(path, "the answers")
     if not (isinstance(answers, list) and answers and all(isinstance(x, str) for x in answers)):
         raise UserError(f"{path} is no JSON list of strings. Write one, or one answer a line.")
     return list(dict.fromkeys(answers))

@@ -93,11 +93,12 @@ _DESTINATIONS = {"tensorboard": TensorBoardCurves, "wandb": WandbCurves}
 
 def destinations(report_to: str) -> list[Any]:
     """The classes that `--report-to` names."""
-    names = [x.strip() for x in report_to.replace("all", ",".join(_DESTINATIONS)).split(",")]
+    words = [x.strip() for x in report_to.split(",")]
+    names = [x for word in words for x in (_DESTINATIONS if word in ("both", "all") else [word])]
     names = [name for name in dict.fromkeys(names) if name not in ("", "none")]
     for name in names:
         if name not in _DESTINATIONS:
-            raise unknown_name("--report-to destination", name, [*_DESTINATIONS, "all", "none"])
+            raise unknown_name("--report-to destination", name, [*_DESTINATIONS, "both", "none"])
         if importlib.util.find_spec(name) is None:
             raise UserError(f"--report-to {name} needs that package. Run `pip install {name}`.")
     return [_DESTINATIONS[name] for name in names]

@@ -52,6 +52,7 @@ class Display:
         seconds = sum(sum(x["seconds"].values()) for x in self._recent)
         rate = sum(x["samples"] for x in self._recent) / seconds
         left = round((self._total - record["step"]) * seconds / len(self._recent))
+        left = min(left, datetime.timedelta.max.days * 86400)
         loss = "-" if record["loss"] is None else f"{record['loss']:.4f}"
         return f"loss {loss}  {rate:,.0f} samples/s  {datetime.timedelta(seconds=left)} left"
 
