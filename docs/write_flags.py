@@ -13,6 +13,7 @@ INTRODUCTION = """# Flags
 Every command takes `--config FILE.yaml`, whose keys are its flags without the leading dashes.
 A flag on the command line beats the file. A switch has an opposite, such as `--no-siglip`. This
 page is made from `hvdclip COMMAND --help` by `python docs/write_flags.py`.
+Numbers, paths and YAML files have [limits](limits.md).
 """
 
 

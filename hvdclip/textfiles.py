@@ -9,7 +9,7 @@ from typing import BinaryIO, TextIO
 
 from hvdclip.errors import UserError
 
-_MAX_BYTES = 64 << 20
+MAX_LINE_LENGTH = 100_000
 _MARKS = [
     (codecs.BOM_UTF8, "utf-8-sig"),
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -51,15 +51,15 @@ def stream_text(stream: BinaryIO) -> TextIO:
     return io.TextIOWrapper(stream, encoding, _FALLBACK)
 
 
-def read_text(path: str | Path, what: str) -> str:
+def read_text(path: str | Path, what: str, max_mb: int = 64) -> str:
     """The file's text with `\\n` line ends. `what` names its role in a message."""
     try:
         with open(path, "rb") as file:
-            raw = file.read(_MAX_BYTES + 1)
+            raw = file.read((max_mb << 20) + 1)
     except OSError as error:
         raise UserError(f"cannot read {what} {path}: {error.strerror}. Check the path.") from None
-    if len(raw) > _MAX_BYTES:
-        raise UserError(f"{what} {path} is over {_MAX_BYTES >> 20} MB. Is it the right file?")
+    if len(raw) > max_mb << 20:
+        raise UserError(f"{what} {path} is over {max_mb} MB. Is it the right file?")
     text = decode_text(raw)
     if "\0" in text or "\ufffd" in text:
         raise UserError(f"{what} {path} is not text in a known encoding. Save it as UTF-8.")
@@ -82,7 +82,14 @@ def _unquoted(line: str) -> str:
 
 def read_lines(path: str | Path, what: str) -> list[str]:
     """The entries of a file of class names, templates or hosts. An empty file is refused."""
-    lines = split_lines(read_text(path, what))
+    text = read_text(path, what)
+    for number, line in enumerate(text.split("\n"), start=1):
+        if len(line) > MAX_LINE_LENGTH:
+            raise UserError(
+                f"{what} {path}, line {number}: it has {len(line):,} characters, and the limit "
+                f"is {MAX_LINE_LENGTH:,}. Write one entry a line."
+            )
+    lines = split_lines(text)
     if not lines:
         raise UserError(f"{what} {path} is empty. Write one entry a line.")
     return lines

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from hvdclip.config import parsing
 from hvdclip.errors import UserError
+
+_NEGATIVE = re.compile(r"-([\d.]+e[-+]?\d+|inf|nan)", re.IGNORECASE)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,7 +44,8 @@ def parse(
     )
     for flag in parsing.flags_of(config_class):
         _register(parser, flag)
-    given, unknown = parser.parse_known_args([x for x in words if advice.get(x, "") is not None])
+    words = [x for x in words if advice.get(x, "") is not None]
+    given, unknown = parser.parse_known_args(_joined_to_their_flags(words))
     if unknown:
         word = unknown[0].partition("=")[0]
         if not word.startswith("-"):
@@ -54,6 +58,17 @@ def parse(
     if {"steps", "epochs"} & raw.keys():  # Two spellings of one setting, the run's length.
         from_file = {k: v for k, v in from_file.items() if k not in ("steps", "epochs")}
     return parsing.build(config_class, from_file | parsing.convert_values(config_class, raw))
+
+
+def _joined_to_their_flags(words: Sequence[str]) -> list[str]:
+    """argparse would take negative numbers such as -1e-3 and -inf for flags."""
+    joined: list[str] = []
+    for word in words:
+        if joined and re.fullmatch(r"--[\w-]+|-np", joined[-1]) and _NEGATIVE.fullmatch(word):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def _usage(command: str, config_class: Any) -> str:

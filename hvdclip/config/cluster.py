@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hvdclip.config.fields import flag
+from hvdclip.config.fields import MAX_SECONDS, flag
 from hvdclip.errors import UserError
+
+_MAX_WORKERS = 65536
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,16 +27,23 @@ class DoctorConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class DemoConfig:
-    logs: str = flag("logs", "The folder of runs.")
+    logs: str = flag("logs", "The folder of runs.", place="path")
 
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchConfig:
     num_proc: int | None = flag(
-        None, "Workers to start with.", unset="every slot listed", minimum=1, aliases=["-np"]
+        None,
+        "Workers to start with.",
+        unset="every slot listed",
+        minimum=1,
+        maximum=_MAX_WORKERS,
+        aliases=["-np"],
     )
-    min_np: int = flag(1, "With fewer workers the job waits.", minimum=1)
-    max_np: int | None = flag(None, "The job grows up to this many.", unset="-np", minimum=1)
+    min_np: int = flag(1, "With fewer workers the job waits.", minimum=1, maximum=_MAX_WORKERS)
+    max_np: int | None = flag(
+        None, "The job grows up to this many.", unset="-np", minimum=1, maximum=_MAX_WORKERS
+    )
     hosts: str | None = flag(
         None, "HOST:SLOTS,... reached over ssh.", unset="this machine", aliases=["-H"]
     )
@@ -44,14 +53,20 @@ class LaunchConfig:
     host_discovery_script: str | None = flag(
         None, "A command that prints HOST:SLOTS lines, run every second.", unset="none"
     )
-    slots: int = flag(1, "The slots of a host that is listed without any.", minimum=1)
+    slots: int = flag(
+        1, "The slots of a host that is listed without any.", minimum=1, maximum=_MAX_WORKERS
+    )
     network_interface: str | None = flag(
         None, "The interface that a job on several hosts uses.", unset="the one that reaches them"
     )
-    ssh_port: int | None = flag(None, "The hosts' ssh port.", unset="ssh's own", minimum=1)
+    ssh_port: int | None = flag(
+        None, "The hosts' ssh port.", unset="ssh's own", minimum=1, maximum=65535
+    )
     ssh_identity_file: str | None = flag(None, "The private key for ssh.", unset="ssh's own")
     ssh_option: tuple[str, ...] = flag((), "Further ssh settings, each as NAME=VALUE.")
-    heartbeat_timeout: float = flag(30.0, "Seconds of silence that end a worker.", minimum=1)
+    heartbeat_timeout: float = flag(
+        30.0, "Seconds of silence that end a worker.", minimum=1, maximum=MAX_SECONDS
+    )
     start_timeout: float = flag(
         600.0, "Seconds to wait for all -np workers before starting with fewer.", minimum=0
     )
@@ -59,7 +74,10 @@ class LaunchConfig:
         3600.0, "Seconds to wait for hosts below --min-np before saving and stopping.", minimum=0
     )
     worker_logs: str | None = flag(
-        None, "The folder for each worker's log.", unset="workers/ in the run folder, or the cache"
+        None,
+        "The folder for each worker's log.",
+        unset="workers/ in the run folder, or the cache",
+        place="path",
     )
 
     def __post_init__(self) -> None:
@@ -75,7 +93,9 @@ class LaunchConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class DrillConfig:
-    num_proc: int = flag(3, "Workers, all on this machine.", minimum=2, aliases=["-np"])
+    num_proc: int = flag(
+        3, "Workers, all on this machine.", minimum=2, maximum=_MAX_WORKERS, aliases=["-np"]
+    )
     steps: int = flag(60, "How many of the run's first steps to compare.", minimum=20)
     tolerance: float | None = flag(
         None,
@@ -83,5 +103,7 @@ class DrillConfig:
         unset="1e-6 in fp64, 1e-2 in fp32, else 0.25",
         minimum=0,
     )
-    heartbeat_timeout: float = flag(5.0, "Seconds of silence that end a worker.", minimum=1)
+    heartbeat_timeout: float = flag(
+        5.0, "Seconds of silence that end a worker.", minimum=1, maximum=MAX_SECONDS
+    )
     output: str | None = flag(None, "Keep both runs and drill.json here.", unset="keep nothing")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hvdclip.config.fields import REQUIRED, flag
+from hvdclip.config.fields import MAX_SECONDS, REQUIRED, flag
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,18 +32,23 @@ class ReadConfig:
     )
     frames: int = flag(8, "Frames in a view of a video.", minimum=1, maximum=1024, trajectory=True)
     views: int = flag(1, "Views of a video in evaluation.", minimum=1, maximum=64)
-    workers: int = flag(1, "Background loaders for each worker.", minimum=0)
+    workers: int = flag(1, "Background loaders for each worker.", minimum=0, maximum=1024)
     remote_cache_mb: int = flag(
         4096, "The most memory in which a worker holds parts of remote shards.", minimum=0
     )
     remote_timeout: float = flag(
-        60.0, "Seconds of silence after which a remote read is tried again.", minimum=0.01
+        60.0,
+        "Seconds of silence after which a remote read is tried again.",
+        minimum=0.01,
+        maximum=MAX_SECONDS,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainDataConfig:
-    train_data: str = flag(REQUIRED, "The training data: a table, shards or a folder.")
+    train_data: str = flag(
+        REQUIRED, "The training data: a table, shards or a folder.", place="source"
+    )
     train_num_samples: int | None = flag(
         None, "Samples in an epoch.", unset="all of them", minimum=1, trajectory=True
     )
@@ -71,7 +76,7 @@ class TrainDataConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckConfig:
-    data: str = flag(REQUIRED, "A table, shards or a folder.", positional=True)
+    data: str = flag(REQUIRED, "A table, shards or a folder.", positional=True, place="source")
     read: ReadConfig
     split: str | None = flag(
         None, "Which split of a folder.", unset="the first", choices=["train", "val", "test"]

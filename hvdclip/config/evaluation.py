@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hvdclip.config.data import ReadConfig
-from hvdclip.config.fields import REQUIRED, flag
+from hvdclip.config.fields import MAX_FACTOR, MAX_SEED, REQUIRED, flag
 from hvdclip.config.model import ComputeConfig, ModelConfig
 from hvdclip.errors import UserError
 
@@ -71,18 +71,22 @@ class HeadConfig:
     epochs: int | None = flag(
         None, "Epochs of the head.", unset="10, or as many as make 2,000 steps", minimum=1
     )
-    lr: float | None = flag(None, "Adam's peak rate for the head.", unset="0.003", minimum=0)
+    lr: float | None = flag(
+        None, "Adam's peak rate for the head.", unset="0.003", minimum=0, maximum=MAX_FACTOR
+    )
     global_batch_size: int = flag(256, "Samples in a step of the head or the tower.", minimum=1)
     finetune_epochs: int = flag(
         0, "Then train the tower with the head for this many epochs.", minimum=0
     )
-    finetune_lr: float = flag(2e-5, "Adam's peak rate in those epochs.", minimum=0)
+    finetune_lr: float = flag(
+        2e-5, "Adam's peak rate in those epochs.", minimum=0, maximum=MAX_FACTOR
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeConfig(DatasetConfig):
-    train_data: str = flag(REQUIRED, "Labelled data to fit on.")
-    test_data: str = flag(REQUIRED, "Labelled data to report on.")
+    train_data: str = flag(REQUIRED, "Labelled data to fit on.", place="source")
+    test_data: str = flag(REQUIRED, "Labelled data to report on.", place="source")
     val_data: str | None = flag(
         None, "Labelled data to tune on.", unset="a fifth of each class of --train-data"
     )
@@ -97,7 +101,9 @@ class ProbeConfig(DatasetConfig):
         None, "Fix the L2 strength, scikit-learn's 1/C.", unset="swept", minimum=1e-12
     )
     shots: int | None = flag(None, "Fit on this many samples a class.", unset="all", minimum=1)
-    seeds: tuple[int, ...] = flag((0,), "Repeat with each of these seeds, and average.", minimum=0)
+    seeds: tuple[int, ...] = flag(
+        (0,), "Repeat with each of these seeds, and average.", minimum=0, maximum=MAX_SEED
+    )
     adam: HeadConfig
 
     def __post_init__(self) -> None:
@@ -116,7 +122,9 @@ class EvalCommand:
         unset="use --suite",
     )
     suite: str | None = flag(None, "A YAML list of tasks to run in one job.", unset="use --task")
-    output: str | None = flag(None, "The JSON file to write.", unset="only print the table")
+    output: str | None = flag(
+        None, "The JSON file to write.", unset="only print the table", place="path"
+    )
     settings: TaskConfig
 
     def __post_init__(self) -> None:
@@ -130,15 +138,18 @@ class ProbeCommand:
     encoder: EncoderConfig
     settings: ProbeConfig
     output: str | None = flag(
-        None, "The JSON file to write; the head is saved beside it.", unset="only print the table"
+        None,
+        "The JSON file to write; the head is saved beside it.",
+        unset="only print the table",
+        place="path",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class EmbedCommand:
     encoder: EncoderConfig
-    data: str = flag(REQUIRED, "The data: a table, shards or a folder.")
-    output: str = flag(REQUIRED, "The folder to write.")
+    data: str = flag(REQUIRED, "The data: a table, shards or a folder.", place="source")
+    output: str = flag(REQUIRED, "The folder to write.", place="path")
     split: str | None = flag(
         None, "Which split, where the data has several.", choices=_SPLITS, unset="the first"
     )

@@ -10,9 +10,12 @@ from hvdclip.config.fields import REQUIRED, flag
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig:
     run: str = flag(
-        REQUIRED, "A run, one of its checkpoints, or any other --model.", positional=True
+        REQUIRED,
+        "A run, one of its checkpoints, or any other --model.",
+        positional=True,
+        place="source",
     )
-    output: str = flag(REQUIRED, "The folder to write, which is new or empty.")
+    output: str = flag(REQUIRED, "The folder to write, which is new or empty.", place="path")
     format: str | None = flag(
         None,
         "The library that is to load it.",

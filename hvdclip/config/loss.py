@@ -74,5 +74,5 @@ class LossConfig:
 def _value(text: str) -> Any:
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return _WORDS.get(text.lower(), text)

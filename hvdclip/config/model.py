@@ -16,6 +16,7 @@ class ModelConfig:
         "An open_clip name, hf-hub:NAME, local-dir:FOLDER, hf:NAME_OR_FOLDER, "
         "timm:NAME+hf:NAME, a run, tiny or tiny-audio.",
         trajectory=True,
+        place="source",
     )
     pretrained: str | None = flag(
         None, "An open_clip tag or a file of starting weights.", unset="none", trajectory=True
@@ -35,7 +36,12 @@ class ModelConfig:
         None, "What it puts before a positive or a negative.", unset="its own", trajectory=True
     )
     max_length: int | None = flag(
-        None, "The tokens that it cuts a text to.", unset="its own", minimum=4, trajectory=True
+        None,
+        "The tokens that it cuts a text to.",
+        unset="its own",
+        minimum=4,
+        maximum=10**9,
+        trajectory=True,
     )
 
 

@@ -5,24 +5,25 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import functools
-import math
+import reprlib
 import types
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
-
+from hvdclip.config.yaml_files import read_yaml
 from hvdclip.errors import UserError
-from hvdclip.textfiles import read_text
+from hvdclip.textfiles import MAX_LINE_LENGTH
 
 Config = TypeVar("Config")
 
 _BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
     ["false", "no", "off", "0"], False
 )
-_NULLS = ("", "~", "null", "Null", "NULL")
+_MAX_NAME_BYTES = 255
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring, _BRIEF.maxlevel = 120, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,24 +61,42 @@ class Flag:
                 raise ValueError("true or false")
             return _BOOLEANS[text.strip().lower()]
         if self.kind is str:
-            if (choices := self.metadata["choices"]) and text not in choices:
-                raise ValueError(f"one of {', '.join(choices)}")
-            return text
+            return self._checked_text(text)
         return self._convert_number(text)
+
+    def _checked_text(self, text: str) -> str:
+        choices, place = self.metadata["choices"], self.metadata["place"]
+        if choices and text not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        if "\0" in text:
+            raise ValueError("text without a null character")
+        if len(text) > MAX_LINE_LENGTH and place != "source":
+            raise ValueError(f"at most {MAX_LINE_LENGTH:,} characters")
+        if place and not text.strip():
+            raise ValueError("a name. If a shell variable gives it, check that it is set")
+        raw = text.encode(errors="replace")
+        if place == "path" and any(len(x) > _MAX_NAME_BYTES for x in raw.split(b"/")):
+            raise ValueError(f"file names of at most {_MAX_NAME_BYTES} bytes")
+        return text
 
     def _convert_number(self, text: str) -> float:
         low, high = self.metadata["minimum"], self.metadata["maximum"]
+        low = -high if low is None else low
         expected = "a whole number" if self.kind is int else "a number"
-        expected += "" if low is None else f", at least {low}"
-        expected += "" if high is None else f", at most {high}"
+        expected += f", at least {_spelled(low)} and at most {_spelled(high)}"
         try:
             number = int(text) if text.isdecimal() else float(text)
         except ValueError:
             raise ValueError(expected) from None
-        fits = math.isfinite(number) and (self.kind is float or number == int(number))
-        if not fits or (low is not None and number < low) or (high is not None and number > high):
+        if not low <= number <= high or (self.kind is int and number != int(number)):
             raise ValueError(expected)
         return self.kind(number)
+
+
+def _spelled(limit: float) -> str:
+    """As it can be typed."""
+    short = f"{limit:g}"
+    return short if float(short) == limit else str(limit)
 
 
 @functools.cache
@@ -106,14 +125,15 @@ def convert_values(config_class: Any, raw: Mapping[str, Any], origin: str = "") 
     for key, value in raw.items():
         flag = (flags | aliases).get(_field_name(key))
         if flag is None:
-            raise UserError(f"{origin}unknown setting {key!r}. {suggestion(config_class, key)}")
+            advice = suggestion(config_class, key)
+            raise UserError(f"{origin}unknown setting {_BRIEF.repr(key)}. {advice}")
         if flag.name in values:
             raise UserError(f"{origin}{key!r} is given twice. Keep one.")
         try:
             values[flag.name] = flag.convert(value)
         except ValueError as expected:
-            name = key if origin else flag.spelling
-            raise UserError(f"{origin}{name} is {value!r}, but needs {expected}.") from None
+            name, shown = key if origin else flag.spelling, _BRIEF.repr(value)
+            raise UserError(f"{origin}{name} is {shown}, but needs {expected}.") from None
     return values
 
 
@@ -151,35 +171,6 @@ def flat_values(config: Any) -> dict[str, Any]:
         else:
             values[field.name] = list(value) if isinstance(value, tuple) else value
     return values
-
-
-class _TextLoader(yaml.BaseLoader):
-    """Keeps scalars as typed, since YAML's guesses spoil `5e-4` and `007`."""
-
-    def construct_scalar(self, node: Any) -> Any:
-        return None if node.style is None and node.value in _NULLS else node.value
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(None, None, f"{key.value} appears twice", key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def read_yaml(path: str | Path, what: str) -> Any:
-    """Lists, dicts, strings and None. Pass each mapping of settings to `convert_values`."""
-    text = read_text(path, what)
-    try:
-        return yaml.load(text, Loader=_TextLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
-        line = f", line {mark.line + 1}" if mark else ""
-        raise UserError(
-            f"{path}{line}: {problem}. Write one `name: value` a line, indent with spaces, "
-            "and quote values that hold `: ` or brackets."
-        ) from None
 
 
 def read_settings(config_class: Any, path: str | Path) -> dict[str, Any]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from hvdclip.config.data import ReadConfig, TrainDataConfig
 from hvdclip.config.evaluation import ValidationConfig
-from hvdclip.config.fields import flag
+from hvdclip.config.fields import MAX_FACTOR, MAX_SEED, flag
 from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import ComputeConfig, ModelConfig, TowerConfig
 from hvdclip.errors import UserError
@@ -28,14 +30,23 @@ class BatchConfig:
         trajectory=True,
     )
     seed: int = flag(
-        0, "Keys the weights, the order and the augmentation.", minimum=0, trajectory=True
+        0,
+        "Keys the weights, the order and the augmentation.",
+        minimum=0,
+        maximum=MAX_SEED,
+        trajectory=True,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
     lr: float | None = flag(
-        None, "Peak learning rate.", unset="5e-4; 4e-4 from ViT-L up", minimum=0, trajectory=True
+        None,
+        "Peak learning rate.",
+        unset="5e-4; 4e-4 from ViT-L up",
+        minimum=0,
+        maximum=MAX_FACTOR,
+        trajectory=True,
     )
     beta1: float = flag(0.9, "AdamW's beta 1.", minimum=0, maximum=0.999999, trajectory=True)
     beta2: float | None = flag(
@@ -53,7 +64,12 @@ class OptimizerConfig:
         0.2, "Weight decay; gains, biases and temperatures have none.", minimum=0, trajectory=True
     )
     grad_clip_norm: float | None = flag(
-        None, "Clip the gradient to this norm.", unset="no clipping", minimum=1e-12, trajectory=True
+        None,
+        "Clip the gradient to this norm.",
+        unset="no clipping",
+        minimum=1e-12,
+        maximum=MAX_FACTOR,
+        trajectory=True,
     )
     fp16_allreduce: bool = flag(
         False,
@@ -93,11 +109,16 @@ class ScheduleConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    logs: str = flag("logs", "The folder of runs, on storage that all hosts share.")
+    logs: str = flag("logs", "The folder of runs, on storage that all hosts share.", place="path")
     name: str | None = flag(
-        None, "The run's folder under --logs.", unset="the model and a digest of the settings"
+        None,
+        "The run's folder under --logs.",
+        unset="the model and a digest of the settings",
+        place="path",
     )
-    resume: str = flag("latest", "The checkpoint to continue from: latest, or its folder.")
+    resume: str = flag(
+        "latest", "The checkpoint to continue from: latest, or its folder.", place="path"
+    )
     save_frequency: int = flag(1, "Epochs between checkpoints; 0 for none.", minimum=0)
     save_every_steps: int = flag(0, "Steps between checkpoints; 0 for none.", minimum=0)
     save_every_minutes: float = flag(30.0, "Minutes between checkpoints; 0 for none.", minimum=0)
@@ -111,6 +132,16 @@ class RunConfig:
     log_every_n_steps: int = flag(100, "Steps between progress lines off a terminal.", minimum=1)
     report_to: str = flag("tensorboard", "Where curves go: tensorboard, wandb, both or none.")
     profile: bool = flag(False, "Write a trace of a few steps to the run folder.")
+
+    def __post_init__(self) -> None:
+        if self.name is None:
+            return
+        logs, run = (Path(os.path.abspath(Path(self.logs, x))) for x in ("", self.name))
+        if logs.is_relative_to(run) or Path(self.name).name == "..":
+            raise UserError(
+                f"--name {self.name} gives the run no folder of its own under --logs. "
+                "Use a name such as my-run."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

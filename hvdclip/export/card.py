@@ -9,6 +9,8 @@ from typing import Any
 
 import yaml
 
+from hvdclip.config.yaml_files import read_yaml
+from hvdclip.errors import UserError
 from hvdclip.export.layout import Layout
 from hvdclip.models.two_tower import TwoTowerModel
 from hvdclip.runs import checkpoints
@@ -72,9 +74,9 @@ def _history(checkpoint: Path, learned: dict[str, str]) -> list[str]:
 def _data_of(run: Path) -> dict[str, Any]:
     """A checkpoint may have been copied out of its run."""
     try:
-        settings = yaml.safe_load((run / "config.yaml").read_bytes())
+        settings = read_yaml(run / "config.yaml", "the run's settings")
         return {k: x for k, x in settings.items() if k.endswith("_data") and x}
-    except (OSError, yaml.YAMLError, AttributeError):
+    except (UserError, AttributeError):
         return {}
 
 
