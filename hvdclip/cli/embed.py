@@ -12,8 +12,12 @@ from hvdclip.cli.arguments import parse
 from hvdclip.config.evaluation import EmbedCommand
 
 
+def read_config(words: Sequence[str]) -> EmbedCommand:
+    return parse("embed", __doc__, EmbedCommand, words)
+
+
 def main(words: Sequence[str]) -> int:
-    config = parse("embed", __doc__, EmbedCommand, words)
+    config = read_config(words)
     from hvdclip.evaluation.embedding import embed
 
     embed(config)

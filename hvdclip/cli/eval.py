@@ -14,8 +14,12 @@ from hvdclip.config.evaluation import EvalCommand
 from hvdclip.errors import UserError
 
 
+def read_config(words: Sequence[str]) -> EvalCommand:
+    return parse("eval", __doc__, EvalCommand, words)
+
+
 def main(words: Sequence[str]) -> int:
-    config = parse("eval", __doc__, EvalCommand, words)
+    config = read_config(words)
     from hvdclip.evaluation.registry import find_task
     from hvdclip.evaluation.suite import Entry, evaluate, read_suite
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import logging
@@ -66,9 +67,8 @@ def run() -> NoReturn:
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     words = sys.argv[1:]
     try:
-        if words and words[0] in WORKER_COMMANDS:
-            _become_worker()
-        code = main(words)
+        is_work = words and words[0] in WORKER_COMMANDS and not {"-h", "--help"} & set(words)
+        code = _work(words) if is_work else main(words)
     except JobStop as stop:
         code = stopping.announce(stop)
     except DataUnavailable as error:
@@ -80,12 +80,19 @@ def run() -> NoReturn:
     exit_with(code)
 
 
-def _become_worker() -> None:
+def _work(words: Sequence[str]) -> int:
     heartbeat.start()
     notices.catch_signals()
     environment.refuse_unconnected_copies()
     # Horovod logs each lost worker as an uncaught exception. We report it ourselves.
     os.environ.setdefault("HOROVOD_LOG_LEVEL", "fatal" if environment.is_elastic() else "warning")
+    try:
+        main(words)
+    except SystemExit as early:
+        if early.code:
+            raise
+        raise RuntimeError("something called exit() before the work was done") from early
+    return stopping.announce_finish()
 
 
 def _overview() -> str:
@@ -103,7 +110,8 @@ class _Formatter(logging.Formatter):
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # A progress bar replaces sys.stderr while it runs, to keep lines above itself.
-        print(self.format(record), file=sys.stderr, flush=True)
+        with contextlib.suppress(BrokenPipeError):  # A worker outlives its launcher to save.
+            print(self.format(record), file=sys.stderr, flush=True)
 
 
 def _log_to_stderr() -> None:

@@ -12,8 +12,12 @@ from hvdclip.cli.arguments import parse
 from hvdclip.config.evaluation import ProbeCommand
 
 
+def read_config(words: Sequence[str]) -> ProbeCommand:
+    return parse("probe", __doc__, ProbeCommand, words)
+
+
 def main(words: Sequence[str]) -> int:
-    config = parse("probe", __doc__, ProbeCommand, words)
+    config = read_config(words)
     from hvdclip.evaluation.probe import Probe
     from hvdclip.evaluation.suite import Entry, evaluate
 

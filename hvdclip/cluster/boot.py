@@ -29,9 +29,11 @@ def _interface_towards(address: str) -> str:
 
 
 def main() -> None:
-    # Die with the launcher or the ssh session, even while frozen.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     orders = json.loads(sys.stdin.readline())
+    # The launcher kills a remote worker by ending its ssh session. When the launcher itself ends,
+    # a worker must be awake to see that, and save.
+    on_orphaning = signal.SIGKILL if orders["is_remote"] else signal.SIGCONT
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, on_orphaning)
     os.chdir(orders["folder"])
     env = dict(os.environ) | orders["env"]
     interface = orders["interface"] or _interface_towards(env["HOROVOD_GLOO_RENDEZVOUS_ADDR"])

@@ -52,7 +52,7 @@ def main(device: str) -> int:
         return stopping.announce(JobStop(f"a collective failed: {error}. {advice}".strip()))
     except JobStop as stop:
         return stopping.announce(stop)
-    return 0
+    return stopping.announce_finish()
 
 
 if __name__ == "__main__":

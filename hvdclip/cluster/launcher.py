@@ -27,7 +27,10 @@ _SECONDS_TO_EXIT = {"finished": 60, "stopped": 5}
 
 class Launcher:
     def __init__(self, config: LaunchConfig, arguments: Sequence[str], logs: Path) -> None:
-        """Each worker runs Python with `arguments`, and has a log in a new folder under `logs`."""
+        """Each worker runs Python with `arguments`, and has a log in a new folder under `logs`.
+
+        The job has finished when one of them calls `stopping.announce_finish`.
+        """
         if importlib.util.find_spec("horovod") is None:
             raise UserError("Horovod is not installed. Run `hvdclip install-horovod`.")
         self._config, self._arguments = config, arguments
@@ -86,7 +89,7 @@ class Launcher:
         if roster.stopping or roster.closed:
             for worker in [x for x in roster.workers.values() if not x.member]:
                 pool.dismiss(worker)
-            late = self._ends_at is not None and time.monotonic() > self._ends_at
+            late = self._ends_at is not None and self.roster.now() > self._ends_at
             if late or not roster.workers or self._signals > 1:
                 return True
         if not roster.closed:
@@ -104,15 +107,15 @@ class Launcher:
             stop.exit_code = worker.last_words[0]
             is_our_doing = roster.stopping and stop.exit_code == Interrupted.exit_code
             self._close("stopped", self._stop if is_our_doing else stop)
-        if code == 0 and not roster.closed and not roster.stopping:
+        if worker.has_finished and not roster.closed:
             self._close("finished", None)
-        if code is not None and (roster.closed or code == 0):
+        if code is not None and roster.closed:
             self._pool.dismiss(worker)
         elif code is not None:
             self._pool.mourn(worker, code)
 
     def _keep_up(self, slots: list[Slot]) -> None:
-        config, failures, now = self._config, self._pool.failures, time.monotonic()
+        config, failures, now = self._config, self._pool.failures, self.roster.now()
         if failures.is_hopeless(slots, self.min_np):
             reason = f"workers keep failing at the same point. The first: {failures.first_error}"
             self._begin_stopping(JobStop(reason))
@@ -153,8 +156,8 @@ class Launcher:
 
     def _more_are_coming(self, slots: list[Slot]) -> bool:
         """With nobody at work, wait for all: the default global batch follows the first group."""
-        self._idle_since = self._idle_since or time.monotonic()
-        if time.monotonic() - self._idle_since > self._config.start_timeout:
+        self._idle_since = self._idle_since or self.roster.now()
+        if self.roster.now() - self._idle_since > self._config.start_timeout:
             return False
         ready, wanted = len(self.roster.asking), self._config.num_proc or math.inf
         unlisted = self.roster.generation == 0 and len(slots) < (self._config.num_proc or 0)
@@ -168,7 +171,7 @@ class Launcher:
     def _close(self, ending: str, stop: JobStop | None) -> None:
         """Form no more groups, and give the members a while to exit by themselves."""
         self.roster.closed, self._stop = True, stop
-        self._ends_at = time.monotonic() + _SECONDS_TO_EXIT[ending]
+        self._ends_at = self.roster.now() + _SECONDS_TO_EXIT[ending]
 
     def _dismiss_all(self) -> None:
         with self.roster.changed:

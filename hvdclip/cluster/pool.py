@@ -8,7 +8,6 @@ import logging
 import math
 import secrets
 import signal
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -45,6 +44,7 @@ class Pool:
         self._stream = processes.Stream()
         self._can_reach = functools.cache(self._can_reach_host)
         self._is_local = functools.cache(hosts.is_local)
+        self._last_pause = -math.inf
         self.failures = Failures()
 
     def slots(self, listed: dict[str, int]) -> list[Slot]:
@@ -64,12 +64,18 @@ class Pool:
             self._start(slot, sharing=min(most, sum(host == slot[0] for host, _ in slots)))
 
     def kill_the_silent(self) -> None:
-        now, roster, limit = time.monotonic(), self._roster, self._config.heartbeat_timeout
+        now, roster, limit = self._roster.now(), self._roster, self._config.heartbeat_timeout
+        if roster.members and all(now - x.heard > limit / 2 for x in roster.members):
+            self._last_pause = now  # Nobody waits for them, and the job's state would go with them.
         waits = [now - x.asking_since for x in roster.members if x.asking_since is not None]
         others_give_up = max(waits, default=0) > max(limit, collective_timeout())
         for worker in roster.workers.values():
-            started = worker.member or worker.asking_since is not None
-            if now - worker.heard > (limit if started else max(limit, _SILENCE_WHILE_STARTING)):
+            allowed = limit
+            if worker.member and now - self._last_pause < limit:
+                allowed *= environment.PAUSED_HOST_FACTOR
+            elif not worker.member and worker.asking_since is None:
+                allowed = max(limit, _SILENCE_WHILE_STARTING)
+            if now - worker.heard > allowed:
                 worker.condemned = f"was silent for {now - worker.heard:.0f} s"
             elif worker.member and worker.asking_since is None and others_give_up:
                 worker.condemned = f"kept the others waiting for {max(waits):.0f} s"
@@ -99,6 +105,8 @@ class Pool:
         elif code < 0:
             cause = f"was ended by {signal.Signals(-code).name}"
             blame = _BLAME_FOR_A_KILL if -code in (signal.SIGKILL, signal.SIGTERM) else 1
+        elif code == 0:
+            cause = "exited with 0 before the work was done"
         else:
             cause = f"failed: {tail[-1] if tail else f'exit code {code}'}"
         log.warning("%s %s (log: %s)", worker, cause, worker.process.log_path)
@@ -141,4 +149,4 @@ class Pool:
         ssh = [] if self._is_local(slot[0]) else processes.ssh_command(slot[0], config)
         log_path = self._logs / f"worker-{number}.log"
         process = processes.WorkerProcess(ssh, orders, log_path, self._stream)
-        self._roster.workers[name] = Worker(number, name, slot, process)
+        self._roster.workers[name] = Worker(number, name, slot, process, self._roster.now())

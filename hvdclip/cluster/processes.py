@@ -45,8 +45,6 @@ class Stream:
 
 
 class WorkerProcess:
-    """Create it on the main thread: Linux ends the child when the thread that made it ends."""
-
     def __init__(
         self, ssh: Sequence[str], orders: dict[str, Any], log_path: Path, stream: Stream
     ) -> None:
@@ -55,6 +53,7 @@ class WorkerProcess:
         self._tail: deque[str] = deque(maxlen=300)
         inherited = {k: v for k, v in os.environ.items() if not _OF_THIS_HOST.fullmatch(k)}
         orders = orders | {"env": inherited | orders["env"], "folder": os.getcwd()}
+        orders["is_remote"] = self.is_remote
         try:
             self._process = subprocess.Popen(
                 [*ssh, f"exec {shlex.join(_BOOT)}"] if ssh else _BOOT,

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from hvdclip.clock import AwakeClock
 from hvdclip.cluster.processes import WorkerProcess
 
 Slot = tuple[str, int]  # A host, and a place on it.
@@ -18,7 +18,8 @@ class Worker:
     """Its host name to Horovod: new for each process, so that no death takes another along."""
     slot: Slot
     process: WorkerProcess
-    heard: float = field(default_factory=time.monotonic)
+    heard: float
+    """Like every time here, by the roster's clock."""
     has_spoken: bool = False
     asking_since: float | None = None
     """It waits for a rank: a joiner that is warm, or a member between two groups."""
@@ -29,6 +30,7 @@ class Worker:
     """Why the launcher killed it."""
     last_words: tuple[int, str] | None = None
     """The exit code and message with which it stops the job."""
+    has_finished: bool = False
 
     def __str__(self) -> str:
         return f"worker {self.number} on {self.slot[0]}"
@@ -39,6 +41,7 @@ class Roster:
 
     def __init__(self, beat_seconds: float) -> None:
         self.changed = threading.Condition()
+        self.now = AwakeClock(longest_gap=0.25)
         self.workers: dict[str, Worker] = {}
         self.generation = 0
         self.furthest_step = 0
@@ -72,7 +75,7 @@ class Roster:
         with self.changed:
             if (worker := self.workers.get(name)) is None:
                 return None
-            worker.heard, worker.has_spoken = time.monotonic(), True
+            worker.heard, worker.has_spoken = self.now(), True
             worker.leaving |= leaving
             self.furthest_step = max(self.furthest_step, step)
             self.changed.wait_for(lambda: self._edition != seen, self._beat_seconds)
@@ -91,7 +94,7 @@ class Roster:
         with self.changed:
             if (worker := self.workers.get(name)) is None:
                 return False
-            worker.asking_since = time.monotonic()
+            worker.asking_since = self.now()
             self.changed.wait_for(
                 lambda: worker.asking_since is None or self.closed or name not in self.workers
             )
@@ -99,5 +102,9 @@ class Roster:
 
     def hear_last_words(self, name: str, exit_code: int, message: str) -> None:
         with self.changed:
-            if name in self.workers:
-                self.workers[name].last_words = exit_code, message
+            if (worker := self.workers.get(name)) is None:
+                return
+            if exit_code == 0:
+                worker.has_finished = True
+            else:
+                worker.last_words = exit_code, message

@@ -11,6 +11,7 @@ import torch
 from horovod.common.exceptions import HorovodInternalError
 from torch import Tensor
 
+from hvdclip.clock import AwakeClock
 from hvdclip.distributed import trees
 from hvdclip.distributed.connections import connections
 from hvdclip.distributed.gpu_sharing import sharing_transport
@@ -27,10 +28,10 @@ def await_handle(handle: int, name: str) -> None:
     under Gloo never ends if a living worker skips the operation. Nor does it end if a peer dies
     while NCCL blocks that thread.
     """
-    start, limit = time.monotonic(), collective_timeout()
+    clock, limit = AwakeClock(), collective_timeout()
     next_look, was_broken = 1.0, False
     while not hvd.poll(handle):
-        waited = time.monotonic() - start
+        waited = clock()
         if waited > limit:
             raise Stalled(name)
         if waited > next_look:

@@ -15,6 +15,10 @@ JOB = "HVDCLIP_JOB"
 SLOT = "HVDCLIP_SLOT"
 HEARTBEAT_TIMEOUT = "HVDCLIP_HEARTBEAT_TIMEOUT"
 
+# A silent host may only be paused. Where giving it up would end the job or lose its state, it gets
+# this many heartbeat timeouts.
+PAUSED_HOST_FACTOR = 10
+
 
 def starter() -> Starter:
     if JOB in os.environ:

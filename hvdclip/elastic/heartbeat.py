@@ -7,6 +7,7 @@ import os
 import threading
 import time
 
+from hvdclip.distributed.patience import collective_timeout
 from hvdclip.elastic import environment, store
 from hvdclip.elastic.notices import notices
 from hvdclip.elastic.watchdog import exit_now
@@ -37,25 +38,17 @@ def enter_generation() -> None:
 
 
 def _beat() -> None:
-    """A worker without a launcher exits at once: a successor may be writing the run folder."""
-    patience = float(os.environ[environment.HEARTBEAT_TIMEOUT])
-    name, heard, seen = os.environ["HOROVOD_HOSTNAME"], time.monotonic(), -1
-    while True:
-        try:
-            # The launcher holds the request until it has news, or for a part of its patience.
-            beat = f"{name}:{seen}:{int(notices.leaving)}:{notices.step}"
-            answer = store.get(SCOPE, beat, timeout=patience)
-        except ConnectionRefusedError:
-            exit_now("the launcher has gone")
-        except OSError:
-            if time.monotonic() - heard > patience:
-                exit_now("the launcher cannot be reached")
-            time.sleep(0.2)
-            continue
-        if answer is None:
-            exit_now("the launcher has given this worker up")
-        heard = time.monotonic()
-        seen = _take_in(json.loads(answer))
+    name, seen = os.environ["HOROVOD_HOSTNAME"], -1
+    try:
+        # The launcher holds the request until it has news, or for a part of its patience.
+        while news := store.get(SCOPE, f"{name}:{seen}:{int(notices.leaving)}:{notices.step}"):
+            seen = _take_in(json.loads(news))
+    except store.DriverLost:
+        if notices.member:
+            notices.leaving = True  # So that all save at the next step boundary.
+            time.sleep(2 * collective_timeout())
+        exit_now("the launcher has gone")
+    exit_now("the launcher has given this worker up")
 
 
 def _take_in(news: dict[str, int]) -> int:

@@ -7,13 +7,13 @@ import logging
 import os
 import socket
 import sys
-import time
 from types import ModuleType, TracebackType
 from typing import Any
 from unittest import mock
 
 import psutil
 
+from hvdclip.clock import AwakeClock
 from hvdclip.distributed.discovery import horovod_is_running
 from hvdclip.distributed.patience import collective_timeout
 from hvdclip.elastic import environment, heartbeat, rendezvous, stopping
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _MEETING_SECONDS = 5
 _CONNECTION_ATTEMPTS = 3
+_MONTH = 30 * 24 * 3600
 
 
 def init(comm: Any = None) -> None:
@@ -45,10 +46,7 @@ def init(comm: Any = None) -> None:
     if starter == "mpi":
         _start_mpi(hvd, comm)
     elif starter == "gloo":
-        if not rendezvous.meet(collective_timeout(), stopping.job_has_stopped):
-            stopping.follow_the_job()
-            raise JobStop("some workers never started. Look for their errors above.")
-        hvd.init()
+        _start_fixed_gloo(hvd)
     else:
         heartbeat.start()
         _connect(hvd, has_place=starter == "elastic")
@@ -61,9 +59,9 @@ def regroup() -> None:
     notices.member = True
     # Only the launcher forms a group, whatever its size, for a worker that wants to save and go.
     notices.can_save = environment.starter() == "launcher"
+    _stop_horovod()
     if notices.leaving and not notices.can_save:
         raise Left("stopped by a signal.")
-    _stop_horovod()
     _connect(hvd, has_place=False)
     notices.can_save = True
 
@@ -91,16 +89,13 @@ def _connect(hvd: ModuleType, *, has_place: bool) -> None:
     failures = 0
     while True:
         stopping.follow_the_job()
-        try:
-            if not has_place:
-                notices.hosts_changed = False
-                if not rendezvous.take_place():
-                    raise Removed("this worker has been removed from the job.")
-                heartbeat.enter_generation()
-            has_place = False
-            met = rendezvous.meet(_MEETING_SECONDS, lambda: notices.peer_lost)
-        except OSError:
-            raise Removed("the job's driver has gone.") from None
+        if not has_place:
+            notices.hosts_changed = False
+            if not rendezvous.take_place():
+                raise Left("this worker has been removed from the job.")
+            heartbeat.enter_generation()
+        has_place = False
+        met = rendezvous.meet(_MEETING_SECONDS, lambda: notices.peer_lost)
         if met and _start_gloo(hvd):
             return
         failures += met and not notices.peer_lost
@@ -112,10 +107,17 @@ def _connect(hvd: ModuleType, *, has_place: bool) -> None:
             )
 
 
-class Removed(Left):
-    """The driver has no place for this worker, which is no failure of its host."""
-
-    exit_code = 0
+def _start_fixed_gloo(hvd: ModuleType) -> None:
+    if not rendezvous.meet(collective_timeout(), stopping.job_has_stopped):
+        stopping.follow_the_job()
+        raise JobStop("some workers never started. Look for their errors above.")
+    if not notices.catches_signals:  # A user's own program may wait in Horovod's collectives.
+        hvd.init()
+        return
+    # Gloo's timeout also runs while the job is suspended, and such a job cannot regroup after it.
+    # Our own waits have limits.
+    os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(_MONTH))
+    _init_watched(hvd)
 
 
 _gloo_has_started = False
@@ -129,31 +131,41 @@ def _start_gloo(hvd: ModuleType) -> bool:
     os.environ["HOROVOD_ELASTIC"] = "0" if restart else "1"
     # Or NCCL would connect in its first collective, where a shutdown cannot interrupt it.
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
-    deadline = time.monotonic() + collective_timeout()
-
-    def is_hopeless() -> bool:
-        return notices.peer_lost or time.monotonic() > deadline
-
     try:
-        with exit_if_stuck("Horovod's start", is_hopeless), notices.connections.noting():
-            hvd.init()
+        _init_watched(hvd)
     except ValueError:
         log.warning("a worker was lost while the others connected; meeting again")
         _stop_horovod()
         return False
     finally:
         os.environ["HOROVOD_ELASTIC"] = "1"
-        # Each start registers Horovod's own handler, which could wait for ever.
-        for handler in (hvd.mpi_ops._basics.shutdown, _shut_down_at_exit):
-            atexit.unregister(handler)
-        atexit.register(_shut_down_at_exit, hvd)
     if notices.peer_lost:
         notices.connections.cut()
     return True
 
 
+def _init_watched(hvd: ModuleType) -> None:
+    waited, limit = AwakeClock(), collective_timeout()
+    try:
+        with (
+            exit_if_stuck("Horovod's start", lambda: notices.peer_lost or waited() > limit),
+            notices.connections.noting(),
+        ):
+            hvd.init()
+    finally:
+        # Each start registers Horovod's own handler, which could wait for ever.
+        for handler in (hvd.mpi_ops._basics.shutdown, _shut_down_at_exit):
+            atexit.unregister(handler)
+        atexit.register(_shut_down_at_exit, hvd)
+
+
 def _shut_down_at_exit(hvd: ModuleType) -> None:
-    with exit_if_stuck("Horovod's shutdown", notices.connections.are_broken):
+    waited, limit = AwakeClock(), collective_timeout()
+
+    def is_hopeless() -> bool:
+        return notices.connections.are_broken() or waited() > limit
+
+    with exit_if_stuck("Horovod's shutdown", is_hopeless):
         hvd.shutdown()
 
 

@@ -71,9 +71,11 @@ def elastic_run(function: Callable[..., Result]) -> Callable[..., Result]:
                 last_reset = Reset(True, time.time())
                 log.debug("lost a worker: %s", error)
                 notices.connections.cut()
-                membership.regroup()
-                # Only now: until Horovod has stopped, NCCL may write to memory that this frees.
-                state.restore()
+                try:
+                    membership.regroup()
+                finally:
+                    # Only now: until Horovod has stopped, NCCL may write to memory that this frees.
+                    state.restore()
             state.on_reset()
 
     return run
@@ -82,6 +84,7 @@ def elastic_run(function: Callable[..., Result]) -> Callable[..., Result]:
 def _raise_unless_survivable(error: Exception, stalls: int) -> None:
     # A worker that is alive but stuck never comes to the next group, unless a launcher kills it.
     if stalls > (_MOST_STALLS_IN_A_ROW if environment.starter() == "launcher" else 0):
+        notices.connections.cut()  # Or Horovod's shutdown would wait for a frozen worker.
         raise error
     if environment.is_elastic():
         return

@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable
 
+from hvdclip.clock import AwakeClock
 from hvdclip.elastic import store
 
 _PLACE = ["RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE"]
@@ -21,7 +22,7 @@ def take_place() -> bool:
 
     False if the job has no more use for this worker.
     """
-    answer = store.get("rank_and_size", store.own_name(), timeout=None)
+    answer = store.get("rank_and_size", store.own_name())
     if answer is None or answer.startswith("-1"):
         return False
     for name, value in zip(_PLACE, answer.split(","), strict=True):
@@ -40,12 +41,12 @@ def meet(patience: float, hopeless: Callable[[], bool]) -> bool:
 
 def _round(name: str, patience: float, hopeless: Callable[[], bool]) -> bool:
     rank, size = int(os.environ["HOROVOD_RANK"]), int(os.environ["HOROVOD_SIZE"])
-    deadline = time.monotonic() + patience
+    waited = AwakeClock()
 
     def appears(key: str) -> bool:
         pause = 0.002
         while store.get(_SCOPE, key) is None:
-            if time.monotonic() > deadline or hopeless() or store.get(_SCOPE, "called_off"):
+            if waited() > patience or hopeless() or store.get(_SCOPE, "called_off"):
                 store.put(_SCOPE, "called_off", "yes")
                 return False
             time.sleep(pause)

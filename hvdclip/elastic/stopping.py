@@ -25,7 +25,8 @@ def announce(stop: JobStop) -> int:
     if isinstance(stop, _Followed):
         return stop.exit_code
     try:
-        if isinstance(stop, Left) or (environment.announced_size() == 1 and starter != "launcher"):
+        alone = environment.announced_size() == 1 and starter != "launcher"
+        if alone or isinstance(stop, Left | store.DriverLost):
             _say(message)
         elif starter == "launcher":
             store.put(SCOPE, os.environ["HOROVOD_HOSTNAME"], json.dumps([stop.exit_code, message]))
@@ -33,9 +34,17 @@ def announce(stop: JobStop) -> int:
             _say_once_through_the_store(message, stop.exit_code)
         else:
             _say_once_by_rank(message, stop.exit_code)
-    except OSError:
+    except store.DriverLost:
         _say(message)
     return stop.exit_code
+
+
+def announce_finish() -> int:
+    """The launcher takes nothing else for success, since any library can make a worker exit 0."""
+    if environment.starter() == "launcher":
+        with contextlib.suppress(store.DriverLost):
+            store.put(SCOPE, os.environ["HOROVOD_HOSTNAME"], json.dumps([0, ""]))
+    return 0
 
 
 def job_has_stopped() -> bool:
@@ -51,14 +60,15 @@ def follow_the_job() -> None:
 
 
 def _exit_code_of_job() -> int | None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(store.DriverLost):
         if environment.starter() != "launcher" and (code := store.get(SCOPE, "exit_code")):
             return int(code)
     return None
 
 
 def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    with contextlib.suppress(BrokenPipeError):
+        print(message, file=sys.stderr, flush=True)
 
 
 def _say_once_through_the_store(message: str, exit_code: int) -> None:

@@ -94,8 +94,8 @@ def evaluate(
                     results.write_json, path, content if as_suite else done[0]
                 )
                 work.group.decide(write, "results.write")
-        if work.group.rank == 0:
-            print(results.table(tasks, done), flush=True)
+        # Until the table is out, no worker may take the job for finished.
+        work.group.decide(lambda: print(results.table(tasks, done), flush=True), "results.print")
         return done
 
     return run_shared(job)

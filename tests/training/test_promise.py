@@ -69,8 +69,7 @@ def test_sigterm_on_three_and_resume_on_two(training, tmp_path, precision):
     with Job(*horovodrun(3), *command, env=slow.env) as job:
         job.wait_until(lambda: steps_done(folder) >= 9)
         job.process.send_signal(signal.SIGTERM)
-        # horovodrun's own exit code is a race: two of its threads reap each worker that it ends.
-        assert job.finish(None).count("stopped by a signal") == 1
+        assert job.finish(1).count("stopped by a signal") == 1
     stopped = steps_done(folder)
     assert stopped < 30 and last_checkpoint(folder).name == f"step_{stopped:08d}"
     run(*horovodrun(2), *command)
