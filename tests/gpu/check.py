@@ -42,7 +42,7 @@ class Part:
         self.python = options.work / "venv/bin/python"
         self.log = options.output / f"{name}.log"
         self.log.write_text("")
-        self._deadline = time.monotonic() + PART_SECONDS
+        self._deadline = time.monotonic() + options.limit
 
     def run(self, *words):
         """The exit code, or None if the time ran out, and the output."""
@@ -171,7 +171,7 @@ PARTS = {
     "install": install,
     "losses": tests("test_losses.py"),
     "commands": tests("test_commands.py", processes=max(1, CORES // 4)),
-    "faults": tests("test_faults.py"),
+    "faults": tests("test_faults.py", processes=max(1, CORES // 4)),
     "speed": benchmark(),
     "compiled": benchmark("--compiled"),
 }
@@ -190,6 +190,9 @@ def read_options():
     parser.add_argument("--output", type=Path, metavar="DIR", help="for the table and the logs")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses")
     parser.add_argument("--part", nargs="+", action="extend", choices=PARTS, help="only these")
+    parser.add_argument(
+        "--limit", type=float, default=PART_SECONDS, metavar="SECONDS", help="for each part"
+    )
     options = parser.parse_args()
     if options.wheels and not options.wheels.is_dir():
         parser.error(f"{options.wheels} is no folder. tests/gpu/pack.py makes one.")

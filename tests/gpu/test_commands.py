@@ -30,8 +30,8 @@ def cases(tmp_path_factory):
 
 
 def commands(case, folder, on, precision):
-    """Two steps of two micro-batches. In one precision, the second has a loader process."""
-    loaders = int(on == "cuda" and precision == "amp_bf16")
+    """Two steps of two micro-batches. On a GPU, the second has a loader in one precision."""
+    loaders = int(device.KIND == "cuda" and precision == "amp_bf16")
     compute = ["--device", on, "--precision", precision, *case.reading.split(), "--workers"]
     train = ["train", "--model", case.model, "--train-data", case.pairs, *case.flags.split()]
     train += ["--global-batch-size", 8, "--batch-size", 4, "--steps", 2, "--warmup", 0]
@@ -86,39 +86,60 @@ def vectors(folder):
     return np.concatenate([x for x in parts if x.dtype.kind == "f" and x.ndim == 2])
 
 
+def precisions_of(kind):
+    """The simulated device is slow, so there the kinds take the reduced precisions in turn."""
+    exact, *reduced = TOLERANCE
+    return [exact, reduced[-1 - KINDS.index(kind) % 3]] if device.SIMULATED else list(TOLERANCE)
+
+
+def distances(folder, cpu):
+    """Of a run on the device from that on the CPU. The loss and norm are the first step's."""
+    found, wanted = records(folder / "run"), records(cpu / "run")
+    assert [x["batch_digest"] for x in found] == [x["batch_digest"] for x in wanted]
+    assert [x["step"] for x in records(folder / "run", "events", "resumed")] == [1]
+    errors = {name: abs(found[0][name] / wanted[0][name] - 1) for name in ("loss", "grad_norm")}
+    errors["vectors"] = float(np.linalg.norm(vectors(folder) - vectors(cpu), axis=1).max())
+    errors["weights"] = weight_distance(folder / "run", cpu / "run")
+    for task in ("eval", "probe"):
+        ours, theirs = (read_result(x / f"{task}.json")["metrics"] for x in (folder, cpu))
+        assert ours.keys() == theirs.keys()
+        errors |= {f"{task} {name}": abs(ours[name] - theirs[name]) for name in ours}
+    return errors
+
+
+def limits(precision, names):
+    """Two steps of AdamW move a weight by 2e-4 at most, whatever its gradient. Rounding can change
+    a rank, so only exact metrics are compared."""
+    if precision == "fp64":
+        return dict.fromkeys(names, TOLERANCE[precision]) | {"weights": 1e-8}
+    return dict.fromkeys(["loss", "grad_norm", "vectors"], TOLERANCE[precision]) | {"weights": 2e-2}
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_command_in_every_precision(cases, tmp_path, kind, record_property):
-    case, cpu = getattr(cases, kind)(), tmp_path / "cpu"
-    lines = [x for name in TOLERANCE for x in commands(case, tmp_path / name, device.NAME, name)]
+def test_every_command(cases, tmp_path, kind, record_property):
+    case, cpu, precisions = getattr(cases, kind)(), tmp_path / "cpu", precisions_of(kind)
+    lines = [x for name in precisions for x in commands(case, tmp_path / name, device.NAME, name)]
     with (
-        device.calling(run_commands, lines[:10]) as first_half,
-        device.calling(run_commands, lines[10:]) as second_half,
+        device.calling(run_commands, lines[: len(lines) // 2]) as first_half,
+        device.calling(run_commands, lines[len(lines) // 2 :]) as second_half,
     ):
         for words in commands(case, cpu, "cpu", "fp64")[1:]:
             command(*words)
         reports = first_half() + second_half()
-    errors = []
-    for precision, tolerance in TOLERANCE.items():
-        folder = tmp_path / precision
-        found, wanted = records(folder / "run"), records(cpu / "run")
-        assert [x["batch_digest"] for x in found] == [x["batch_digest"] for x in wanted]
-        assert [x["step"] for x in records(folder / "run", "events", "resumed")] == [1]
-        for name in ("loss", "grad_norm"):
-            assert found[0][name] == pytest.approx(wanted[0][name], rel=tolerance), precision
-        # Two steps of AdamW move a weight by 2e-4 at most, whatever its gradient.
-        is_exact = precision == "fp64"
-        assert weight_distance(folder / "run", cpu / "run") < (1e-8 if is_exact else 2e-2)
-        error = np.linalg.norm(vectors(folder) - vectors(cpu), axis=1).max()
-        assert error < tolerance, precision
-        errors.append(f"{precision} {error:.0e}")
-        for file in ("eval.json", "probe.json"):
-            ours, theirs = (read_result(x / file)["metrics"] for x in (folder, cpu))
-            assert ours.keys() == theirs.keys()
-            assert not is_exact or ours == pytest.approx(theirs, abs=1e-6)
-    record_property("figure", f"vectors within {', '.join(errors)}")
+    errors = {precision: distances(tmp_path / precision, cpu) for precision in precisions}
+    for name in ("grad_norm", "vectors"):
+        figures = ", ".join(f"{precision} {x[name]:.0e}" for precision, x in errors.items())
+        record_property("figure", f"{name} within {figures}")
+    too_far = [
+        f"{precision} {name} {found[name]:.1e}"
+        for precision, found in errors.items()
+        for name, limit in limits(precision, found).items()
+        if not found[name] < limit
+    ]
+    assert not too_far, ", ".join(too_far)
     if device.SIMULATED:
         assert all(report["operations"] > 100 for report in reports), "it must have run there"
-        for precision, resumed in zip(TOLERANCE, reports[1::5], strict=True):
+        for precision, resumed in zip(precisions, reports[1::5], strict=True):
             stated = WAITS_IN_A_STEP[precision] + PASSES * case.waits_in_a_pass + (kind == "text")
             assert 1 <= sum(resumed["waits"].values()) <= stated, (precision, resumed["waits"])
 
