@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import time
+
+from hvdclip.errors import UserError
 
 
 class AwakeClock:
@@ -19,3 +22,11 @@ class AwakeClock:
         self._seconds += min(now - self._last_reading, self._longest_gap)
         self._last_reading = now
         return self._seconds
+
+
+def seconds_from(variable: str, default: float) -> float:
+    text = os.environ.get(variable, default)
+    try:
+        return float(text)
+    except ValueError:
+        raise UserError(f"{variable} is {text!r}, but needs a number of seconds.") from None

@@ -24,6 +24,15 @@ class Interrupted(JobStop):
     exit_code = 143
 
 
+class DataUnavailable(JobStop):
+    """Storage failed for longer than a worker waits. It says nothing about a sample."""
+
+    def __init__(self, message: str, path: str | None = None) -> None:
+        """Another host may still be able to read `path`."""
+        super().__init__(message)
+        self.path = path
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UserError:
     """The error for a name that is not among `known`: it lists them, or the nearest of many."""
     names = sorted(known)

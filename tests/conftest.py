@@ -2,6 +2,7 @@ import os
 import signal
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["HVDCLIP_STORAGE_TIMEOUT"] = "10"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every worker compiles hvdclip anew.
 if os.environ.get("TEST_DEVICE") != "cuda":  # The others start more workers than there are GPUs.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -16,7 +16,7 @@ from typing import Any
 from hvdclip.cli.arguments import parse
 from hvdclip.config.data import CheckConfig
 from hvdclip.data.suffixes import NOUNS
-from hvdclip.errors import JobStop, UserError
+from hvdclip.errors import UserError
 
 FORMAT_VERSION = 1
 _SHOWN_BAD = 50
@@ -25,21 +25,16 @@ _SHOWN_CLASSES = 10
 
 def main(words: Sequence[str]) -> int:
     config = parse("check", __doc__, CheckConfig, words)
-    from hvdclip.data.retries import DataUnavailable
-
-    try:
-        found = _examine(config)
-    except DataUnavailable as error:
-        raise JobStop(str(error)) from None
+    found = _examine(config)
     if config.json:
         print(json.dumps({"format_version": FORMAT_VERSION} | found, indent=2))
     else:
         print("\n".join(map(_printable, _describe(found))))
     bad, checked = len(found["bad"]), found["checked"]
-    if bad > config.max_bad_fraction * checked or bad == checked:
+    if bad > config.read.max_bad_fraction * checked or bad == checked:
         raise UserError(
             f"{bad:,} of {checked:,} samples are bad, and --max-bad-fraction is "
-            f"{config.max_bad_fraction:g}. Mend or remove them, or raise it."
+            f"{config.read.max_bad_fraction:g}. Mend or remove them, or raise it."
         )
     return 0
 

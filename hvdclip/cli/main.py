@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from hvdclip.cli.exiting import QuickExit
-from hvdclip.data.retries import DataUnavailable
 from hvdclip.elastic import environment, heartbeat, stopping
 from hvdclip.elastic.notices import notices
 from hvdclip.errors import JobStop, unknown_name
@@ -71,10 +70,6 @@ def run() -> NoReturn:
         code = _work(words) if is_work else main(words)
     except JobStop as stop:
         code = stopping.announce(stop)
-    except DataUnavailable as error:
-        if environment.starter() != "none":
-            raise  # One host's storage may be at fault, so the others go on if they can.
-        code = stopping.announce(JobStop(str(error)))
     except KeyboardInterrupt:
         code = 130
     exit_with(code)

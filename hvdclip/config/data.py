@@ -32,6 +32,12 @@ class ReadConfig:
     )
     frames: int = flag(8, "Frames in a view of a video.", minimum=1, maximum=1024, trajectory=True)
     views: int = flag(1, "Views of a video in evaluation.", minimum=1, maximum=64)
+    max_bad_fraction: float = flag(
+        0.05,
+        "Exit 2 when more than this share of the samples is bad; train saves first.",
+        minimum=0,
+        maximum=1,
+    )
     workers: int = flag(1, "Background loaders for each worker.", minimum=0, maximum=1024)
     remote_cache_mb: int = flag(
         4096, "The most memory in which a worker holds parts of remote shards.", minimum=0
@@ -69,8 +75,8 @@ class TrainDataConfig:
     aug_cfg: tuple[str, ...] = flag(
         (), "Augmentation as KEY=VALUE, such as 'scale=(0.8, 1.0)'.", trajectory=True
     )
-    max_bad_fraction: float = flag(
-        0.05, "Save and stop when more than this share of samples is bad.", minimum=0, maximum=1
+    allow_missing_files: bool = flag(
+        False, "Continue although files have gone since the run last saw them, as bad samples."
     )
 
 
@@ -83,12 +89,6 @@ class CheckConfig:
     )
     limit: int | None = flag(
         None, "Decode only so many samples, spread over the data.", unset="all", minimum=1
-    )
-    max_bad_fraction: float = flag(
-        TrainDataConfig.max_bad_fraction,
-        "Exit 2 when more than this share of samples is bad.",
-        minimum=0,
-        maximum=1,
     )
     json: bool = flag(False, "Print the findings as JSON, with every bad sample.")
     preview: str | None = flag(None, "Draw a contact sheet, after augmentation, in this PNG file.")

@@ -15,12 +15,21 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Protocol
 
-from hvdclip.cache import cache_folder
 from hvdclip.data.facts import Facts
-from hvdclip.data.index import VERSION, Index, IndexWriter, digest_of, load_index, write_index
-from hvdclip.data.retries import DataUnavailable, readable, retry
-from hvdclip.data.storage import File, changed_under_us
+from hvdclip.data.index import (
+    Index,
+    IndexWriter,
+    clear_unfinished_indexes,
+    digest_of,
+    index_path,
+    index_writer,
+    load_index,
+    lock,
+)
+from hvdclip.data.retries import Changed, readable, retry
+from hvdclip.data.storage import File, Storage
 from hvdclip.errors import UserError
+from hvdclip.outages import Result
 
 _PARALLEL_BYTES = 64 << 20  # Less than this is indexed sooner than processes start.
 _MAX_PROCESSES = 16
@@ -33,6 +42,9 @@ log = logging.getLogger(__name__)
 class Scanner(Protocol):
     """Writes a record for each sample of a file. A frozen dataclass, whose repr keys the index."""
 
+    @property
+    def storage(self) -> Storage: ...
+
     def __call__(self, file: File, writer: IndexWriter) -> Facts: ...
 
 
@@ -40,8 +52,10 @@ class Catalog:
     """Holds a few numbers for each file, and nothing for each sample."""
 
     def __init__(self, files: Sequence[File], scanner: Scanner) -> None:
-        self.files = files
-        self._indexer = _Indexer(scanner, cache_folder("indexes") / f"v{VERSION}")
+        self.files = list(files)
+        self._copies: set[File] = set()
+        """Sizes and times under which a file is known to have the content that was indexed."""
+        self._indexer = _Indexer(scanner)
         summary = self._summary()
         self._digests: list[str] = summary["digests"]
         self.starts = [0, *itertools.accumulate(summary["counts"])]
@@ -60,9 +74,8 @@ class Catalog:
     def read(self, index: int) -> tuple[File, Any, bytes]:
         """The sample's file, its record, and the record's attachment."""
         part = self.part_of(index)
-        file = self.files[part]
 
-        def attempt() -> tuple[Any, bytes]:
+        def read_record(file: File) -> tuple[Any, bytes]:
             opened = _open_part(self._indexer, file, self._digests[part])
             try:
                 return opened.read(index - self.starts[part])
@@ -70,7 +83,35 @@ class Catalog:
                 _open_part.cache_clear()
                 raise
 
-        return file, *retry(f"the index of {file.path}", attempt)
+        return self.files[part], *self._use_file(part, read_record)
+
+    def read_range(self, index: int, offset: int, size: int) -> bytes:
+        """Bytes of the file that holds this sample, as they were when it was indexed."""
+        part, storage = self.part_of(index), self._indexer.scanner.storage
+
+        def read_and_check(file: File) -> bytes:
+            data = storage.read_range(file, offset, size)
+            if (now := storage.stat(file.path)) != file and now not in self._copies:
+                raise Changed
+            return data
+
+        return self._use_file(part, read_and_check)
+
+    def _use_file(self, part: int, action: Callable[[File], Result]) -> Result:
+        """Waits while the file is away or has other content. A new time alone does no harm."""
+
+        def attempt() -> Result:
+            file = self.files[part]
+            try:
+                return action(file)
+            except Changed:
+                now = self._indexer.scanner.storage.stat_again(file)
+            _open_part(self._indexer, now, self._digests[part])
+            self._copies |= {file, now}
+            self.files[part] = now
+            return action(now)
+
+        return retry(self.files[part].path, attempt, was_there=True)
 
     def _summary(self) -> dict[str, Any]:
         """One small file for the whole list, so that a warm start opens no other index."""
@@ -78,6 +119,7 @@ class Catalog:
         stamp = digest_of(self.files)
         if index := load_index(path, stamp):
             return index.summary
+        clear_unfinished_indexes()
         facts, counts, digests = Facts(), [], []
         for part in _index_all(self._indexer, self.files):
             facts.merge(Facts.load(part["facts"]))
@@ -90,18 +132,17 @@ class Catalog:
             "facts": facts.dump(),
             "fingerprint": fingerprint,
         }
-        with _writing(path) as writer:
+        with index_writer(path) as writer:
             writer.finish(stamp=stamp, **summary)
         return summary
 
 
 class _Indexer:
-    def __init__(self, scanner: Scanner, folder: Path) -> None:
-        self._scanner, self._folder = scanner, folder
+    def __init__(self, scanner: Scanner) -> None:
+        self.scanner = scanner
 
     def path(self, *identity: Any) -> Path:
-        name = digest_of(repr(self._scanner), *identity)
-        return self._folder / name[:2] / f"{name[2:]}.index"
+        return index_path(repr(self.scanner), *identity)
 
     def load(self, file: File) -> Index | None:
         return load_index(self.path(file.path), digest_of(file))
@@ -112,14 +153,18 @@ class _Indexer:
             return index
         path = self.path(file.path)
         # The lock only saves work, so a holder that seems frozen is not waited for.
-        with _lock(path, _LOCK_SECONDS + file.size / 5e6 if wait else 0) as held:
+        with lock(path, _LOCK_SECONDS + file.size / 5e6 if wait else 0) as held:
             if not held and not wait:
                 return None
             if index := self.load(file):
                 return index
-            with _writing(path) as writer:
+            with index_writer(path) as writer:
                 with readable(file.path):
-                    facts = self._scanner(file, writer)
+                    facts = self.scanner(file, writer)
+                    # Servers that share one address may each give another stamp.
+                    storage = self.scanner.storage
+                    if not (storage.remote or file.is_folder) and storage.stat(file.path) != file:
+                        raise Changed
                 writer.finish(stamp=digest_of(file), facts=facts.dump())
             return Index(path)
 
@@ -130,40 +175,13 @@ class _Indexer:
 
 @functools.lru_cache(maxsize=256)
 def _open_part(indexer: _Indexer, file: File, digest: str) -> Index:
-    index = indexer.build(file, wait=True)  # The cache may have been emptied since the start.
-    if index is None or index.summary["digest"] != digest:
-        raise changed_under_us(file.path)
-    return index
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[IndexWriter]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with write_index(path) as writer:
-            yield writer
-    except DataUnavailable:
-        raise
-    except OSError as error:
-        raise UserError(
-            f"cannot write the index {path}: {error.strerror}. "
-            "Set HVDCLIP_CACHE to a folder that you can write and that has room."
-        ) from None
-
-
-@contextlib.contextmanager
-def _lock(path: Path, seconds: float) -> Iterator[bool]:
-    import filelock
-
-    with contextlib.ExitStack() as stack:
-        held = True
-        try:
-            stack.enter_context(filelock.FileLock(path.with_suffix(".lock"), timeout=seconds))
-        except filelock.Timeout:
-            held = False
-        except (OSError, NotImplementedError):
-            log.debug("cannot lock %s; building it regardless", path)
-        yield held
+        index = indexer.build(file, wait=True)  # The cache may have been emptied since the start.
+    except UserError as error:
+        raise Changed(str(error).rstrip(".")) from None
+    if index is None or index.summary["digest"] != digest:
+        raise Changed
+    return index
 
 
 def _index_all(indexer: _Indexer, files: Sequence[File]) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from hvdclip.data import splits
 from hvdclip.data.companions import read_list
 from hvdclip.data.facts import natural_key
 from hvdclip.data.probing import map_waiting
-from hvdclip.data.retries import is_lasting
+from hvdclip.data.retries import NoSuchData, is_lasting
 from hvdclip.data.storage import File, Storage, is_url
 from hvdclip.data.suffixes import is_litter, modality_of, split_suffix
 from hvdclip.data.table_files import TABLES
@@ -57,7 +57,7 @@ def _expand(storage: Storage, spec: str) -> list[File]:
         paths = [x for x in paths if not is_litter(x.rpartition("/")[2])]
         paths = [x for x in paths if is_shard(x)] or paths
         if not paths:
-            raise UserError(f"no file matches {spec}. Check the pattern.")
+            raise NoSuchData(f"no file matches {spec}. Check the pattern.")
     return _stat_all(storage, paths)
 
 
@@ -87,11 +87,11 @@ def _stat_all(storage: Storage, paths: Sequence[str]) -> list[File]:
             if not is_lasting(error):
                 raise
             if isinstance(error, PermissionError):
-                raise UserError(f"access to {path} is refused. Check the permissions.") from None
+                raise NoSuchData(f"access to {path} is refused. Check the permissions.") from None
             remedy = (
                 "Check the path." if len(paths) == 1 else "Fetch it, or leave it out of the list."
             )
-            raise UserError(f"there is no file or folder {path}. {remedy}") from None
+            raise NoSuchData(f"there is no file or folder {path}. {remedy}") from None
 
     return map_waiting(stat, paths, storage.remote)
 
@@ -106,7 +106,7 @@ def _list(storage: Storage, folder: str) -> tuple[list[str], list[str]]:
             x for x in ("train", "val", "test") if storage.find(f"{folder}/{x}/nshards.txt")
         ]:
             return known, []
-        raise UserError(
+        raise NoSuchData(
             f"cannot list {folder}. Check its permissions, or name its files."
         ) from None
 

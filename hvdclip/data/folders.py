@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import posixpath
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from hvdclip.config.data import ReadConfig
@@ -14,6 +14,7 @@ from hvdclip.data.catalog import Catalog
 from hvdclip.data.companions import Companions
 from hvdclip.data.facts import Facts, number_classes, sorted_classes
 from hvdclip.data.index import IndexWriter, digest_of
+from hvdclip.data.inventory import Inventory, unreadable_file
 from hvdclip.data.probing import content_digest
 from hvdclip.data.sample import Content, Modality, Sample
 from hvdclip.data.sidecars import (
@@ -29,6 +30,7 @@ from hvdclip.data.splits import split_folders, split_of
 from hvdclip.data.storage import File, Storage
 from hvdclip.data.suffixes import NOUNS, modality_of, split_suffix
 from hvdclip.data.tables import read_frames
+from hvdclip.outages import Result
 
 Entry = tuple[str, dict[str, str]]  # A sample's path, and its sidecars' paths by suffix.
 
@@ -48,7 +50,7 @@ class FolderScanner:
             facts.counts[modality] += 1
             folders.add(_top_folder(name))
             needed = {suffix: beside[suffix] for suffix in self.sidecars.needed(beside)}
-            read = functools.partial(_read_sidecar, self.storage, file.path, needed)
+            read = functools.partial(_scan_sidecar, self.storage, file.path, needed)
             self.sidecars.tally(facts, needed, read)
             writer.add([name, needed])
         facts.details["folders"] = sorted(folders)
@@ -97,10 +99,27 @@ def _top_folder(name: str) -> str:
     return folder if slash else ""
 
 
-def _read_sidecar(storage: Storage, root: str, names: dict[str, str], suffix: str) -> bytes:
-    content = storage.read_sample_file(f"{root}/{names[suffix]}", root)
+def _scan_sidecar(storage: Storage, root: str, names: dict[str, str], suffix: str) -> bytes:
+    try:
+        return _read_sidecar(storage, f"{root}/{names[suffix]}")
+    except OSError as error:
+        raise unreadable_file(names[suffix], error) from None
+
+
+def _read_sidecar(storage: Storage, path: str) -> bytes:
+    content = storage.read_whole(path)
     check_sidecar_size(len(content))
     return content
+
+
+def _read_whole(storage: Storage, path: str) -> Content:
+    return storage.read_whole(path)
+
+
+def _read_listed_frames(storage: Storage, path: str) -> Content:
+    if frames := read_frames(storage, path):
+        return frames
+    raise FileNotFoundError("its frames have gone")
 
 
 def _folders_are_classes(facts: Facts, samples: int) -> bool:
@@ -124,8 +143,10 @@ class FolderSource(Source):
     ) -> None:
         self.remote, self._storage, self._root = storage.remote, storage, root
         self._sidecars = companions.sidecars(config)
-        folder = File(root, 0, digest_of(storage.tree_stamp(root)), is_folder=True)
-        self._catalog = Catalog([folder], FolderScanner(storage, self._sidecars, modality))
+        folder, scanner = storage.folder(root), FolderScanner(storage, self._sidecars, modality)
+        self._catalog = Catalog([folder], scanner)
+        if not self.remote and (now := storage.folder(root)) != folder:
+            self._catalog = Catalog([now], scanner)  # A part may have been away during the scan.
         facts = self._catalog.facts
         folders = [name for name in facts.details["folders"] if name]
         self._by_folder = _folders_are_classes(facts, len(self))
@@ -143,8 +164,11 @@ class FolderSource(Source):
             classes=classes,
             templates=companions.templates,
         )
+        key = self._catalog.fingerprint, root
+        self._inventory = Inventory(key, tuple if self.remote else self._paths)
         fingerprint = digest_of(self._catalog.fingerprint, classes, content_digest(self))
-        self.info = dataclasses.replace(self.info, fingerprint=fingerprint)
+        missing = len(self._inventory.missing)
+        self.info = dataclasses.replace(self.info, fingerprint=fingerprint, missing_files=missing)
 
     def _folder_classes(
         self, folders: list[str], companions: Companions
@@ -169,16 +193,18 @@ class FolderSource(Source):
     def locate(self, index: int) -> tuple[str, str]:
         return self._root, self._catalog.read(index)[1][0]
 
+    def _paths(self) -> Iterator[str]:
+        for _, (name, beside), _ in map(self._catalog.read, range(len(self))):
+            yield from (f"{self._root}/{x}".rstrip("/") for x in (name, *beside.values()))
+
+    def _read_file(self, name: str, read: Callable[[Storage, str], Result]) -> Result:
+        path = f"{self._root}/{name}".rstrip("/")
+        return self._inventory.read(path, lambda: read(self._storage, path))
+
     def read(self, index: int) -> Sample:
-        storage, root = self._storage, self._root
         name, beside = self._catalog.read(index)[1]
-        path = f"{root}/{name}".rstrip("/")
-        content: Content
-        if name.endswith("/"):
-            content = read_frames(storage, path, storage.list_folder(path)[1], root)
-        else:
-            content = storage.read_sample_file(path, root)
-        notes = self._sidecars.parse({x: _read_sidecar(storage, root, beside, x) for x in beside})
+        content = self._read_file(name, _read_listed_frames if name.endswith("/") else _read_whole)
+        notes = self._sidecars.parse({x: self._read_file(beside[x], _read_sidecar) for x in beside})
         if self._by_folder:
             notes = notes._replace(labels=(_top_folder(name),))
         return assemble(name.rstrip("/"), content, notes, self.info, self._numbers)

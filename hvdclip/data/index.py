@@ -7,8 +7,10 @@ little-endian 64-bit numbers, a JSON summary, and the summary's offset.
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import hashlib
 import json
+import logging
 import os
 import struct
 import sys
@@ -18,6 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from hvdclip.cache import cache_folder
 from hvdclip.data.retries import retry
 from hvdclip.data.storage import Descriptor
 from hvdclip.errors import UserError
@@ -29,6 +32,8 @@ _OFFSET = struct.Struct("<Q")
 _SPAN = struct.Struct("<QQ")
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
+
+log = logging.getLogger(__name__)
 
 
 def digest_of(*things: Any) -> str:
@@ -60,18 +65,62 @@ class IndexWriter:
         self._file.write(_encode(summary).encode() + _OFFSET.pack(position))
 
 
+def index_path(*identity: Any) -> Path:
+    name = digest_of(*identity)
+    return _folder() / name[:2] / f"{name[2:]}.index"
+
+
+def _folder() -> Path:
+    return cache_folder("indexes") / f"v{VERSION}"
+
+
 @contextlib.contextmanager
-def write_index(path: Path) -> Iterator[IndexWriter]:
+def index_writer(path: Path) -> Iterator[IndexWriter]:
     """The file appears whole or not at all, however many jobs write it."""
     aside = path.with_name(f"{path.name}.{uuid.uuid4().hex}.part")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with open(aside, "wb") as file:
-            yield IndexWriter(file)
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_EX)
+            writer = IndexWriter(file)
+            file.flush()
+            yield writer
             file.flush()
             os.fsync(file.fileno())
-        aside.replace(path)
+            aside.replace(path)
+    except OSError as error:
+        raise UserError(
+            f"cannot write the index {path}: {error.strerror}. "
+            "Set HVDCLIP_CACHE to a folder that you can write and that has room."
+        ) from None
     finally:
-        aside.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            aside.unlink()
+
+
+def clear_unfinished_indexes() -> None:
+    """Those of killed processes. A living writer locks its file before it writes the first byte."""
+    for path in _folder().glob("*/*.part"):
+        with contextlib.suppress(OSError), path.open("r+b") as file:
+            if path.stat().st_size:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.unlink()
+
+
+@contextlib.contextmanager
+def lock(path: Path, seconds: float) -> Iterator[bool]:
+    import filelock
+
+    with contextlib.ExitStack() as stack:
+        held = True
+        try:
+            stack.enter_context(filelock.FileLock(path.with_suffix(".lock"), timeout=seconds))
+        except filelock.Timeout:
+            held = False
+        except (OSError, NotImplementedError):
+            log.debug("cannot lock %s; building it regardless", path)
+        yield held
 
 
 class Index:

@@ -16,6 +16,7 @@ from hvdclip.data.processes import Child
 from hvdclip.data.rows import Prepare, Rows
 from hvdclip.data.sample import BadRecord, BadSample, Sample
 from hvdclip.data.source import Source
+from hvdclip.errors import DataUnavailable
 from hvdclip.losses.refill import choose_negatives
 
 _REMOTE_READERS = 16
@@ -145,6 +146,7 @@ class Loader:
         ]
         self._pending: set[Future[Rows]] = set()
         self._closed = False
+        self._outage: DataUnavailable | None = None
         # A queue for each, so that a place in the batch always meets the same process's cache.
         self._queues: list[SimpleQueue[tuple[_Request, int, list[int]] | None]] = [
             SimpleQueue() for _ in range(workers)
@@ -184,10 +186,14 @@ class Loader:
         try:
             if request.future.done():
                 outcome = CancelledError()
+            elif self._outage is not None:  # What was ordered ahead must not wait all over again.
+                outcome = self._outage
             elif self._children:
                 outcome = self._children[number](ids, request.key)
             else:
                 outcome = self._load(ids, request.key, request.future.done)
+        except DataUnavailable as error:
+            outcome = self._outage = error
         except Exception as error:
             outcome = error
         request.deliver(number, outcome)

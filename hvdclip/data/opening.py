@@ -17,7 +17,7 @@ from hvdclip.data.finding import absolute, find_files, is_shard
 from hvdclip.data.folders import FolderSource
 from hvdclip.data.mixture import Mixture
 from hvdclip.data.probing import spread
-from hvdclip.data.retries import readable
+from hvdclip.data.retries import NoSuchData, readable
 from hvdclip.data.sample import BadSample, Modality, OtherModality
 from hvdclip.data.shards import ShardSource
 from hvdclip.data.source import Source
@@ -129,7 +129,7 @@ def _open_parts(
         for warning in source.info.warnings:
             log.warning("%s", warning)
         if not len(source):
-            raise UserError(
+            raise NoSuchData(
                 f"{text} holds no samples. Give a table with a header and rows, tar shards, or a "
                 "folder of pictures, sounds or videos."
             )

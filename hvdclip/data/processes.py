@@ -5,6 +5,7 @@ multiprocessing's spawn would import the parent's main module, and with it torch
 
 from __future__ import annotations
 
+import logging
 import os
 import subprocess
 import sys
@@ -67,6 +68,7 @@ class Child:
 
 
 def serve(descriptor: int) -> None:
+    logging.basicConfig(format="warning: %(message)s")
     threading.Thread(target=_die_with_parent, daemon=True).start()
     connection = Connection(descriptor)
     try:

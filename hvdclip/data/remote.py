@@ -9,11 +9,12 @@ from typing import Any
 
 import fsspec
 
-from hvdclip.data.retries import Result, is_lasting, retry
+from hvdclip.data.retries import is_lasting, retry
 from hvdclip.data.sample import check_file_size
 from hvdclip.data.storage import File, Storage
 from hvdclip.data.suffixes import is_litter
-from hvdclip.errors import UserError
+from hvdclip.errors import DataUnavailable, UserError
+from hvdclip.outages import Result
 
 _WEB = ("http", "https")
 _STAMPS = ("ETag", "etag", "md5Hash", "Last-Modified", "LastModified", "mtime", "updated")
@@ -113,7 +114,7 @@ class RemoteStorage(Storage):
             data: bytes = self._call(path, lambda filesystem: filesystem.cat_file(path))
         except PermissionError as error:
             # Credentials lapse, so a refusal says nothing about the sample.
-            raise UserError(
+            raise DataUnavailable(
                 f"access to {path} is refused ({error}). Check the credentials."
             ) from None
         check_file_size(len(data))

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import logging
-import random
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
-from hvdclip.errors import JobStop, UserError
+from hvdclip.elastic.notices import notices
+from hvdclip.errors import DataUnavailable, UserError
+from hvdclip.outages import TIMEOUT_VARIABLE, Result, wait_out
 
-Result = TypeVar("Result")
-
-# Seconds before each further attempt: about two minutes in all.
-PAUSES = (0.0, 0.05, 0.2, 0.5, 1, 2, 4, 8, 15, 30, 60)
 _LASTING = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
-_jitter = random.Random()
+# A job that has been told to stop must save before it is killed.
+SECONDS_WHILE_STOPPING = 2
 
-log = logging.getLogger(__name__)
+
+class NoSuchData(UserError):
+    """A file or folder of the data is missing or forbidden."""
 
 
-class DataUnavailable(OSError):
-    """Storage failed for longer than the retries last. It says nothing about a sample."""
+class Changed(OSError):
+    """A file is not as it was when it was indexed."""
+
+    def __init__(self, message: str = "it changed while it was in use") -> None:
+        super().__init__(message)
 
 
 def is_lasting(error: BaseException) -> bool:
@@ -37,31 +38,42 @@ def readable(path: str) -> Iterator[None]:
     """While data is being opened, a file that is missing or forbidden is the user's to mend."""
     try:
         yield
+    except Changed:
+        raise NoSuchData(f"{path} is being written. Wait until it is whole.") from None
     except OSError as error:
         if not is_lasting(error):
             raise
-        raise UserError(
+        raise NoSuchData(
             f"cannot read {error.filename or path}: {error.strerror or error}. "
             "Check the path and its permissions."
         ) from None
 
 
-def retry(path: str, attempt: Callable[[], Result]) -> Result:
-    """Raises a lasting `OSError` at once, and `DataUnavailable` when the attempts run out."""
-    pauses = iter(PAUSES)
-    while True:
-        try:
-            return attempt()
-        except (JobStop, DataUnavailable):
+def retry(path: str, attempt: Callable[[], Result], *, was_there: bool = False) -> Result:
+    """Raises `DataUnavailable` when the time runs out.
+
+    Unless the file is known to have been there, a definite answer is raised at once.
+    """
+    start = time.monotonic()
+
+    def is_outage(error: Exception) -> bool:
+        is_definite = is_lasting(error) or isinstance(error, Changed)
+        return isinstance(error, OSError) and (was_there or not is_definite)
+
+    def is_worth_waiting(error: Exception) -> bool:
+        must_stop = notices.leaving or notices.stopping
+        return is_outage(error) and not (
+            must_stop and time.monotonic() - start > SECONDS_WHILE_STOPPING
+        )
+
+    try:
+        return wait_out(attempt, is_worth_waiting)
+    except OSError as error:
+        if not is_outage(error):
             raise
-        except OSError as error:
-            if is_lasting(error):
-                raise
-            if (pause := next(pauses, None)) is None:
-                raise DataUnavailable(
-                    f"cannot read {path} after {len(PAUSES) + 1} attempts: {error}. "
-                    "Check the storage, then run the same command again."
-                ) from error
-            if pause >= 4:
-                log.warning("cannot read %s (%s); trying again in %d s", path, error, pause)
-            time.sleep(pause * _jitter.uniform(0.75, 1.25))
+        raise DataUnavailable(
+            f"could not read {error.filename or path} for {time.monotonic() - start:.0f} s: "
+            f"{error.strerror or error}. Bring it back as it was, or raise {TIMEOUT_VARIABLE}. "
+            "The same command then goes on.",
+            None if isinstance(error, Changed) else path,
+        ) from error

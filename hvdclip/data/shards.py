@@ -137,7 +137,7 @@ class ShardSource(Source):
         config: ReadConfig,
         modality: Modality | None,
     ) -> None:
-        self.remote, self._storage = storage.remote, storage
+        self.remote = storage.remote
         self._sidecars = companions.sidecars(config)
         self._catalog = Catalog(files, ShardScanner(storage, self._sidecars))
         self._cache = BlockCache(config.remote_cache_mb << 20)
@@ -176,7 +176,7 @@ class ShardSource(Source):
         self._cache.capacity //= sharers
 
     def read(self, index: int) -> Sample:
-        file, (key, spans), _ = self._catalog.read(index)
+        _, (key, spans), _ = self._catalog.read(index)
         media = next((x for x in spans if MEDIA.get(x) == self.info.modality), None)
         if media is None:
             noun = NOUNS[self.info.modality]
@@ -185,20 +185,20 @@ class ShardSource(Source):
         wanted = {suffix: span for suffix, span in spans.items() if suffix not in MEDIA}
         for _, size in wanted.values():
             check_sidecar_size(size)
-        contents = self._read_members(index, file, wanted | {media: spans[media]})
+        contents = self._read_members(index, wanted | {media: spans[media]})
         content = contents.pop(media)
         return assemble(key, content, self._sidecars.parse(contents), self.info, self._numbers)
 
-    def _read_members(self, index: int, file: File, spans: dict[str, Span]) -> dict[str, bytes]:
+    def _read_members(self, index: int, spans: dict[str, Span]) -> dict[str, bytes]:
         start, end = _extent(spans.values())
-        at, data = self._block(index, file) if self.remote else (0, b"")
+        at, data = self._block(index) if self.remote else (0, b"")
         if not at <= start <= end <= at + len(data):
             if end - start > sum(size for _, size in spans.values()) + _MAX_GAP:
-                return {x: self._storage.read_range(file, *span) for x, span in spans.items()}
-            at, data = start, self._storage.read_range(file, start, end - start)
+                return {x: self._catalog.read_range(index, *span) for x, span in spans.items()}
+            at, data = start, self._catalog.read_range(index, start, end - start)
         return {x: data[offset - at : offset - at + size] for x, (offset, size) in spans.items()}
 
-    def _block(self, index: int, file: File) -> tuple[int, bytes]:
+    def _block(self, index: int) -> tuple[int, bytes]:
         """The offset and bytes of the run of neighbours that the shuffle uses close together."""
         catalog, part = self._catalog, self._catalog.part_of(index)
         first = max(index - index % BLOCK, catalog.starts[part])
@@ -210,7 +210,7 @@ class ShardSource(Source):
             first,
             end - start,
             last + 1 - first,
-            lambda: self._storage.read_range(file, start, end - start),
+            lambda: catalog.read_range(index, start, end - start),
         )
         return start, block or b""
 

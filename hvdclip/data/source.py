@@ -6,7 +6,7 @@ import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hvdclip.data.sample import BadSample, Modality, Sample
 
@@ -35,6 +35,8 @@ class SourceInfo:
     """The lowest and the highest score."""
     score_values: tuple[float, ...] | None = None
     """The distinct scores, where they are few."""
+    missing_files: int = field(default=0, compare=False)
+    """How many of the loose files that it names were not there when it was opened."""
     warnings: tuple[str, ...] = ()
     """Defects that cost samples without leaving a bad one to name, such as a cut shard."""
 

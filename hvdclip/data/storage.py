@@ -5,17 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
+import hashlib
 import io
+import json
 import os
 import posixpath
 import stat
+import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from hvdclip.data.retries import DataUnavailable, is_lasting, retry
-from hvdclip.data.sample import BadSample, check_file_size
+from hvdclip.data.retries import Changed, is_lasting, retry
+from hvdclip.data.sample import check_file_size
 from hvdclip.data.suffixes import is_litter
 
 
@@ -61,6 +64,14 @@ class Storage(ABC):
                 return None
             raise
 
+    def folder(self, path: str) -> File:
+        """A folder as one file, whose stamp covers all that is below it."""
+        stamp = hashlib.sha256(json.dumps([self.tree_stamp(path)]).encode()).hexdigest()[:32]
+        return File(path, 0, stamp, is_folder=True)
+
+    def stat_again(self, file: File) -> File:
+        return self.folder(file.path) if file.is_folder else self.stat(file.path)
+
     def walk(self, path: str, prefix: str = "") -> Iterator[tuple[str, list[str]]]:
         """Each folder's prefix (empty, or ending in a slash) and its files, in sorted order."""
         folders, files = self.list_folder(path)
@@ -71,19 +82,6 @@ class Storage(ABC):
     def open(self, file: File) -> BinaryIO:
         """A seekable stream for reading most of a file in order."""
         return io.BufferedReader(_Stream(self, file), (8 if self.remote else 1) << 20)
-
-    def read_sample_file(self, path: str, root: str) -> bytes:
-        """One sample's own file. Its absence is the sample's defect only while `root` is there."""
-        try:
-            return self.read_whole(path)
-        except OSError as error:
-            if not is_lasting(error):
-                raise
-            if not is_url(root) and not os.path.isdir(root):
-                raise DataUnavailable(f"{root} has gone. Is its storage still mounted?") from error
-            if isinstance(error, PermissionError):
-                raise BadSample(f"{path} may not be read. Change its permissions.") from None
-            raise BadSample(f"there is no file {path}. Correct the path or remove it.") from None
 
 
 class _Stream(io.RawIOBase):
@@ -131,15 +129,11 @@ class Descriptor:
         return data
 
 
-def changed_under_us(path: str) -> DataUnavailable:
-    return DataUnavailable(f"{path} changed while it was in use. Put it back, or start a new run.")
-
-
 @functools.lru_cache(maxsize=256)
 def _descriptor(file: File) -> Descriptor:
     descriptor = Descriptor(file.path)
     if descriptor.size != file.size:
-        raise changed_under_us(file.path)
+        raise Changed
     return descriptor
 
 
@@ -164,7 +158,9 @@ class LocalStorage(Storage):
             with open(path, "rb", 0, opener=lambda p, f: os.open(p, f | os.O_NONBLOCK)) as file:
                 status = os.fstat(file.fileno())
                 if not stat.S_ISREG(status.st_mode):
-                    raise FileNotFoundError(path)
+                    raise IsADirectoryError(path)
+                if not status.st_size and 0 <= time.time() - status.st_mtime < 1:
+                    raise OSError("it is being written")
                 check_file_size(status.st_size)
                 return file.readall()
 

@@ -12,7 +12,7 @@ from hvdclip.data.columns import ColumnNames, MediaColumns, Record, Row, choose_
 from hvdclip.data.delimited import numbered_lines, read_delimited
 from hvdclip.data.facts import Facts
 from hvdclip.data.index import IndexWriter
-from hvdclip.data.retries import DataUnavailable
+from hvdclip.data.retries import Changed, is_lasting
 from hvdclip.data.sample import BadSample, check_file_size
 from hvdclip.data.storage import File, Storage
 from hvdclip.data.suffixes import modality_of, split_suffix
@@ -163,9 +163,9 @@ def _parquet_rows(stream: BinaryIO, path: str, facts: Facts) -> Rows:
         facts.details["classes"] = _hugging_face_classes(table.schema_arrow.metadata or {})
         batches = table.iter_batches(_FIRST_ROWS, use_threads=False)
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
-    except DataUnavailable:
-        raise
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, Changed) or is_lasting(error):
+            raise
         raise UserError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from hvdclip.config.data import ReadConfig
 from hvdclip.data.catalog import Catalog, Scanner
@@ -13,13 +13,14 @@ from hvdclip.data.columns import Record
 from hvdclip.data.companions import Companions
 from hvdclip.data.facts import natural_key, number_classes
 from hvdclip.data.index import digest_of
+from hvdclip.data.inventory import Inventory
 from hvdclip.data.probing import content_digest, map_waiting, spread
+from hvdclip.data.retries import NoSuchData
 from hvdclip.data.sample import BadSample, Content, Modality, Sample
 from hvdclip.data.sidecars import Notes, assemble, has_texts
 from hvdclip.data.source import Source
 from hvdclip.data.storage import File, Storage, is_url, storage_for
 from hvdclip.data.suffixes import modality_of
-from hvdclip.errors import UserError
 
 
 class TableSource(Source):
@@ -49,9 +50,14 @@ class TableSource(Source):
             classes=classes,
             templates=companions.templates,
         )
-        self._base = self._find_base(facts.details.get("folders", ()))
+        self._base, found = self._find_base(facts.details.get("folders", ()))
+        key = self._catalog.fingerprint, [x.path for x in files], self._base
+        self._inventory = Inventory(key, self._paths if found and not self.remote else tuple)
+        if witness := next(filter(is_url, found), None):
+            self._inventory.witness = self._storage(witness), witness
         fingerprint = digest_of(self._catalog.fingerprint, classes, content_digest(self))
-        self.info = dataclasses.replace(self.info, fingerprint=fingerprint)
+        missing = len(self._inventory.missing)
+        self.info = dataclasses.replace(self.info, fingerprint=fingerprint, missing_files=missing)
 
     def __len__(self) -> int:
         return len(self._catalog)
@@ -67,8 +73,9 @@ class TableSource(Source):
         if self.info.has_questions and "question" not in record:
             raise BadSample("the question is empty. Write one, or remove the row.")
         content: Content = record.get("text", attachment)
-        if "file" in record and "embedded" not in record:
-            content = self._read_file(*self._resolve(file, record, self._base))
+        if _names_a_file(record):
+            path = self._resolve(file, record, self._base)
+            content = self._inventory.read(path, lambda: self._read_file(path))
         key = record.get("file") or f"{posixpath.basename(file.path)}:{record['row']}"
         notes = Notes(tuple(record.get("texts", ())), tuple(record.get("labels", ())))
         sample = assemble(key, content, notes, self.info, self._numbers)
@@ -89,55 +96,63 @@ class TableSource(Source):
     def _storage(self, path: str) -> Storage:
         return storage_for(path, self._timeout)
 
-    def _resolve(self, table: File, record: Record, base: str) -> tuple[str, str]:
-        """The row's file, and the folder that must exist for its absence to mean anything."""
+    def _resolve(self, table: File, record: Record, base: str) -> str:
         root = posixpath.dirname(table.path)
         for part in [base] if base.startswith("/") else filter(None, base.split("/")):
             root = posixpath.dirname(root) if part == ".." else posixpath.join(root, part)
         name = record["file"]
         if is_url(name):
-            return name, root
+            return name
         path = posixpath.join(root, os.path.expanduser(name).removeprefix("./"))
         if "\\" in name and not os.path.exists(path):  # Written on Windows.
             path = posixpath.join(root, name.replace("\\", "/").removeprefix("./"))
-        return path, root
+        return path
 
-    def _read_file(self, path: str, root: str) -> Content:
+    def _paths(self) -> Iterator[str]:
+        for file, record, _ in map(self._catalog.read, range(len(self))):
+            if _names_a_file(record):
+                yield self._resolve(file, record, self._base)
+
+    def _read_file(self, path: str) -> Content:
         storage = self._storage(path)
         if self.info.modality == "video" and not modality_of(path):
             found = storage.find(path)
             if found and found.is_folder:
-                return read_frames(storage, path, storage.list_folder(path)[1], root)
-        return storage.read_sample_file(path, root)
+                return read_frames(storage, path)
+        return storage.read_whole(path)
 
-    def _find_base(self, folders: Sequence[str]) -> str:
-        """Where relative paths start: the first candidate under which most of them exist."""
+    def _find_base(self, folders: Sequence[str]) -> tuple[str, list[str]]:
+        """Where relative paths start, which is the first candidate under which most of them exist,
+        and some that do."""
         rows = [self._catalog.read(index)[:2] for index in spread(len(self))]
-        rows = [(file, x) for file, x in rows if "file" in x and "embedded" not in x]
+        rows = [(file, x) for file, x in rows if _names_a_file(x)]
         if not rows:
-            return ""
+            return "", []
         table, first = rows[0]
-        self.remote = is_url(self._resolve(table, first, "")[0])
-        found: dict[str, int] = {}
+        self.remote = is_url(self._resolve(table, first, ""))
+        found: dict[str, list[str]] = {}
         for base in ["", *([] if is_url(table.path) else [os.getcwd()]), *folders, "images", ".."]:
-            paths = [self._resolve(*row, base)[0] for row in rows]
+            paths = [self._resolve(*row, base) for row in rows]
             files = map_waiting(lambda x: self._storage(x).find(x), paths, self.remote)
-            found[base] = sum(file is not None for file in files)
-            if found[base] == len(rows):
+            found[base] = [file.path for file in files if file]
+            if len(found[base]) == len(rows):
                 break
-        best = max(found, key=found.__getitem__)
+        best = max(found, key=lambda x: len(found[x]))
         if not found[best]:
-            raise UserError(
+            raise NoSuchData(
                 f"{table.path}, {self._unit} {first['row']}: there is no file "
                 f"{first['file']}, nor any of the others tried. Paths must be absolute, or start "
                 "from the table's folder or the working directory."
             )
-        return best
+        return best, found[best]
 
 
-def read_frames(
-    storage: Storage, folder: str, names: Sequence[str], root: str
-) -> tuple[bytes, ...]:
+def _names_a_file(record: Record) -> bool:
+    return "file" in record and "embedded" not in record
+
+
+def read_frames(storage: Storage, folder: str) -> tuple[bytes, ...]:
     """The pictures of a frame folder, in the order of their numbers."""
+    names = storage.list_folder(folder)[1]
     frames = sorted((x for x in names if modality_of(x) == "image"), key=natural_key)
-    return tuple(storage.read_sample_file(f"{folder}/{name}", root) for name in frames)
+    return tuple(storage.read_whole(f"{folder}/{name}") for name in frames)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from hvdclip.errors import JobStop, UserError
+from hvdclip.clock import seconds_from
+from hvdclip.errors import JobStop
+from hvdclip.outages import storage_timeout
 
 _VARIABLE = "HVDCLIP_COLLECTIVE_TIMEOUT"
 _FACTOR = ContextVar("patience", default=1.0)
@@ -25,15 +26,8 @@ class Stalled(JobStop, RuntimeError):
 
 
 def collective_timeout() -> float:
-    return seconds_from(_VARIABLE, 600) * _FACTOR.get()
-
-
-def seconds_from(variable: str, default: float) -> float:
-    text = os.environ.get(variable, default)
-    try:
-        return float(text)
-    except ValueError:
-        raise UserError(f"{variable} is {text!r}, but needs a number of seconds.") from None
+    # Another worker may be waiting for its storage, and must be the first to give up.
+    return seconds_from(_VARIABLE, max(600, 3 * storage_timeout())) * _FACTOR.get()
 
 
 @contextlib.contextmanager

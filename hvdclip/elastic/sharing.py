@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from hvdclip.distributed import patience
 from hvdclip.distributed.discovery import current_group
 from hvdclip.distributed.group import Group
+from hvdclip.elastic.data_outage import stop_or_regroup
+from hvdclip.errors import DataUnavailable
 
 Result = TypeVar("Result")
 
@@ -60,9 +62,12 @@ class SharedWork:
         results: Any = compute_mine()
         with contextlib.closing(results), patience.longer(_SLOW_PATIENCE if slow else 1):
             for turn in range(-(-len(missing) // group.size)):
-                if turn < len(mine):
-                    finished[mine[turn]] = next(results)
-                self._exchange(group, finished, mine[turn : turn + 1])
+                pieces, outage = mine[turn : turn + 1], None
+                try:
+                    finished.update({piece: next(results) for piece in pieces})
+                except DataUnavailable as error:
+                    pieces, outage = [], error
+                self._exchange(group, finished, pieces, outage)
                 self._pause()
         return [finished[piece] for piece in range(count)]
 
@@ -101,6 +106,16 @@ class SharedWork:
             self._exchange(group, finished, owned)
         return finished
 
-    def _exchange(self, group: Group, finished: dict[int, Any], pieces: Sequence[int]) -> None:
-        for part in group.gather_values({x: finished[x] for x in pieces}, "shared.pieces"):
-            finished.update(part)
+    def _exchange(
+        self,
+        group: Group,
+        finished: dict[int, Any],
+        pieces: Sequence[int],
+        outage: DataUnavailable | None = None,
+    ) -> None:
+        mine = None if outage else {x: finished[x] for x in pieces}
+        parts = group.gather_values(mine, "shared.pieces")
+        for part in parts:
+            finished.update(part or {})
+        if any(part is None for part in parts):
+            stop_or_regroup(group, outage)

@@ -185,6 +185,11 @@ class ElasticState(State):
             part.stepped = part.stepping = False
 
 
+def is_intact(state: ElasticState) -> bool:
+    """Whether it is that of a committed step."""
+    return state._standing >= 0
+
+
 def take_repairs(state: ElasticState) -> list[Repair]:
     """What the syncs since the last call have found."""
     repairs, state._repairs = state._repairs, []

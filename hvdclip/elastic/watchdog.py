@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from hvdclip.distributed.patience import seconds_from
+from hvdclip.clock import seconds_from
 
 _VARIABLE = "HVDCLIP_WATCHDOG_TIMEOUT"
 _TICK_SECONDS = 0.1

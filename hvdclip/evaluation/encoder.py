@@ -62,6 +62,7 @@ class Encoder:
     loaders: int
     weights: str
     cache: FeatureCache | None = None
+    max_bad_fraction: float = 1
 
     @classmethod
     def build(cls, config: EncoderConfig, loaders: int) -> Encoder:
@@ -76,7 +77,8 @@ class Encoder:
         """Data of any modality that the model can read, and the encoder that reads it."""
         own, others = self.model.a.modality, other_modalities(self.model, texts=True)
         source = open_source(spec, config, split=split, modality=own, others=others)
-        return replace(self, model=reader_of(self.model, source.info.modality, config)), source
+        model = reader_of(self.model, source.info.modality, config)
+        return replace(self, model=model, max_bad_fraction=config.max_bad_fraction), source
 
     def open_loader(self, source: Source) -> Loader:
         on_gpu = self.compute.device.type == "cuda"
@@ -92,7 +94,8 @@ class Encoder:
             tower, name = self.model.a, how
             how = Pass(name, lambda rows: {"vectors": self._encode(tower, rows.inputs, name)})
         data = how.name, repr(self.model.a.preparation()), source.info.fingerprint
-        usable, first_bad, progress = 0, list[BadRecord](), _Progress(work, len(source))
+        _require_agreement(work, source.info.missing_files, "features.missing")
+        bad, first_bad, progress = 0, list[BadRecord](), _Progress(work, len(source))
         with contextlib.ExitStack() as stack:
             loader = functools.cache(lambda: stack.enter_context(self.open_loader(source)))
             for batches in self._chunks(len(source)):
@@ -106,14 +109,29 @@ class Encoder:
                 )
                 features = Features.from_parcel(parcel)
                 if "vectors" in features.columns:
-                    _refuse_non_finite(features.vectors, [x.key for x in features.samples])
-                usable, first_bad = usable + len(features.ids), first_bad or features.bad[:1]
+                    self._refuse_non_finite_samples(features, source)
+                bad, first_bad = bad + len(features.bad), first_bad or features.bad[:1]
+                self._refuse_too_many_bad(bad, len(source), first_bad)
                 yield features
-        if not usable:
-            raise UserError(
-                f"none of the {len(source):,} samples can be used. The first is "
-                f"{describe_bad(first_bad[0])} `hvdclip check` lists them all."
-            )
+
+    def _refuse_too_many_bad(self, bad: int, total: int, first: list[BadRecord]) -> None:
+        if bad == total:
+            count, remedy = f"none of the {total:,} samples can be used", ""
+        elif bad > self.max_bad_fraction * total:
+            count = f"{bad:,} of {total:,} samples are bad, over --max-bad-fraction"
+            count, remedy = f"{count} {self.max_bad_fraction:g}", " Mend them, or raise the limit."
+        else:
+            return
+        raise UserError(
+            f"{count}. The first is {describe_bad(first[0])} `hvdclip check` lists them all."
+            + remedy
+        )
+
+    def _refuse_non_finite_samples(self, features: Features, source: Source) -> None:
+        def describe(row: int) -> str:
+            return ", ".join(source.locate(features.ids[row]))
+
+        _refuse_non_finite(features.vectors, self.model.a, describe)
 
     def embed_texts(self, work: SharedWork, texts: Sequence[str], how: str = "projected") -> Tensor:
         """[len(texts), d] from the second tower. Equal texts are encoded once."""
@@ -131,7 +149,7 @@ class Encoder:
             key = self._key("texts", how, distinct[batches[0].start : batches[-1].stop])
             parts.append(self._fetch_or_compute(work, key, batches, encode, join=join_columns))
         vectors = join_columns(parts)["vectors"]
-        _refuse_non_finite(vectors, distinct)
+        _refuse_non_finite(vectors, self.model.b, lambda row: repr(distinct[row][:200]))
         places = {text: place for place, text in enumerate(distinct)}
         return vectors[[places[text] for text in texts]]
 
@@ -140,7 +158,7 @@ class Encoder:
         batches = (texts[x.start : x.stop] for chunk in self._chunks(len(texts)) for x in chunk)
         with torch.no_grad(), self.compute.autocast():
             vectors = torch.cat([self._encode(self.model.b, x, "projected") for x in batches]).cpu()
-        _refuse_non_finite(vectors, texts)
+        _refuse_non_finite(vectors, self.model.b, lambda row: repr(texts[row][:200]))
         return vectors
 
     def _key(self, *facts: object) -> str:
@@ -162,11 +180,7 @@ class Encoder:
         is_current: Callable[[Parcel], bool] = bool,
     ) -> Parcel:
         group, cache = work.group, self.cache
-        if len(set(group.gather_values(key, "features.key"))) > 1:
-            raise UserError(
-                "the workers have different data, weights or settings. "
-                "Give every host the same files and flags."
-            )
+        _require_agreement(work, key, "features.key")
         if cache and (parcel := cache.fetch(group, key, is_current)) is not None:
             return parcel
         try:
@@ -222,10 +236,19 @@ def _still_bad(parcel: Parcel, loader: Callable[[], Loader]) -> bool:
     return not bad or not loader().submit(bad).result().ids
 
 
-def _refuse_non_finite(vectors: Tensor, names: Sequence[str]) -> None:
+def _require_agreement(work: SharedWork, value: str | int, name: str) -> None:
+    if len(set(work.group.gather_values(value, name))) > 1:
+        raise UserError(
+            "the workers have different data, weights or settings. "
+            "Give every host the same files and flags."
+        )
+
+
+def _refuse_non_finite(vectors: Tensor, tower: Tower, describe: Callable[[int], str]) -> None:
     broken = (~vectors.flatten(1).sum(1).isfinite()).nonzero().flatten().tolist()
     if broken:
         raise UserError(
-            f"the model gives non-finite features for {len(broken):,} of {len(names):,} inputs, "
-            f"first for {names[broken[0]][:200]!r}. Check its weights, or try --precision fp32."
+            f"the {tower.modality} tower gives non-finite features for {len(broken):,} of "
+            f"{len(vectors):,} inputs, first for {describe(broken[0])}. Check that input and the "
+            "weights, or try --precision fp32."
         )

@@ -112,6 +112,7 @@ def build_evaluators(
     """Opens and checks their data, and calls no collective."""
     # The weights change between calls, so nothing is cached, and each call has its own SharedWork.
     encoder = Encoder(model, compute, config.eval_batch_size, reading.workers, weights="live")
+    reading = replace(reading, max_bad_fraction=1)  # A warning, since the training is unharmed.
     by_steps, evaluators = config.eval_by_steps, list[Evaluator]()
     if config.val_data and config.val_frequency:
         pairs = TaskConfig(reading=reading, data=config.val_data, split="val")

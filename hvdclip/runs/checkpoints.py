@@ -48,7 +48,8 @@ def write(path: Path, content: Content, still_wanted: Callable[[], None]) -> Non
     """Raises OSError and leaves nothing behind. `still_wanted` may raise to prevent publishing."""
     aside = path.with_name(f".{path.name}.{os.uname().nodename}.{os.getpid()}")
     try:
-        (aside / ARCHITECTURE).mkdir(parents=True, exist_ok=True)
+        for folder in (path.parent, aside, aside / ARCHITECTURE):
+            folder.mkdir(exist_ok=True)  # Never the run folder, which may only be away.
         content.save_architecture(aside / ARCHITECTURE)
         skeleton, tensors = trees.flatten({k: v for k, v in content.state.items() if k != "model"})
         save_tensors(aside / WEIGHTS, content.state["model"], {"format": "pt"})
@@ -76,6 +77,8 @@ def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str
     try:
         safetensors.torch.save_file(separate, path, metadata)
     except safetensors.SafetensorError as error:
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
         raise OSError(str(error)) from None
     # It creates the file for its owner alone.
     path.chmod(path.parent.stat().st_mode & 0o666)

@@ -46,7 +46,10 @@ class TensorBoardCurves:
         folder = run / "tensorboard"
         folder.mkdir(exist_ok=True)
         self._event = event_pb2.Event
-        self._writer = RecordWriter((folder / f"events.out.tfevents.{generation:010d}").open("wb"))
+        name = f"events.out.tfevents.{generation:010d}"
+        if earlier := len(list(folder.glob(f"{name}*"))):  # The storage has failed under them.
+            name += f".{earlier:04d}"
+        self._writer = RecordWriter((folder / name).open("wb"))
         self._write(self._event(wall_time=time.time(), file_version="brain.Event:2"))
         # Readers drop what earlier files hold from this step on.
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
+import errno
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from hvdclip.errors import JobStop, UserError
+from hvdclip.outages import Result, wait_out
 
 
 def flush_to_disk(path: Path) -> None:
@@ -41,11 +42,17 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     return content
 
 
-@contextlib.contextmanager
-def writing(what: str | Path) -> Iterator[None]:
-    """Turns a failed write into one message. Another worker would meet the same disk."""
+def write_patiently(what: str | Path, write: Callable[[], Result]) -> Result:
+    """Calls `write` again while the storage is away, and then turns its failure into one message.
+
+    Another worker would meet the same disk.
+    """
+
+    def may_pass(error: Exception) -> bool:
+        return isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT)
+
     try:
-        yield
+        return wait_out(write, may_pass)
     except OSError as error:
         raise JobStop(
             f"cannot write {what}: {error.strerror or error}. Earlier checkpoints are whole. Free "

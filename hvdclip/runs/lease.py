@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from hvdclip.clock import AwakeClock
 from hvdclip.errors import JobStop, UserError
 
 _RENEWAL_SECONDS = 1
@@ -33,9 +34,9 @@ def describe_this_process() -> dict[str, Any]:
 
 
 def take(run: Path, job: str, workers: Sequence[dict[str, Any]]) -> int:
-    """Called by one worker for its group. Returns the new generation."""
+    """Called by one worker for its group, in a folder that exists. Returns the new generation."""
     folder = run / "lease"
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(exist_ok=True)
     while True:
         current = _newest(folder)
         holder = _read(folder / str(current))
@@ -45,15 +46,20 @@ def take(run: Path, job: str, workers: Sequence[dict[str, Any]]) -> int:
                 f"another job is writing {run} (host {first['host']}, pid {first['pid']}). "
                 "Stop it first, or choose another --name."
             )
-        try:
-            with (folder / str(current + 1)).open("x") as file:
-                json.dump({"job": job, "workers": list(workers)}, file)
-        except FileExistsError:
-            continue
-        for stale in folder.iterdir():
-            if stale.name.isdecimal() and int(stale.name) <= current:
-                stale.unlink(missing_ok=True)
-        return current + 1
+        if _create(folder, current + 1, job, workers):
+            return current + 1
+
+
+def _create(folder: Path, generation: int, job: str, workers: Sequence[dict[str, Any]]) -> bool:
+    try:
+        with (folder / str(generation)).open("x") as file:
+            json.dump({"job": job, "workers": list(workers)}, file)
+    except FileExistsError:
+        return False
+    for stale in folder.iterdir():
+        if stale.name.isdecimal() and int(stale.name) < generation:
+            stale.unlink(missing_ok=True)
+    return True
 
 
 def is_held(run: Path) -> bool:
@@ -67,8 +73,8 @@ def is_held(run: Path) -> bool:
 class Lease:
     """One worker's hold on a generation. A few workers renew it, so that it outlives rank 0."""
 
-    def __init__(self, run: Path, generation: int, *, renews: bool) -> None:
-        self.generation = generation
+    def __init__(self, run: Path, job: str, generation: int, *, renews: bool) -> None:
+        self.generation, self._job = generation, job
         self._path = run / "lease" / str(generation)
         self._dropped = threading.Event()
         if renews:
@@ -76,8 +82,8 @@ class Lease:
 
     def is_visible(self) -> bool:
         """False if this host does not share the folder with rank 0's."""
-        deadline = time.monotonic() + 5
-        while time.monotonic() < deadline:
+        waited = AwakeClock()
+        while waited() < _LAPSE_SECONDS:
             # Listing a folder makes NFS forget that a name was absent.
             if _newest(self._path.parent) >= self.generation:
                 return True
@@ -85,11 +91,22 @@ class Lease:
         return False
 
     def check(self) -> None:
-        """Call it before each write."""
-        if self._path.with_name(str(self.generation + 1)).exists() or not self._path.exists():
-            raise Superseded(
-                f"{self._path.parents[1]} has been taken over by another job, or removed."
-            )
+        """Call it before each write. Raises OSError while the run folder is away."""
+        folder = self._path.parent
+        if _newest(folder) <= self.generation:
+            with contextlib.suppress(ValueError):  # Another job is writing it at this moment.
+                if json.loads(self._path.read_bytes())["job"] == self._job:
+                    return
+        raise Superseded(f"{folder.parent} has been taken over by another job.")
+
+    def claim(self) -> Lease | None:
+        """The next generation, for this worker alone. Only one worker of a group gets it."""
+        with contextlib.suppress(OSError, Superseded):
+            self.check()
+            folder, generation = self._path.parent, self.generation + 1
+            if _create(folder, generation, self._job, [describe_this_process()]):
+                return Lease(folder.parent, self._job, generation, renews=True)
+        return None
 
     def drop(self) -> None:
         self._dropped.set()

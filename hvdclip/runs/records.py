@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hvdclip.runs.layout import Record, parse_record, read_backwards
+from hvdclip.runs.layout import Record, last_record, parse_record, read_backwards
 
 KINDS = ("metrics", "events", "results")
 _WINDOW = 32  # Steps. Generous, as a dying host may take writes in its page cache with it.
@@ -60,6 +60,12 @@ def append(run: Path, kind: str, lines: Sequence[str]) -> None:
     # Closed each time, which is when a network file system shows a write to other hosts.
     with (run / f"{kind}.jsonl").open("a", encoding="utf-8") as file:
         file.write("".join(lines))
+
+
+def lost_steps(run: Path, journal: Journal) -> range:
+    """Those that a truncated `metrics.jsonl` lacks, and that the journal no longer holds."""
+    last = (last_record(run, "metrics") or {"step": 0})["step"]
+    return range(last + 1, journal.first_step if journal.entries else 0)
 
 
 def reconcile(run: Path, kind: str, journal: Journal) -> list[str]:

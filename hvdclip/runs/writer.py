@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import shutil
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -16,33 +18,25 @@ import psutil
 from hvdclip.config.training import RunConfig
 from hvdclip.distributed import trees
 from hvdclip.runs import checkpoints, curves, layout, records
-from hvdclip.runs.files import flush_to_disk, writing
+from hvdclip.runs.files import flush_to_disk, write_patiently
 from hvdclip.runs.lease import Lease, Superseded
+
+log = logging.getLogger(__name__)
 
 
 class RunWriter:
     def __init__(
         self, run: Path, run_id: str, config: RunConfig, lease: Lease, journal: records.Journal
     ) -> None:
-        self._run, self._config, self._lease, self._journal = run, config, lease, journal
+        self._run, self._run_id, self._config = run, run_id, config
+        self._lease, self._journal = lease, journal
         self._background = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
         self._appending = threading.Lock()
-        with writing(run):
-            lease.check()
-            for leftover in run.glob("checkpoints/.step_*"):
-                shutil.rmtree(leftover, ignore_errors=True)
-            missing = {x for kind in records.KINDS for x in records.reconcile(run, kind, journal)}
-            self._curves: list[curves.Curves] = [
-                destination(run, lease.generation, journal.first_step, run_id)
-                for destination in curves.destinations(config.report_to)
-            ]
-            for destination in self._curves:
-                _plot(
-                    destination,
-                    [x for x in journal.entries if destination.rewinds or x[2] in missing],
-                )
-        self._last_written = journal.entries[-1] if journal.entries else None
+        self._curves: list[curves.Curves] = []
+        self._last_written: tuple[str, int, str] | None = None
+        self._write(run, self._clear_leftovers)
+        self._write(run, self._reconcile)
 
     def flush_journal(self) -> None:
         """Write the committed records that are not yet in the files."""
@@ -50,17 +44,22 @@ class RunWriter:
             self.finish_saving()
         entries = self._journal.entries
         written = entries.index(self._last_written) + 1 if self._last_written in entries else 0
-        if fresh := entries[written:]:
-            for kind in records.KINDS:
+        if not (fresh := entries[written:]):
+            return
+        try:
+            self._lease.check()
+            for kind in {of for of, _, _ in fresh}:
                 self._append(kind, [line for of, _, line in fresh if of == kind])
-            with writing(self._run):
-                for destination in self._curves:
-                    _plot(destination, fresh)
+            for destination in self._curves:
+                _plot(destination, fresh)
             self._last_written = fresh[-1]
+        except OSError:  # Any part of it may have been written.
+            self._write(f"the records in {self._run}", self._reconcile)
 
     def note(self, record: layout.Record) -> None:
         """Add to the job's history in `events.jsonl`."""
-        self._append("events", [records.to_line(record)])
+        line = records.to_line(record)
+        self._write(self._run / "events.jsonl", lambda: self._append("events", [line]))
 
     def save(self, step: int, content: checkpoints.Content, *, wait: bool) -> None:
         """Write this step's checkpoint unless it exists; without `wait`, while training goes on."""
@@ -80,12 +79,13 @@ class RunWriter:
             saving.result()
 
     def mark_best(self, step: int) -> None:
-        with writing(self._run / "checkpoints/best"):
-            self._lease.check()
+        def write() -> None:
             link = self._run / "checkpoints/.best"
             link.unlink(missing_ok=True)
             link.symlink_to(layout.checkpoint_path(self._run, step).name)
             link.replace(link.with_name("best"))
+
+        self._write(self._run / "checkpoints/best", write)
 
     def close(self) -> None:
         try:
@@ -93,31 +93,61 @@ class RunWriter:
                 self.finish_saving()
         finally:
             self._background.shutdown()
-            for destination in self._curves:
-                with contextlib.suppress(OSError):
-                    destination.close()
+            self._close_curves()
+
+    def _write(self, what: str | Path, write: Callable[[], None]) -> None:
+        def attempt() -> None:
+            self._lease.check()
+            write()
+
+        write_patiently(what, attempt)
+
+    def _clear_leftovers(self) -> None:
+        for leftover in self._run.glob("checkpoints/.step_*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def _reconcile(self) -> None:
+        """Bring the records and the curves level with the journal."""
+        run, journal = self._run, self._journal
+        if lost := records.lost_steps(run, journal):
+            log.warning(
+                f"{run}/metrics.jsonl has lost its lines for steps {lost[0]:,} to {lost[-1]:,}. "
+                "The weights are unharmed."
+            )
+        with self._appending:
+            missing = {x for kind in records.KINDS for x in records.reconcile(run, kind, journal)}
+        self._close_curves()
+        for kind in curves.destinations(self._config.report_to):
+            destination = kind(run, self._lease.generation, journal.first_step, self._run_id)
+            self._curves.append(destination)
+            _plot(destination, [x for x in journal.entries if kind.rewinds or x[2] in missing])
+        self._last_written = journal.entries[-1] if journal.entries else None
+
+    def _close_curves(self) -> None:
+        while self._curves:
+            with contextlib.suppress(OSError):
+                self._curves.pop().close()
 
     def _write_checkpoint(self, step: int, content: checkpoints.Content) -> None:
         path, start = layout.checkpoint_path(self._run, step), time.monotonic()
-        with writing(f"the checkpoint {path}"):
-            try:
-                for kind in records.KINDS:  # A resume cuts records back, but cannot fill them in.
-                    flush_to_disk(self._run / f"{kind}.jsonl")
+
+        def write() -> None:
+            for kind in records.KINDS:  # A resume cuts records back, but cannot fill them in.
+                self._append(kind, [])
+                flush_to_disk(self._run / f"{kind}.jsonl")
+            if not path.exists():
                 checkpoints.write(path, content, self._lease.check)
-            except OSError:
-                self._lease.check()  # A successor clears away a half-written checkpoint.
-                raise
             checkpoints.prune(self._run, self._config.keep_checkpoints)
+
+        self._write(f"the checkpoint {path}", write)
         seconds = round(time.monotonic() - start, 3)
         self.note(
             records.event("checkpoint", step, path=f"checkpoints/{path.name}", seconds=seconds)
         )
 
     def _append(self, kind: str, lines: list[str]) -> None:
-        if lines:
-            with self._appending, writing(self._run / f"{kind}.jsonl"):
-                self._lease.check()
-                records.append(self._run, kind, lines)
+        with self._appending:
+            records.append(self._run, kind, lines)
 
 
 def _plot(destination: curves.Curves, entries: list[tuple[str, int, str]]) -> None:

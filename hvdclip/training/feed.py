@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 from hvdclip.data.loader import Loader
 from hvdclip.data.order import Order
+from hvdclip.data.retries import SECONDS_WHILE_STOPPING
 from hvdclip.data.rows import Rows
 from hvdclip.data.sample import BadRecord
+from hvdclip.elastic.notices import notices
+from hvdclip.errors import DataUnavailable
 from hvdclip.models.compute import Compute
 from hvdclip.training.objective import Batch, Objective
 
@@ -48,7 +51,12 @@ class Feed:
         self._order_next()
 
     def next(self) -> list[MicroBatch]:
-        ready = [packed.result() for _, packed in self._ahead[0]]
+        """Raises `DataUnavailable`, also if the job must stop and the data is late."""
+        futures = [packed for _, packed in self._ahead[0]]
+        while wait(futures, SECONDS_WHILE_STOPPING).not_done:
+            if notices.leaving or notices.stopping:
+                raise DataUnavailable("the data did not come before the stop.")
+        ready = [packed.result() for packed in futures]
         self._ahead.popleft()
         while len(self._ahead) < _STEPS_AHEAD and self._order_next():
             pass

@@ -17,11 +17,11 @@ from hvdclip.distributed.group import Group
 from hvdclip.elastic import environment, recovery
 from hvdclip.elastic.parts import independent_copy
 from hvdclip.elastic.pausing import pause
-from hvdclip.elastic.state import ElasticState, take_repairs
+from hvdclip.elastic.state import ElasticState, is_intact, take_repairs
 from hvdclip.errors import UserError
 from hvdclip.models.two_tower import TwoTowerModel
 from hvdclip.runs import checkpoints, layout, lease
-from hvdclip.runs.files import writing
+from hvdclip.runs.files import write_patiently
 from hvdclip.runs.records import Journal, event
 from hvdclip.runs.writer import RunWriter
 from hvdclip.training.identity import identify
@@ -119,23 +119,21 @@ class Keeper:
             self.save(group, wait=False)
 
     def save(self, group: Group, *, wait: bool = True, as_best: bool = False) -> None:
-        def write() -> None:
-            assert self._writer is not None
-            state = {k: v for k, v in self.state.state_dict().items() if k != "job"}
-            facts = {
-                **self.cursor.state_dict(),
-                "library": self._model.library,
-                "scaler": state["scaler"],
-                "run": self.progress.identity,
-            }
-            content = checkpoints.Content(state, facts, self._model.save_architecture)
-            self._writer.save(self.cursor.step, content, wait=wait)
-            if as_best:
-                self._writer.mark_best(self.cursor.step)
-
         self.level_statistics(group)
-        group.decide(write, "run.save")
+        group.decide(lambda: self._write_checkpoint(wait=wait, as_best=as_best), "run.save")
         self._saved_step, self._saved_time = self.cursor.step, time.monotonic()
+
+    def save_alone(self) -> None:
+        """For workers that can form no group any more. The first that is intact does it."""
+        self._stop_writing()
+        if self._lease is None or self.progress.identity is None or not is_intact(self.state):
+            return
+        if (own := self._lease.claim()) is not None:
+            self._lease = own
+            self._start_writing([])
+            self._write_checkpoint(wait=True, as_best=False)
+            self._stop_writing()
+            own.release()
 
     def pause(self, group: Group) -> None:
         """Let workers join or leave. One that is told to go may be the first of many, so save."""
@@ -172,6 +170,20 @@ class Keeper:
             if self._lease is not None and job_ends and environment.speaks_for_the_job():
                 self._lease.release()
 
+    def _write_checkpoint(self, *, wait: bool, as_best: bool) -> None:
+        assert self._writer is not None
+        state = {k: v for k, v in self.state.state_dict().items() if k != "job"}
+        facts = {
+            **self.cursor.state_dict(),
+            "library": self._model.library,
+            "scaler": state["scaler"],
+            "run": self.progress.identity,
+        }
+        content = checkpoints.Content(state, facts, self._model.save_architecture)
+        self._writer.save(self.cursor.step, content, wait=wait)
+        if as_best:
+            self._writer.mark_best(self.cursor.step)
+
     def _meet(self, group: Group) -> list[dict[str, Any]]:
         reset = recovery.last_reset
         mine: dict[str, Any] = {
@@ -192,11 +204,13 @@ class Keeper:
 
     def _take_lease(self, group: Group, processes: list[dict[str, Any]]) -> None:
         def take() -> int:
-            with writing(self.run):
-                return lease.take(self.run, self.state.job, processes)
+            if self.progress.identity is None:  # Later, a folder that is not there is only away.
+                self.run.mkdir(parents=True, exist_ok=True)
+            return lease.take(self.run, self.state.job, processes)
 
-        generation = group.decide(take, "run.lease")
-        self._lease = lease.Lease(self.run, generation, renews=group.rank < _RENEWING_RANKS)
+        generation = group.decide(lambda: write_patiently(self.run, take), "run.lease")
+        renews = group.rank < _RENEWING_RANKS
+        self._lease = lease.Lease(self.run, self.state.job, generation, renews=renews)
         sights = group.gather_integers([self._lease.is_visible()], "run.shared")
         if blind := [x["host"] for x, (seen,) in zip(processes, sights, strict=True) if not seen]:
             raise UserError(

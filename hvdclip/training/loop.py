@@ -16,8 +16,10 @@ from hvdclip.data.source import Source
 from hvdclip.distributed.discovery import current_group
 from hvdclip.distributed.group import Group
 from hvdclip.elastic import recovery
+from hvdclip.elastic.data_outage import DataOutage
 from hvdclip.elastic.notices import Left
-from hvdclip.errors import JobStop, UserError
+from hvdclip.elastic.store import DriverLost
+from hvdclip.errors import DataUnavailable, JobStop, UserError
 from hvdclip.models.compute import Compute
 from hvdclip.models.two_tower import TwoTowerModel
 from hvdclip.runs.layout import Record
@@ -72,8 +74,11 @@ class Trainer:
     def train(self) -> None:
         job_ends = False
         try:
-            recovery.elastic_run(lambda _: self._train_with_these_workers())(self._keeper.state)
+            recovery.elastic_run(lambda _: self._train_or_save())(self._keeper.state)
             job_ends = True
+        except DriverLost:
+            self._keeper.save_alone()
+            raise
         except torch.OutOfMemoryError:
             raise UserError(self._out_of_memory_advice()) from None
         except JobStop as stop:
@@ -82,8 +87,17 @@ class Trainer:
         finally:
             self._keeper.close(job_ends=job_ends)
 
-    def _train_with_these_workers(self) -> None:
-        group, keeper, cursor = current_group(sums_gradients=True), self._keeper, self._cursor
+    def _train_or_save(self) -> None:
+        group, keeper = current_group(sums_gradients=True), self._keeper
+        try:
+            self._train_with(group)
+        except DataOutage as outage:
+            keeper.save(group)
+            keeper.pause(group)
+            raise JobStop(f"{outage} Step {self._cursor.step} is saved in {keeper.run}.") from None
+
+    def _train_with(self, group: Group) -> None:
+        keeper, cursor = self._keeper, self._cursor
         if not keeper.attach(group):
             log.info("%s is already finished. Choose another --name for a new run.", keeper.run)
             return
@@ -120,10 +134,12 @@ class Trainer:
     def _step(self, group: Group, course: Course, feed: Feed) -> Record:
         keeper, cursor, watch = self._keeper, self._cursor, Stopwatch()
         keeper.attempted = cursor.step + 1
-        micro_batches = feed.next()
-        roll = call_roll(
-            group, micro_batches, self._objective, save_is_due=keeper.timed_save_is_due()
-        )
+        try:
+            micro_batches, outage = feed.next(), None
+        except DataUnavailable as error:
+            micro_batches, outage = [], error
+        is_due = keeper.timed_save_is_due()
+        roll = call_roll(group, micro_batches, self._objective, save_is_due=is_due, outage=outage)
         watch.lap("data")
         rate, key = course.schedule.rate(cursor.step), (self._config.batch.seed, cursor.step)
         outcome = Outcome()
@@ -174,7 +190,7 @@ class Trainer:
 
     def _stop_if_too_many_are_bad(self, group: Group, course: Course, roll: RollCall) -> None:
         bad, seen = self._progress.bad_samples, self._cursor.step * course.batch_size
-        limit, last = self._config.data.max_bad_fraction, roll.bad[-1]
+        limit, last = self._config.reading.max_bad_fraction, roll.bad[-1]
         if bad == len(roll.bad) and group.rank == 0:
             log.warning("left out a bad sample; events.jsonl names each: %s", _describe_bad(last))
         if bad > limit * max(seen, min(_FEWEST_SAMPLES_TO_JUDGE, len(self._source))):

@@ -16,7 +16,7 @@ from hvdclip.config.training import TrainConfig
 from hvdclip.data.source import Source
 from hvdclip.errors import UserError
 from hvdclip.runs import checkpoints, curves, layout
-from hvdclip.runs.files import replace_text, writing
+from hvdclip.runs.files import replace_text, write_patiently
 from hvdclip.training.course import Course
 from hvdclip.training.identity import Identity, identify, refuse_changes
 
@@ -60,10 +60,13 @@ def open_run(run: Path, config: TrainConfig, source: Source, workers: int) -> di
     }
     settings = flat_values(config) | {"global_batch_size": course.batch_size, "name": run.name}
     version = {"format_version": layout.FORMAT_VERSION}
-    with writing(run):
+
+    def write() -> None:
         checkpoints.set_aside_after(run, step)
         replace_text(run / layout.IDENTITY, json.dumps(version | identity, indent=2))
         replace_text(run / "config.yaml", yaml.safe_dump(version | settings, sort_keys=False))
+
+    write_patiently(run, write)
     recorded = (layout.last_record(run, "metrics") or {"step": 0})["step"]
     return {
         "identity": identity,

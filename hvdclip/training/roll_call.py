@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from hvdclip.distributed.group import Group
+from hvdclip.elastic.data_outage import stop_or_regroup
+from hvdclip.errors import DataUnavailable
 from hvdclip.training.feed import MicroBatch
 from hvdclip.training.objective import Objective
 
@@ -24,15 +26,23 @@ class RollCall:
 
 
 def call_roll(
-    group: Group, micro_batches: Sequence[MicroBatch], objective: Objective, *, save_is_due: bool
+    group: Group,
+    micro_batches: Sequence[MicroBatch],
+    objective: Objective,
+    *,
+    save_is_due: bool,
+    outage: DataUnavailable | None = None,
 ) -> RollCall:
-    """Every worker must call it. A save is due for all if it is by any one's clock."""
+    """Every worker must call it. A save is due for all if it is by any one's clock, and none
+    begins the step if one has an `outage` in place of its data."""
     ids = [sample for micro_batch in micro_batches for sample in micro_batch.ids]
     bad = [asdict(record) for micro_batch in micro_batches for record in micro_batch.bad]
     count = sum(objective.count(x.batch) for x in micro_batches if x.ids)
-    mine = [len(ids), _digest(ids), count, len(bad), int(save_is_due)]
+    mine = [len(ids), _digest(ids), count, len(bad), int(save_is_due), outage is not None]
     answers = group.gather_integers(mine, "roll_call")
-    samples, digest, count, any_bad, due = map(sum, zip(*answers, strict=True))
+    samples, digest, count, any_bad, due, outages = map(sum, zip(*answers, strict=True))
+    if outages:
+        stop_or_regroup(group, outage)
     if any_bad:
         bad = [record for part in group.gather_values(bad, "roll_call.bad") for record in part]
     return RollCall(samples, f"{digest % 2**64:016x}", count, bad, due > 0)

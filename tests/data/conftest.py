@@ -1,6 +1,5 @@
 import pytest
 
-from hvdclip.data import retries
 from tests.data.files import make_pairs
 
 
@@ -11,4 +10,4 @@ def pairs():
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(retries, "PAUSES", (0,) * 6)
+    monkeypatch.setenv("HVDCLIP_STORAGE_TIMEOUT", "0")

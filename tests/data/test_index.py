@@ -7,8 +7,7 @@ import filelock
 import pytest
 
 from hvdclip.data import catalog, index, shards
-from hvdclip.data.retries import DataUnavailable
-from hvdclip.errors import UserError
+from hvdclip.errors import DataUnavailable, UserError
 from tests.data.files import members_of, opened, pairs_of, write_shards, write_tar
 from tests.jobs import Job
 
@@ -34,14 +33,14 @@ def scanned(monkeypatch):
     return names
 
 
-def test_only_a_changed_shard_is_indexed_again(tmp_path, pairs, cache, scanned):
+def test_only_a_changed_shard_is_indexed_again(tmp_path, pairs, cache, scanned, quick_retries):
     folder = write_shards(tmp_path / "data", pairs, 10)
     running = opened(folder)
     assert pairs_of(opened(folder)) == pairs and len(scanned) == 3
     write_tar(folder / "00001.tar", members_of(pairs[:2]))
     assert pairs_of(opened(folder)) == pairs[:10] + pairs[:2] + pairs[20:]
     assert scanned[3:] == ["00001.tar"]
-    with pytest.raises(DataUnavailable, match=r"00001\.tar changed while it was in use"):
+    with pytest.raises(DataUnavailable, match=r"00001\.tar .* changed while it was in use"):
         running.read(15)
 
 

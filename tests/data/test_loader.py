@@ -12,8 +12,8 @@ import pytest
 from hvdclip.data import storage
 from hvdclip.data.images import PrepareImage
 from hvdclip.data.loader import Loader
-from hvdclip.data.retries import DataUnavailable
 from hvdclip.data.texts import PrepareText
+from hvdclip.errors import DataUnavailable
 from tests.data.files import Counting, opened, write_shards, write_table
 from tests.jobs import Job, run
 
@@ -94,11 +94,11 @@ def test_a_passing_io_error_is_retried_and_a_lasting_one_raised(
         loader.submit(range(4)).result()
 
 
-def test_storage_that_has_gone_is_not_a_bad_sample(tmp_path, pairs):
+def test_storage_that_has_gone_is_not_a_bad_sample(tmp_path, pairs, quick_retries):
     source = opened(write_table(tmp_path / "mount", pairs))
     (tmp_path / "mount").rename(tmp_path / "elsewhere")
     loader = Loader(source, PREPARE, workers=1, processes=True)
-    with loader, pytest.raises(DataUnavailable, match="has gone"):
+    with loader, pytest.raises(DataUnavailable, match=r"0\.jpg .* No such file"):
         loader.submit([0]).result()
 
 

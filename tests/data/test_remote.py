@@ -6,8 +6,7 @@ from hvdclip.data import remote
 from hvdclip.data.images import PrepareImage
 from hvdclip.data.loader import Loader
 from hvdclip.data.readahead import BlockCache
-from hvdclip.data.retries import DataUnavailable
-from hvdclip.errors import UserError
+from hvdclip.errors import DataUnavailable, UserError
 from tests.data.files import (
     members_of,
     opened,

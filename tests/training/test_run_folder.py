@@ -141,9 +141,9 @@ def test_two_jobs_cannot_write_one_folder_and_ctrl_c_saves(training, tmp_path, c
 
 def test_a_lease_fences_its_predecessor_and_lapses_without_renewal(tmp_path, monkeypatch):
     elsewhere = [lease.describe_this_process() | {"namespace": "another host"}]
-    first = lease.Lease(tmp_path, lease.take(tmp_path, "job", elsewhere), renews=False)
+    first = lease.Lease(tmp_path, "job", lease.take(tmp_path, "job", elsewhere), renews=False)
     first.check()
-    second = lease.Lease(tmp_path, lease.take(tmp_path, "job", elsewhere), renews=True)
+    second = lease.Lease(tmp_path, "job", lease.take(tmp_path, "job", elsewhere), renews=True)
     with pytest.raises(lease.Superseded):
         first.check()
     with pytest.raises(UserError, match="another job"):
