@@ -26,7 +26,17 @@ def parse(
     words: Sequence[str],
     advice: Mapping[str, str | None] | None = None,
 ) -> parsing.Config:
-    """Flags beat `--config` wherever it stands.
+    return parsing.build(config_class, given_values(command, about, config_class, words, advice))
+
+
+def given_values(
+    command: str,
+    about: str | None,
+    config_class: Any,
+    words: Sequence[str],
+    advice: Mapping[str, str | None] | None = None,
+) -> dict[str, Any]:
+    """Without any default. Flags beat `--config` wherever it stands.
 
     `advice` holds other tools' flags: what to say about each, or None to accept and ignore it.
     """
@@ -57,7 +67,7 @@ def parse(
     from_file = parsing.read_settings(config_class, raw.pop("config")) if "config" in raw else {}
     if {"steps", "epochs"} & raw.keys():  # Two spellings of one setting, the run's length.
         from_file = {k: v for k, v in from_file.items() if k not in ("steps", "epochs")}
-    return parsing.build(config_class, from_file | parsing.convert_values(config_class, raw))
+    return from_file | parsing.convert_values(config_class, raw)
 
 
 def _joined_to_their_flags(words: Sequence[str]) -> list[str]:

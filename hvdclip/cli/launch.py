@@ -12,22 +12,29 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdclip.cache import cache_folder
+from hvdclip.cli import train
 from hvdclip.cli.arguments import parse, split_at_command
 from hvdclip.cli.main import WORKER_COMMANDS
 from hvdclip.config.cluster import LaunchConfig
+from hvdclip.errors import JobStop, UserError
 
 
 def main(words: Sequence[str]) -> int:
     own, command = split_at_command("launch", words, WORKER_COMMANDS)
     config = parse("launch", __doc__, LaunchConfig, own)
     # A mistyped flag is found here, before any worker has started.
-    settings = importlib.import_module(f"hvdclip.cli.{command[0]}").read_config(command[1:])
+    importlib.import_module(f"hvdclip.cli.{command[0]}").read_config(command[1:])
     from hvdclip.cluster.launcher import Launcher
+    from hvdclip.runs.lease import remove_if_unused
     from hvdclip.training.identity import run_folder
 
-    if config.worker_logs is not None:
-        logs = Path(config.worker_logs)
-    else:
-        logs = run_folder(settings) / "workers" if command[0] == "train" else cache_folder("logs")
-    Launcher(config, ["-m", "hvdclip", *command], logs).run()
+    run = run_folder(train.read_flags(command[1:])) if command[0] == "train" else None
+    logs = Path(config.worker_logs or (run / "workers" if run else cache_folder("logs")))
+    is_new = run is not None and not run.exists()
+    try:
+        Launcher(config, ["-m", "hvdclip", *command], logs).run()
+    except JobStop as stop:
+        if run and is_new and stop.exit_code == UserError.exit_code:
+            remove_if_unused(run)
+        raise
     return 0

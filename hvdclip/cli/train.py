@@ -7,41 +7,64 @@ Example:
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from hvdclip.cli.arguments import parse
+from hvdclip.cli.arguments import given_values
 from hvdclip.config.open_clip_flags import ADVICE
-from hvdclip.config.training import TrainConfig
+from hvdclip.config.parsing import build
+from hvdclip.config.training import OptimizerConfig, TrainConfig
+
+
+def read_flags(words: Sequence[str]) -> dict[str, Any]:
+    return given_values("train", __doc__, TrainConfig, words, ADVICE)
 
 
 def read_config(words: Sequence[str]) -> TrainConfig:
-    return parse("train", __doc__, TrainConfig, words, ADVICE)
+    """With the defaults of a new run."""
+    return build(TrainConfig, read_flags(words))
 
 
 def main(words: Sequence[str]) -> int:
-    config = read_config(words)
+    given = read_flags(words)
+    resume = build(TrainConfig, given).run.resume
     from hvdclip.data.loader import Loader
     from hvdclip.data.opening import open_training_source
     from hvdclip.evaluation.validation import build_evaluators
     from hvdclip.models.builder import build_model
     from hvdclip.models.compute import Compute
     from hvdclip.models.modalities import other_modalities, reader_of
+    from hvdclip.models.two_tower import TwoTowerModel
     from hvdclip.training.adamw import with_presets
+    from hvdclip.training.defaults import FIRST_PRESETS, current_defaults, defaults_of
     from hvdclip.training.evaluators import check_best_metric
-    from hvdclip.training.identity import run_folder
+    from hvdclip.training.identity import identify, run_folder, with_defaults
     from hvdclip.training.loop import Trainer
     from hvdclip.training.objective_choice import build_objective
     from hvdclip.training.opening import check_before_joining
+    from hvdclip.training.origin import Origin, find_origin, identify_model_files
 
-    run = run_folder(config)
+    run = run_folder(given)
+    origin = find_origin(run, resume)
+    defaults = defaults_of(origin.identity) if origin else current_defaults()
+    config = with_defaults(given, defaults)
     compute = Compute.claim(config.compute)
-    model = build_model(config.model, config.loss, seed=config.batch.seed)
+
+    def build_from(origin: Origin | None) -> TwoTowerModel:
+        chosen = origin.model_config(config.model) if origin else config.model
+        return build_model(chosen, config.loss, seed=config.batch.seed)
+
+    model = build_from(origin)
     config = replace(config, optimizer=with_presets(config.optimizer, model.vit_width))
-    others = other_modalities(model, texts=False)
-    source = open_training_source(config.data, config.reading, model.a.modality, others)
-    check_before_joining(run, config, source)
+    presets = with_presets(OptimizerConfig(), model.vit_width)
+    defaults |= {x: getattr(presets, x) for x in FIRST_PRESETS if defaults[x] is None}
+    modalities = model.a.modality, other_modalities(model, texts=False)
+    open_data = functools.partial(open_training_source, config.data, config.reading, *modalities)
+    source = origin.open_data(open_data, config) if origin else open_data()
+    identity = identify(config, source, defaults, identify_model_files(origin, config))
+    check_before_joining(run, config, source, identity, origin)
     model.configure_training(config.towers)
     compute.place(model.network)
     reader = reader_of(model, source.info.modality, replace(config.reading, views=1))
@@ -51,7 +74,7 @@ def main(words: Sequence[str]) -> int:
     prepare, on_gpu = reader.a.preparation(config.data.aug_cfg), compute.device.type == "cuda"
 
     def initial_weights() -> dict[str, Any]:
-        fresh = build_model(config.model, config.loss, seed=config.batch.seed)
+        fresh = build_from(find_origin(run, resume))
         fresh.configure_training(config.towers)
         return fresh.network.state_dict()
 
@@ -65,6 +88,7 @@ def main(words: Sequence[str]) -> int:
         Trainer(
             run,
             config,
+            identity=identity,
             model=model,
             objective=objective,
             source=source,

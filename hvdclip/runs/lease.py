@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shutil
 import socket
 import threading
 import time
@@ -68,6 +69,13 @@ def is_held(run: Path) -> bool:
     holder = _read(path)
     alive = _alive_here(holder)
     return alive if alive is not None else time.time() - (_renewal(path) or 0) < _LAPSE_SECONDS
+
+
+def remove_if_unused(run: Path) -> None:
+    """A job that is refused leaves no folder behind."""
+    with contextlib.suppress(OSError):
+        if {x.name for x in run.iterdir()} <= {"lease", "workers"} and not is_held(run):
+            shutil.rmtree(run)
 
 
 class Lease:

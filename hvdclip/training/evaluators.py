@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Collection, Sequence
 from typing import Any, Protocol
@@ -12,6 +13,7 @@ import torch
 from hvdclip.distributed.group import Group
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError, unknown_name
+from hvdclip.runs.layout import read_records
 from hvdclip.training.keeper import Keeper
 
 log = logging.getLogger(__name__)
@@ -87,8 +89,20 @@ class Evaluations:
         if name is None or (value := metrics.get(name)) is None:
             return
         sign = -1 if name.endswith(("loss", "rank", "mean_neg")) else 1
-        if group.decide(
-            lambda: progress.best is None or sign * (value - progress.best) > 0, "best"
-        ):
+
+        def is_best() -> bool:
+            best = self._best_so_far(name)
+            return math.isfinite(value) and (best is None or sign * (value - best) > 0)
+
+        if group.decide(is_best, "best"):
             self._keeper.save(group, as_best=True)
-            progress.best = value
+            progress.best, progress.best_metric = value, name
+
+    def _best_so_far(self, name: str) -> float | None:
+        """None also where an earlier job went by another metric."""
+        progress = self._keeper.progress
+        if progress.best_metric is not None:
+            return progress.best if progress.best_metric == name else None
+        # Not every checkpoint names its metric, but the results hold the value under that name.
+        values = (x["metrics"].get(name) for x in read_records(self._keeper.run, "results"))
+        return progress.best if progress.best in values else None

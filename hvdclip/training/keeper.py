@@ -22,9 +22,10 @@ from hvdclip.errors import UserError
 from hvdclip.models.two_tower import TwoTowerModel
 from hvdclip.runs import checkpoints, layout, lease
 from hvdclip.runs.files import write_patiently
+from hvdclip.runs.libraries import describe_differences
 from hvdclip.runs.records import Journal, event
 from hvdclip.runs.writer import RunWriter
-from hvdclip.training.identity import identify
+from hvdclip.training.identity import Identity, changed_settings
 from hvdclip.training.opening import has_finished, open_run
 from hvdclip.training.progress import Progress, new_job_id
 from hvdclip.training.step import Stepper
@@ -42,12 +43,14 @@ class Keeper:
         self,
         run: Path,
         config: TrainConfig,
+        identity: Identity,
         model: TwoTowerModel,
         source: Source,
         stepper: Stepper,
         initial_weights: Callable[[], dict[str, torch.Tensor]],
     ) -> None:
         self.run, self._config, self._model, self._source = run, config, model, source
+        self._identity = identity
         self.journal, self.progress = Journal(), Progress()
         self.state: Any = ElasticState(
             model.network,
@@ -75,11 +78,12 @@ class Keeper:
         self._take_lease(group, [x["process"] for x in workers])
         step_before, history = self.cursor.step, []
         if self.progress.identity is None:
-            opened = group.decide(
-                lambda: open_run(self.run, self._config, self._source, group.size), "run.open"
-            )
+            facts = self.run, self._config, self._source, self._identity, group.size
+            opened = group.decide(lambda: open_run(*facts), "run.open")
             if opened["finished"]:
                 return False
+            if opened["starts_again"]:  # The model may be that of a checkpoint which is damaged.
+                self._model.network.load_state_dict(self._initial_weights())
             self._start_from(opened["checkpoint"], opened["identity"])
             if opened["checkpoint"] or opened["steps_redone"]:
                 log.info("Continuing from step %d.", self.cursor.step)
@@ -169,6 +173,7 @@ class Keeper:
         finally:
             if self._lease is not None and job_ends and environment.speaks_for_the_job():
                 self._lease.release()
+                lease.remove_if_unused(self.run)
 
     def _write_checkpoint(self, *, wait: bool, as_best: bool) -> None:
         assert self._writer is not None
@@ -188,18 +193,24 @@ class Keeper:
         reset = recovery.last_reset
         mine: dict[str, Any] = {
             "process": lease.describe_this_process(),
-            "identity": identify(self._config, self._source),
+            "identity": self._identity,
             "attempted": self.attempted,
             "failed_seconds_ago": time.time() - reset.time if reset and reset.failure else None,
         }
         workers = group.gather_values(mine, "run.workers")
+        first = self.progress.identity or workers[0]["identity"]
         for worker in workers:
-            if worker["identity"] != workers[0]["identity"]:
-                hosts = f"{workers[0]['process']['host']} and {worker['process']['host']}"
+            theirs = worker["identity"]
+            hosts = f"{workers[0]['process']['host']} and {worker['process']['host']}"
+            lacks_files = theirs["missing_files"] > first["missing_files"]
+            if lacks_files or theirs["data"] != first["data"] or changed_settings(first, theirs):
                 raise UserError(
                     f"workers on {hosts} have different data or settings. "
                     "Give every host the same files and flags."
                 )
+            libraries = describe_differences(self._identity["libraries"], theirs["libraries"])
+            if libraries and group.rank == 0:
+                log.warning("workers on %s have different libraries: %s", hosts, libraries)
         return workers
 
     def _take_lease(self, group: Group, processes: list[dict[str, Any]]) -> None:

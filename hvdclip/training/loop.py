@@ -29,6 +29,7 @@ from hvdclip.training.course import Course
 from hvdclip.training.display import Display, describe_time
 from hvdclip.training.evaluators import Evaluations, Evaluator
 from hvdclip.training.feed import Feed
+from hvdclip.training.identity import Identity
 from hvdclip.training.keeper import Keeper
 from hvdclip.training.objective import Objective
 from hvdclip.training.profiling import tracing
@@ -49,6 +50,7 @@ class Trainer:
         run: Path,
         config: TrainConfig,
         *,
+        identity: Identity,
         model: TwoTowerModel,
         objective: Objective,
         source: Source,
@@ -66,7 +68,7 @@ class Trainer:
         surveyed = survey(objective, compute, loader, len(source))
         recovery.join()
         self._stepper = Stepper(objective, surveyed, compute, config.optimizer)
-        self._keeper = Keeper(run, config, model, source, self._stepper, initial_weights)
+        self._keeper = Keeper(run, config, identity, model, source, self._stepper, initial_weights)
         self._evaluations = Evaluations(evaluators, self._keeper, config.run.best_metric)
         self._cursor, self._progress = self._keeper.cursor, self._keeper.progress
         self._introduced = False

@@ -17,48 +17,60 @@ from hvdclip.data.source import Source
 from hvdclip.errors import UserError
 from hvdclip.runs import checkpoints, curves, layout
 from hvdclip.runs.files import replace_text, write_patiently
+from hvdclip.runs.libraries import describe_differences
 from hvdclip.training.course import Course
-from hvdclip.training.identity import Identity, identify, refuse_changes
+from hvdclip.training.identity import Identity, refuse_changes
+from hvdclip.training.origin import Origin, find_resumed, stored_identity
 
 log = logging.getLogger(__name__)
 
 
-def check_before_joining(run: Path, config: TrainConfig, source: Source) -> None:
+def check_before_joining(
+    run: Path, config: TrainConfig, source: Source, identity: Identity, origin: Origin | None
+) -> None:
     """Refuse on this worker alone what would otherwise stop a running job that it joins."""
     curves.destinations(config.run.report_to)
     nearest = next(x for x in (run, *run.absolute().parents) if x.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(f"cannot write the run folder {run}. Choose another --logs.")
-    if (stored := _stored_identity(run)) is not None:
-        refuse_changes(stored, identify(config, source), run)
+    if origin is not None:
+        _with_length(identity, config, source, origin, workers=1)
 
 
-def _stored_identity(run: Path) -> Identity | None:
-    """None for a folder in which no step has been recorded, where there is nothing to lose."""
-    if layout.checkpoint_folders(run) or layout.last_record(run, "metrics"):
-        return layout.read_identity(run)
-    return None
-
-
-def open_run(run: Path, config: TrainConfig, source: Source, workers: int) -> dict[str, Any]:
-    """Writes `run.json` and `config.yaml`. Returns the identity and the checkpoint to load."""
-    stored = _stored_identity(run)
-    start = _starting_point(run, config.run.resume, stored)
-    basis = stored or (start[1]["run"] if start else None)
+def _with_length(
+    identity: Identity, config: TrainConfig, source: Source, origin: Origin | None, workers: int
+) -> Identity:
+    """With the global batch and the step count, unless that would not continue `origin`."""
     batch = config.batch
-    default = basis["global_batch_size"] if basis else batch.batch_size * batch.accum_freq * workers
+    default = batch.batch_size * batch.accum_freq * workers
+    if origin is not None:
+        refuse_changes(origin.identity, identity, origin.path)
+        default = origin.identity["global_batch_size"]
     course = Course.chart(config, source, batch.global_batch_size or default)
-    identity = identify(config, source) | {"global_batch_size": course.batch_size}
-    steps, step = course.schedule.total, start[1]["step"] if start else 0
-    if basis:
-        may_differ = not course.schedule.depends_on_total and steps >= step
-        refuse_changes(basis, identity if may_differ else identity | {"steps": steps}, run)
-    identity |= {
-        "steps": steps,
-        "id": stored["id"] if stored else uuid.uuid4().hex,
-        "resume": config.run.resume,
-    }
-    settings = flat_values(config) | {"global_batch_size": course.batch_size, "name": run.name}
+    steps, identity = course.schedule.total, identity | {"global_batch_size": course.batch_size}
+    if origin is not None:
+        may_differ = not course.schedule.depends_on_total and steps >= origin.step
+        fixed = identity if may_differ else identity | {"steps": steps}
+        refuse_changes(origin.identity, fixed, origin.path)
+    return identity | {"steps": steps}
+
+
+def open_run(
+    run: Path, config: TrainConfig, source: Source, identity: Identity, workers: int
+) -> dict[str, Any]:
+    """Writes `run.json` and `config.yaml`. Returns the identity and the checkpoint to load."""
+    stored = stored_identity(run)
+    checkpoint, manifest = _starting_point(run, config.run.resume, stored) or (None, {})
+    basis, step, origin = stored or manifest.get("run"), manifest.get("step", 0), None
+    if basis is not None:
+        # Where it recorded no model files, each worker has judged them before joining.
+        basis = {"model_files": identity["model_files"]} | basis
+        origin = Origin(run if stored or not checkpoint else checkpoint, basis, checkpoint, step)
+        identity = identity | {"libraries": _first_libraries(basis, identity)}
+    identity = _with_length(identity, config, source, origin, workers)
+    identity |= {"id": stored["id"] if stored else uuid.uuid4().hex, "resume": config.run.resume}
+    settings = flat_values(config) | {"global_batch_size": identity["global_batch_size"]}
+    settings |= {"name": run.name, "allow_missing_files": False}
     version = {"format_version": layout.FORMAT_VERSION}
 
     def write() -> None:
@@ -70,10 +82,21 @@ def open_run(run: Path, config: TrainConfig, source: Source, workers: int) -> di
     recorded = (layout.last_record(run, "metrics") or {"step": 0})["step"]
     return {
         "identity": identity,
-        "checkpoint": str(start[0]) if start else None,
+        "checkpoint": checkpoint and str(checkpoint),
+        "starts_again": stored is not None and checkpoint is None,
         "steps_redone": max(0, recorded - step),
-        "finished": step == steps and has_finished(run, steps),
+        "finished": step == identity["steps"] and has_finished(run, step),
     }
+
+
+def _first_libraries(basis: Identity, identity: Identity) -> dict[str, str]:
+    first = basis.get("libraries", identity["libraries"])
+    if differences := describe_differences(first, identity["libraries"]):
+        log.warning(
+            f"the run began and goes on with different libraries: {differences}. If they decode "
+            "or compute differently, it will not end as an unbroken run would have."
+        )
+    return first
 
 
 def _starting_point(
@@ -84,11 +107,7 @@ def _starting_point(
         if own is None and stored is not None:
             log.warning("%s has no whole checkpoint, so it starts again from step 0", run)
         return own
-    if not Path(resume).is_dir():
-        raise UserError(
-            f"--resume {resume} is not a checkpoint folder. For a file of weights use --pretrained."
-        )
-    chosen = checkpoints.find(Path(resume))
+    chosen = find_resumed(resume)
     if own is not None and own[0].resolve() != chosen[0].resolve():
         raise UserError(
             f"{run} has its own checkpoint, {own[0].name}, which --resume {resume} would discard. "

@@ -19,6 +19,8 @@ class Progress:
     evaluated: dict[str, int] = field(default_factory=dict)
     """The last step of each evaluator."""
     best: float | None = None
+    best_metric: str | None = None
+    """Whose value `best` is."""
     bad_samples: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
 
