@@ -90,7 +90,7 @@ def open_run(
 
 
 def _first_libraries(basis: Identity, identity: Identity) -> dict[str, str]:
-    first = basis.get("libraries", identity["libraries"])
+    first: dict[str, str] = basis.get("libraries") or identity["libraries"]
     if differences := describe_differences(first, identity["libraries"]):
         log.warning(
             f"the run began and goes on with different libraries: {differences}. If they decode "

@@ -120,7 +120,10 @@ def test_all_die_then_the_launcher_then_ctrl_c(training, tmp_path):
         check_exposure(psutil.Process(job.process.pid), tmp_path)
         os.kill(worker_pids(folder)[1], signal.SIGSTOP)
         job.process.kill()
+        time.sleep(0.5)
+        gates[0].touch()
     assert_all_gone(folder)
+    assert last_checkpoint(folder).name == "step_00000013", "the frozen worker woke, and both saved"
     with Job(*command, env=faults.env, fresh=True) as job:
         job.wait_until(lambda: faults.fired(3))
         os.killpg(job.process.pid, signal.SIGINT)

@@ -1,8 +1,10 @@
 """Faults other than a signal. Each is given the arguments of the call at which it fires."""
 
 import contextlib
+import errno
 import os
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -68,3 +70,25 @@ def block_horovod(_):
     mpi_ops._allgather_async = lambda rows, output, *rest: gather(
         rows, torch.Tensor._make_subclass(Blocking, output), *rest
     )
+
+
+def lose_the_storage(_):
+    """As a stale mount on this worker's host alone."""
+    from hvdclip.data import storage
+
+    def fail(path, *_, **__):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), path)
+
+    storage.open = fail
+
+
+def run_out_of_descriptors(_):
+    raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+
+def exit_with_0(_):
+    os._exit(0)
+
+
+def call_exit(_):
+    sys.exit()
