@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hvdclip.distributed import trees
 from hvdclip.distributed.optimizer import drop_gradients, guard_sums
 from hvdclip.elastic import environment
+from hvdclip.elastic.handlers import users_handler
 from hvdclip.elastic.horovod_names import HorovodInternalError
+from hvdclip.elastic.values import independent_copy
 
 
 class Part:
@@ -34,6 +35,13 @@ class Part:
     def load_small(self, state: Any) -> None:
         self.load_whole(state)
 
+    def reload(self) -> None:
+        """On the source of a sync: a sampler shares its samples out anew only as it loads."""
+        self.load_small(independent_copy(self.small()))
+
+    def read(self, *, whole: bool) -> Any:
+        return self.whole() if whole else self.small()
+
     def replicated(self, whole: Any) -> dict[str, Tensor]:
         """The tensors of a whole state that are not in the small one, and must be alike on all."""
         return {}
@@ -41,24 +49,32 @@ class Part:
     def drop_unfinished_step(self) -> None:
         pass
 
+    def detach(self) -> None:
+        """Another object has taken the subject's place."""
+
 
 class ModulePart(Part):
     def __init__(self, subject: nn.Module) -> None:
         super().__init__(subject)
         saved = subject.state_dict().keys()
         self._names = [name for name, _ in subject.named_buffers() if name in saved]
+        owners = {f"{name}._extra_state".lstrip("."): x for name, x in subject.named_modules()}
+        self._with_extra_state = {name: x for name, x in owners.items() if name in saved}
 
-    def small(self) -> dict[str, Tensor]:
-        return {name: self.subject.get_buffer(name) for name in self._names}
+    def small(self) -> dict[str, Any]:
+        extra = {name: x.get_extra_state() for name, x in self._with_extra_state.items()}
+        return {name: self.subject.get_buffer(name) for name in self._names} | extra
 
     @torch.no_grad()
-    def load_small(self, state: dict[str, Tensor]) -> None:
-        for name, buffer in self.small().items():
-            buffer.copy_(state[name])
+    def load_small(self, state: dict[str, Any]) -> None:
+        for name in self._names:
+            self.subject.get_buffer(name).copy_(state[name])
+        for name, module in self._with_extra_state.items():
+            module.set_extra_state(state[name])
 
     def replicated(self, whole: Any) -> dict[str, Tensor]:
-        buffers = dict(self.subject.named_buffers(remove_duplicate=False))
-        return {k: x for k, x in whole.items() if isinstance(x, Tensor) and k not in buffers}
+        small = dict(self.subject.named_buffers(remove_duplicate=False)) | self._with_extra_state
+        return {k: x for k, x in whole.items() if isinstance(x, Tensor) and k not in small}
 
     def drop_unfinished_step(self) -> None:
         self.subject.zero_grad()
@@ -81,15 +97,17 @@ class OptimizerPart(Part):
         super().__init__(subject)
         self.stepped = False
         self.stepping = False
-        self._one_step_a_commit = one_step_a_commit
+        self.one_step_a_commit = one_step_a_commit
         # Horovod's optimiser runs both hooks twice: around its own step and around the real one.
-        subject.register_step_pre_hook(self._before_step)
-        subject.register_step_post_hook(self._after_step)
+        self._hooks = [
+            subject.register_step_pre_hook(self._before_step),
+            subject.register_step_post_hook(self._after_step),
+        ]
         if environment.is_elastic():
             guard_sums(subject)
 
     def _before_step(self, *_: Any) -> None:
-        if self.stepped and self._one_step_a_commit:
+        if self.stepped and self.one_step_a_commit:
             raise RuntimeError(
                 "a second optimiser step without state.commit(): a failure now could not be rolled "
                 "back. Commit after every step, or pass copy_weights=True to ElasticState."
@@ -120,6 +138,10 @@ class OptimizerPart(Part):
         if isinstance(sys.exc_info()[1], HorovodInternalError):
             self.stepping = False
 
+    def detach(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
 
 class ValuePart(Part):
     """A plain attribute of the state, such as a number or a list."""
@@ -131,22 +153,55 @@ class ValuePart(Part):
     def whole(self) -> Any:
         return getattr(self.subject, self._name)
 
+    def reload(self) -> None:
+        """The program may hold the same list or dict under another name."""
+
     def load_whole(self, state: Any) -> None:
-        setattr(self.subject, self._name, state)
+        own = self.whole()
+        if isinstance(own, nn.Parameter) and isinstance(state, Tensor):  # An optimiser holds it.
+            own.detach().copy_(state)
+        elif isinstance(own, Tensor) and isinstance(state, Tensor):
+            vars(self.subject)[self._name] = state.to(own.device)
+        else:
+            vars(self.subject)[self._name] = state
+
+
+class HandlerPart(Part):
+    """An object with a user's own Horovod handler, which saves, restores and syncs it."""
+
+    def __init__(self, handler: Any) -> None:
+        super().__init__(handler.value)
+        self.handler = handler
+        if isinstance(handler.value, Optimizer) and environment.is_elastic():
+            guard_sums(handler.value)
+
+    def whole(self) -> Any:
+        value = self.handler.value
+        return value.state_dict() if _has_state_dict(value) else value
+
+    def load_whole(self, state: Any) -> None:
+        if _has_state_dict(self.handler.value):
+            self.handler.value.load_state_dict(state)
+        else:
+            self.handler.set_value(state)
+
+    def drop_unfinished_step(self) -> None:
+        if isinstance(self.handler.value, Optimizer):
+            drop_gradients(self.handler.value)
 
 
 def part_for(owner: Any, name: str, *, copy_weights: bool) -> Part:
     subject = getattr(owner, name)
+    if (handler := users_handler(subject)) is not None:
+        return HandlerPart(handler)
     if isinstance(subject, nn.Module):
         return ModulePart(subject)
     if isinstance(subject, Optimizer):
         return OptimizerPart(subject, one_step_a_commit=not copy_weights)
     if isinstance(subject, torch.amp.GradScaler):
         return ScalerPart(subject)
-    return Part(subject) if hasattr(subject, "state_dict") else ValuePart(owner, name)
+    return Part(subject) if _has_state_dict(subject) else ValuePart(owner, name)
 
 
-def independent_copy(tree: Any) -> Any:
-    """Tensors stay on their devices."""
-    skeleton, tensors = trees.flatten(tree)
-    return trees.unflatten(skeleton, [tensor.clone() for tensor in tensors])
+def _has_state_dict(subject: Any) -> bool:
+    return hasattr(subject, "state_dict") and hasattr(subject, "load_state_dict")

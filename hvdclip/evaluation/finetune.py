@@ -18,7 +18,7 @@ from hvdclip.data.rows import Rows
 from hvdclip.data.source import Source
 from hvdclip.distributed.group import Group
 from hvdclip.distributed.trees import copy_to_cpu
-from hvdclip.elastic.state import ElasticState
+from hvdclip.elastic.state import PickleFreeState
 from hvdclip.errors import UserError
 from hvdclip.evaluation.classification import targets_of
 from hvdclip.evaluation.encoder import Encoder
@@ -83,7 +83,7 @@ class FineTuning:
         self._objective.network.eval()
         adam = with_presets(OptimizerConfig(lr=config.adam.finetune_lr, wd=0.0), vit_width=None)
         self._stepper = Stepper(self._objective, surveyed, compute, adam)
-        self._state = ElasticState(
+        self._state = PickleFreeState(
             self._objective.network,
             self._stepper.optimizer,
             self._stepper.scaler,

@@ -74,6 +74,7 @@ def main(folder, decorator):
 
     train(state)
     ending = {"model": model.state_dict(), "seen": state.seen, "scale": scaler.get_scale()}
+    ending["share"] = len(state.sampler)
     torch.save(ending | {"cursor": state.cursor.state_dict()}, folder / "end.pt")
 
 

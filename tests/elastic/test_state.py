@@ -1,5 +1,6 @@
 import re
 import sys
+from collections import deque
 from pathlib import Path
 
 import pytest
@@ -8,12 +9,13 @@ import torch.nn.functional as F
 
 from hvdclip import Cursor, ElasticState
 from tests.elastic import own_loop
-from tests.jobs import elastic_horovodrun, horovodrun, run
+from tests.jobs import HOROVODRUN, LOCAL_HOSTS, elastic_horovodrun, horovodrun, require, run
 
 
 @pytest.mark.parametrize(("decorator", "workers"), [("ours", 3), ("stock", 2)])
 def test_a_users_loop_ends_where_a_dense_one_does(tmp_path, decorator, workers):
-    run(*elastic_horovodrun(workers), sys.executable, own_loop.__file__, tmp_path, decorator)
+    program = [sys.executable, "-m", own_loop.__name__, tmp_path, decorator]
+    run(*elastic_horovodrun(workers), *program)
     assert len(list(tmp_path.glob("died*"))) == workers - 1 and (tmp_path / "unreduced").exists()
     model, optimizer = own_loop.build(seed=0)
     scheduler = own_loop.schedule(optimizer)
@@ -29,6 +31,25 @@ def test_a_users_loop_ends_where_a_dense_one_does(tmp_path, decorator, workers):
     torch.testing.assert_close(end["model"], model.state_dict(), rtol=0, atol=1e-9)
     assert end["seen"] == list(range(12)) and end["scale"] == 16
     assert end["cursor"] == {"epoch": 2, "epoch_step": 2, "step": 12}
+    assert end["share"] == 9, "the last worker's sampler must have all the samples"
+
+
+def test_what_torch_state_handles_lives_through_a_failure_a_kill_and_a_join(tmp_path):
+    require("horovod")
+    (tmp_path / "hosts").write_text("".join(f"{host}:1\n" for host in LOCAL_HOSTS[:3]))
+    (script := tmp_path / "discover").write_text(f"#!/bin/sh\ncat {tmp_path}/hosts\n")
+    script.chmod(0o755)
+    start = [*HOROVODRUN, "-np", 3, "--min-np", 1, "--max-np", 3, "--network-interface", "lo"]
+    program = [sys.executable, "-m", "tests.elastic.stock_loop", tmp_path]
+    run(*start, "--host-discovery-script", script, *program, timeout=150)
+    assert all((tmp_path / fault).exists() for fault in ("failed", "died", "grown"))
+    ends = [torch.load(tmp_path / f"end{rank}.pt") for rank in range(3)]
+    assert ends[0]["resets"] == [3, 2, 3] and ends[2]["resets"] == []
+    for end in ends:
+        # The last 108 samples divide among three workers, so the sampler pads nothing.
+        assert end["counts"] == [1] * 200
+        assert end["steps"] == [18] * 3 and end["first"] == ends[0]["first"] and all(end["agreed"])
+        assert end["sizes"] == {3: [*range(5), *range(9, 18)], 2: [5, 6, 7, 8]}
 
 
 def make_state(**options):
@@ -58,6 +79,38 @@ def test_a_commit_copies_no_weights_and_a_rollback_puts_back_the_rest():
         assert (state.cursor, state.notes) == (Cursor(0, 1, 1), {"a": [1]})
         assert torch.equal(state.model[1].running_mean, mean)
         assert state.model[0].weight.grad is None and (state.model[0].weight == 7).all()
+
+
+class Counting(torch.nn.Module):
+    calls = 0
+
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, state):
+        self.calls = state
+
+
+def test_values_of_any_type_and_new_objects_are_rolled_back():
+    scale, history = torch.nn.Parameter(torch.ones(())), deque([1], maxlen=2)
+    state = make_state(scale=scale, history=history, counting=Counting(), scheduler=None)
+    assert state.history is history
+    old, state.optimizer = state.optimizer, torch.optim.SGD(state.model.parameters(), lr=1)
+    state.scheduler = scheduler = torch.optim.lr_scheduler.ExponentialLR(state.optimizer, 0.5)
+    for _ in range(2):
+        old.step()  # It is no longer the state's concern.
+    take_step(state)
+    scheduler.step()
+    state.commit()
+    scheduler.step()
+    scale.data += 1
+    state.history.append(2)
+    state.counting.calls += 1
+    state.restore()
+    assert state.scale is scale and scale.item() == 1 and state.counting.calls == 0
+    assert list(state.history) == [1] and state.history.maxlen == 2
+    assert state.scheduler is scheduler and scheduler.last_epoch == 1
+    assert state.optimizer.param_groups[0]["lr"] == 0.5
 
 
 def test_a_second_step_needs_a_commit_or_real_snapshots():
