@@ -17,7 +17,7 @@ from hvdclip.elastic import environment, membership, stopping
 from hvdclip.elastic.horovod_names import HorovodInternalError, HostsUpdatedInterrupt
 from hvdclip.elastic.notices import notices
 from hvdclip.elastic.sharing import SharedWork
-from hvdclip.elastic.state import ElasticState
+from hvdclip.elastic.state import ElasticState, PickleFreeState
 from hvdclip.errors import JobStop
 
 log = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ def join() -> None:
 def run_shared(job: Callable[[SharedWork], Result]) -> Result:
     """Join the job, and call `job` again after each reset until it returns."""
     join()
-    state = ElasticState()
+    state = PickleFreeState()
 
     def end_round() -> None:
         state.cursor.advance()

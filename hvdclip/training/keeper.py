@@ -15,9 +15,9 @@ from hvdclip.config.training import TrainConfig
 from hvdclip.data.source import Source
 from hvdclip.distributed.group import Group
 from hvdclip.elastic import environment, recovery
-from hvdclip.elastic.parts import independent_copy
 from hvdclip.elastic.pausing import pause
-from hvdclip.elastic.state import ElasticState, is_intact, take_repairs
+from hvdclip.elastic.state import PickleFreeState, is_intact, take_repairs
+from hvdclip.elastic.values import independent_copy
 from hvdclip.errors import UserError
 from hvdclip.models.two_tower import TwoTowerModel
 from hvdclip.runs import checkpoints, layout, lease
@@ -52,7 +52,7 @@ class Keeper:
         self.run, self._config, self._model, self._source = run, config, model, source
         self._identity = identity
         self.journal, self.progress = Journal(), Progress()
-        self.state: Any = ElasticState(
+        self.state: Any = PickleFreeState(
             model.network,
             stepper.optimizer,
             stepper.scaler,

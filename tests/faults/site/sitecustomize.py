@@ -6,6 +6,7 @@ import sys
 WORKERS = [["-m", "hvdclip", command] for command in ("train", "eval", "probe", "embed", "doctor")]
 HEAVY = [["-m", "horovod.runner.launch"], ["-m", "hvdclip.cluster.collective_check"]]
 HEAVY += [["-m", "tests.losses.worker"], ["-m", "tests.gpu.callee"]]
+HEAVY += [["-m", "tests.elastic.own_loop"], ["-m", "tests.elastic.stock_loop"]]
 
 if sys.orig_argv[1:4] in WORKERS or sys.orig_argv[1:3] in HEAVY:
     from tests.faults import arming, forks
