@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Mapping
+import itertools
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 
 from hvdclip.distributed.discovery import horovod_is_running
 from hvdclip.distributed.gpu_sharing import sharing_transport
+from hvdclip.distributed.group import Group
 from hvdclip.errors import UserError
 
 
@@ -75,9 +77,7 @@ def guard_sums(optimizer: Any) -> None:
 
     def guarded() -> None:
         if optimizer._groups is None:  # Horovod would send the rest itself, but then spin.
-            for parameter in optimizer._requires_update:
-                if optimizer._handles.get(parameter, [None])[0] is None:
-                    optimizer._handles[parameter] = optimizer._allreduce_grad_async(parameter)
+            _send_unsent(optimizer, optimizer._requires_update)
             for handle, _ in optimizer._handles.values():
                 if not callable(handle):  # As that of a sparse gradient is.
                     horovod_group.await_handle(handle, "the sum of gradients")
@@ -97,15 +97,39 @@ def expect_passes(optimizer: Any, passes: int) -> None:
         optimizer.set_backward_passes_per_step(max(1, passes))
 
 
-def synchronize(optimizer: Any) -> None:
-    """Wait for the summed gradients. Every worker must call it, even after no backward pass."""
+def synchronize(optimizer: Any, group: Group, reached: Container[Tensor]) -> set[Tensor]:
+    """Wait for the summed gradients. Every worker must call it, even after no backward pass.
+
+    `reached` holds the parameters that this worker's passes gave a gradient. It returns those that
+    any worker's did. The others are not sent and keep no gradient, as in one process, where
+    Horovod would give them zeros and so weight decay and momentum.
+    """
+    parameters = [x for settings in optimizer.param_groups for x in settings["params"]]
+    hooked = optimizer._requires_update if _is_distributed(optimizer) else set()
+    flags = [x in reached for x in parameters]
+    if group.size > 1:
+        # These travel while the workers compare, so that an ordinary step waits no longer.
+        _send_unsent(optimizer, (x for x in parameters if x in hooked and x in reached))
+        flags = group.reduce(torch.tensor(flags, dtype=torch.int32), "reached", "max").tolist()
+    anywhere = set(itertools.compress(parameters, flags))
     if _is_distributed(optimizer):
-        optimizer.synchronize()
-    # One process must treat a parameter that this batch did not reach as Horovod does.
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+        optimizer._requires_update = hooked & anywhere
+        try:
+            optimizer.synchronize()
+        finally:
+            optimizer._requires_update = hooked
+    for parameter in parameters:
+        if parameter not in anywhere:
+            parameter.grad = None
+        elif parameter.grad is None:  # One that the caller sums.
+            parameter.grad = torch.zeros_like(parameter)
+    return anywhere
+
+
+def _send_unsent(optimizer: Any, parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters:
+        if optimizer._handles.get(parameter, [None])[0] is None:
+            optimizer._handles[parameter] = optimizer._allreduce_grad_async(parameter)
 
 
 def step_synchronized(optimizer: Any) -> None:

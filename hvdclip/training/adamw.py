@@ -31,13 +31,43 @@ def build_adamw(
 ) -> torch.optim.AdamW:
     """`config` has been through `with_presets`."""
     assert config.lr is not None and config.beta2 is not None and config.eps is not None
-    decayed = {name for name, x in parameters.items() if _takes_decay(name, x)}
-    groups: list[dict[str, Any]] = [
-        {"params": [x for name, x in parameters.items() if name not in decayed], "weight_decay": 0},
-        {"params": [x for name, x in parameters.items() if name in decayed]},
-    ]
+    free, decayed = _in_groups(parameters)
+    groups: list[dict[str, Any]] = [{"params": free, "weight_decay": 0}, {"params": decayed}]
     betas = (config.beta1, config.beta2)
     return torch.optim.AdamW(groups, config.lr, betas, config.eps, config.wd, fused=True)
+
+
+def accept_state_of(optimizer: torch.optim.Optimizer, subset: Mapping[str, nn.Parameter]) -> None:
+    """Let it also load the state of an optimiser that had only these of its parameters.
+
+    The first release saved such states: it trained only what its trial pass reached.
+    """
+    own = [x for group in optimizer.param_groups for x in group["params"]]
+    numbers = {x: number for number, x in enumerate(own)}
+    old = _in_groups(subset)
+
+    def renumber(_: Any, state: dict[str, Any]) -> dict[str, Any]:
+        sizes = [len(group["params"]) for group in state["param_groups"]]
+        if sizes != list(map(len, old)):
+            return state
+        places = [numbers[x] for group in old for x in group]
+        groups = zip(state["param_groups"], optimizer.param_groups, strict=True)
+        return {
+            "state": {places[number]: x for number, x in state["state"].items()},
+            "param_groups": [
+                saved | {"params": [numbers[x] for x in live["params"]]} for saved, live in groups
+            ],
+        }
+
+    optimizer.register_load_state_dict_pre_hook(renumber)
+
+
+def _in_groups(parameters: Mapping[str, nn.Parameter]) -> list[list[nn.Parameter]]:
+    """Those without weight decay, and those with it."""
+    return [
+        [x for name, x in parameters.items() if _takes_decay(name, x) == decays]
+        for decays in (False, True)
+    ]
 
 
 def _takes_decay(name: str, parameter: nn.Parameter) -> bool:

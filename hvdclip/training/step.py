@@ -3,6 +3,7 @@
 Every micro-batch but the largest is encoded without a graph. The global loss then gives each
 feature its true gradient, which goes back through the kept graph, and through each other
 micro-batch encoded again with the same random numbers. Gradients are summed over workers.
+A parameter that no worker's samples reach has no gradient, so AdamW passes over it in that step.
 """
 
 from __future__ import annotations
@@ -10,9 +11,11 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+import random
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +25,7 @@ from hvdclip.distributed.group import Group
 from hvdclip.distributed.tables import large_tables, sum_used_rows
 from hvdclip.errors import JobStop
 from hvdclip.models.compute import Compute
-from hvdclip.training.adamw import build_adamw
+from hvdclip.training.adamw import accept_state_of, build_adamw
 from hvdclip.training.feed import MicroBatch
 from hvdclip.training.objective import Encoded, Objective
 from hvdclip.training.stopwatch import Stopwatch
@@ -51,14 +54,18 @@ class Stepper:
         self._objective, self._survey, self._compute = objective, survey, compute
         self._clip = config.grad_clip_norm
         self._statistics = running_statistics(objective.network)
+        trained = {k: x for k, x in objective.network.named_parameters() if x.requires_grad}
         large = set(large_tables(objective.network))
-        self._tables = {name: x for name, x in survey.parameters.items() if x in large}
+        self._parameters = list(trained.values())
+        self._tables = {name: x for name, x in trained.items() if x in large}
+        self._table_visits = _Visits(self._tables.values())
         self.optimizer = summed.sum_over_workers(
-            build_adamw(survey.parameters, config),
-            survey.parameters,
+            build_adamw(trained, config),
+            trained,
             left_out=self._tables.values(),
             as_float16=config.fp16_allreduce,
         )
+        accept_state_of(self.optimizer, survey.parameters)
         self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.precision == "amp")
 
     def step(
@@ -77,14 +84,10 @@ class Stepper:
         The weights move after the last collective, so a failure finds them whole.
         """
         work = [x for x in micro_batches if x.ids]
-        parameters = list(self._survey.parameters.values())
         statistics = [x.clone() for x in self._statistics]
         for _ in range(_MOST_OVERFLOWS):
             loss, logit_scale = self._find_gradients(group, work, key, max(count, 1), watch)
-            summed.synchronize(self.optimizer)
-            for name, table in self._tables.items():
-                assert table.grad is not None
-                sum_used_rows(group, table.grad, f"step.{name}")
+            parameters = self._sum_gradients(group)
             watch.lap("allreduce")
             self.scaler.unscale_(self.optimizer)
             norm = torch.nn.utils.get_total_norm([x.grad for x in parameters if x.grad is not None])
@@ -103,13 +106,24 @@ class Stepper:
             self.scaler.update()
         raise NonFinite(f"the loss is {numbers[0]:.4g} and the gradient norm {numbers[1]:.4g}")
 
+    def _sum_gradients(self, group: Group) -> list[torch.nn.Parameter]:
+        """Returns the parameters that have one, since some worker's samples reached them."""
+        mine = {x for x in self._parameters if x.grad is not None}
+        mine -= set(self._tables.values()) - self._table_visits.seen
+        reached = summed.synchronize(self.optimizer, group, mine)
+        for name, table in self._tables.items():
+            if table.grad is not None:
+                sum_used_rows(group, table.grad, f"step.{name}")
+        return [x for x in self._parameters if x in reached]
+
     def _update(self, parameters: list[torch.nn.Parameter], norm: Tensor, rate: float) -> None:
         if self._clip is not None:
             torch.nn.utils.clip_grads_with_norm_(parameters, self._clip, norm)
         for parameter_group in self.optimizer.param_groups:
             parameter_group["lr"] = rate
         summed.step_synchronized(self.optimizer)
-        self.scaler.update()
+        # With no gradient to judge by, the scaler would refuse.
+        self.scaler.update(None if parameters else self.scaler.get_scale())
         self._objective.after_update()
         # The C library would map so large a tensor anew in every step, a page fault at a time.
         kept = [(x, x.grad) for x in self._tables.values() if x.grad is not None]
@@ -127,6 +141,7 @@ class Stepper:
     ) -> tuple[Tensor, Tensor]:
         """Leaves this worker's part in `.grad`. Returns the global loss and the logit scale."""
         summed.expect_passes(self.optimizer, len(work))
+        self._table_visits.seen.clear()
         kept = max(range(len(work)), key=lambda i: len(work[i].ids), default=0)
         passes = sorted(range(len(work)), key=lambda i: i != kept)
         loss = torch.zeros((), device=self._compute.device, dtype=self._compute.dtype)
@@ -186,7 +201,11 @@ class Stepper:
 
     def _encode(self, micro_batch: MicroBatch, key: tuple[int, int]) -> Encoded:
         digest = hashlib.blake2b(repr((*key, micro_batch.start)).encode(), digest_size=8).digest()
-        self._compute.seed(int.from_bytes(digest, "little"))
+        seed = int.from_bytes(digest, "little")
+        self._compute.seed(seed)
+        # Layer drop and masking often draw from these.
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
         batch = {name: self._compute.send(packed) for name, packed in micro_batch.batch.items()}
         with self._compute.autocast():
             return self._objective.encode(batch)
@@ -201,6 +220,16 @@ class Stepper:
     def _put_back(self, statistics: list[Tensor]) -> None:
         for buffer, before in zip(self._statistics, statistics, strict=True):
             buffer.copy_(before)
+
+
+class _Visits:
+    """Which tables backward has reached. `.grad` does not tell, as theirs is kept between steps."""
+
+    def __init__(self, tables: Iterable[Tensor]) -> None:
+        self.seen: set[Tensor] = set()
+        self._nodes = {x: torch.autograd.graph.get_gradient_edge(x).node for x in tables}
+        for table, node in self._nodes.items():
+            node.register_hook(lambda *_, table=table: self.seen.add(table))
 
 
 def _backward(owed: list[tuple[Tensor, Tensor]]) -> None:

@@ -19,7 +19,7 @@ from hvdclip.training.objective import Objective
 @dataclass(frozen=True)
 class Survey:
     parameters: dict[str, nn.Parameter]
-    """Those that the loss reaches. Horovod would give the others zero gradients, and so decay."""
+    """Those that the trial reaches. Other samples, or train mode, may reach more."""
     no_features: dict[str, Tensor]
     """The features of an empty share, which towers cannot make."""
     has_sample_term: bool
@@ -41,8 +41,6 @@ def survey(objective: Objective, compute: Compute, loader: Loader, samples: int)
     parameters = {k: x for k, x in objective.network.named_parameters() if id(x) in reached}
     if not parameters:
         raise UserError("nothing is left to train. Lock fewer layers.")
-    for parameter in objective.network.parameters():
-        parameter.requires_grad_(id(parameter) in reached)
     no_features = {name: x.detach()[:0].clone() for name, x in encoded.features.items()}
     return Survey(parameters, no_features, encoded.sample_term is not None)
 
@@ -76,6 +74,6 @@ def running_statistics(network: nn.Module) -> list[Tensor]:
 
 def depends_on_cuts(network: nn.Module) -> bool:
     """Whether it has dropout of some kind or batch norm."""
-    rates = ("p", "prob", "drop_prob", "dropout", "attention_dropout")
+    rates = ("p", "prob", "drop_prob", "dropout", "attention_dropout", "layerdrop")
     found = (getattr(module, name, 0) for module in network.modules() for name in rates)
     return bool(running_statistics(network)) or any(isinstance(x, float) and x > 0 for x in found)
