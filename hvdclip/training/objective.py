@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 
 from torch import Tensor, nn
 
@@ -27,6 +29,8 @@ class Encoded:
 
 class Objective(ABC):
     network: nn.Module
+    embeddings: Mapping[str, str] = MappingProxyType({})
+    """For messages: the features that come straight from a tower, each with its description."""
 
     @abstractmethod
     def pack(self, rows: Rows) -> Batch:

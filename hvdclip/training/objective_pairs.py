@@ -29,6 +29,14 @@ class PairObjective(Objective):
         self.loss = configured_loss(config, model.default_loss).to(next(self.network.parameters()))
         self.takes = self.loss.takes
         check_loss(self._name, self.loss, config, model)
+        first, second = (
+            ("anchor", "positive") if model.a.modality == "text" else ("input", "caption")
+        )
+        self.embeddings = {
+            "a": f"{model.a.modality} tower's embedding of the {first}",
+            "b": f"text tower's embedding of the {second}",
+            "negatives": "text tower's embedding of a negative",
+        }
         self._labelled = "labels" in self.takes and source.info.has_scores
         self.check(source, "--train-data")
 

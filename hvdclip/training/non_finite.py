@@ -1,0 +1,65 @@
+"""Finds the sample and the tower behind a loss that is not finite."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from hvdclip.data.rows import Rows
+from hvdclip.data.source import Source
+from hvdclip.distributed.group import Group
+from hvdclip.models.compute import Compute
+from hvdclip.training.feed import MicroBatch
+from hvdclip.training.objective import Batch, Objective
+
+_LOWER_THE_RATE = "Try a lower --lr, a longer --warmup or --grad-clip-norm."
+
+
+def explain_non_finite(
+    group: Group,
+    objective: Objective,
+    compute: Compute,
+    source: Source,
+    micro_batches: Sequence[MicroBatch],
+    load: Callable[[np.ndarray], Rows],
+) -> str:
+    """The cause and the remedy, in sentences. Every worker must call it.
+
+    Samples are encoded one by one, since attention or batch norm can spread a NaN to others.
+    `load` gives them again as this step had them.
+    """
+
+    def first_non_finite(batch: Batch) -> str | None:
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), compute.autocast():
+            features = objective.encode({k: compute.send(x) for k, x in batch.items()}).features
+        names = [x for x in objective.embeddings if x in features]
+        return next((x for x in names if not features[x].isfinite().all()), None)
+
+    def alone(sample: int) -> str | None:
+        rows = load(np.array([sample]))
+        return first_non_finite(objective.pack(rows)) if rows.ids else None
+
+    objective.network.eval()
+    try:
+        spoiled = next((x.ids for x in micro_batches if x.ids and first_non_finite(x.batch)), [])
+        mine = [(sample, name) for sample in spoiled if (name := alone(sample))]
+    finally:
+        objective.network.train()
+    some_are_finite = len(mine) < len(spoiled) or (
+        not spoiled and any(x.ids for x in micro_batches)
+    )
+    answers = group.gather_values((mine, some_are_finite), "non_finite")
+    culprits = [culprit for part, _ in answers for culprit in part]
+    if not culprits:
+        return _LOWER_THE_RATE
+    sample, name = culprits[0]
+    file, row = source.locate(sample)
+    cause = f"The {objective.embeddings[name]} is not finite for {file}, {row}"
+    if not any(finite for _, finite in answers):
+        return f"{cause}, nor are the other samples' embeddings. {_LOWER_THE_RATE}"
+    return (
+        f"{cause}{', and for more samples' * (len(culprits) > 1)}. Look at that sample, and at "
+        "the weights that it uses. If it is sound, try --precision fp32 or a lower --lr."
+    )
