@@ -31,6 +31,7 @@ from hvdclip.training.evaluators import Evaluations, Evaluator
 from hvdclip.training.feed import Feed
 from hvdclip.training.identity import Identity
 from hvdclip.training.keeper import Keeper
+from hvdclip.training.non_finite import explain_non_finite
 from hvdclip.training.objective import Objective
 from hvdclip.training.profiling import tracing
 from hvdclip.training.roll_call import RollCall, call_roll
@@ -153,9 +154,17 @@ class Trainer:
         except NonFinite as trouble:
             keeper.state.restore()
             keeper.save(group)
+            advice = explain_non_finite(
+                group,
+                self._objective,
+                self._compute,
+                self._source,
+                micro_batches,
+                lambda ids: self._loader.submit(ids, seed=key[0], epoch=cursor.epoch).result(),
+            )
             raise JobStop(
                 f"at step {cursor.step + 1} {trouble}. The last good state, step {cursor.step}, is "
-                f"saved in {keeper.run}. Try a lower --lr, a longer --warmup or --grad-clip-norm."
+                f"saved in {keeper.run}. {advice}"
             ) from None
         record = {
             "step": cursor.step + 1,
