@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,7 @@ from hvdclip.config.model import ModelConfig
 from hvdclip.errors import JobStop, UserError
 from hvdclip.export.card import model_card
 from hvdclip.export.layout import Layout
+from hvdclip.export.staging import staged
 from hvdclip.models.builder import build_model, checkpoint_of
 from hvdclip.models.loading import quiet_transformers
 from hvdclip.models.remote_code import remote_code
@@ -50,12 +49,16 @@ def export(config: ExportConfig) -> str:
         layout = _layout_class(model.library, library)(
             model, trust_remote_code=config.trust_remote_code
         )
-        _write(output, layout, model_card(output.name, model, library, layout, checkpoint))
+        card = model_card(output.name, model, library, layout, checkpoint)
         try:
-            difference = _check(model, layout, output, library)
-        except BaseException:
-            shutil.rmtree(output, ignore_errors=True)
-            raise
+            with staged(output) as folder:
+                _write(folder, layout, card)
+                difference = _check(model, layout, folder, library)
+                layout.point_to(folder, output)
+                folder.rename(output)
+        except (OSError, SafetensorError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise UserError(f"cannot write {output}: {cause}. Choose another --output.") from None
     for note in layout.notes():
         log.info(note)
     return f"Wrote {config.output}. Loaded by {library}, its vectors agree to {difference:.0e}."
@@ -81,21 +84,13 @@ def _layout_class(own: str, wanted: str) -> type[Layout]:
     raise UserError(f"{wanted} cannot load a model of {own}. Leave out --format.")
 
 
-def _write(output: Path, layout: Layout, card: str) -> None:
-    aside = output.with_name(f".{output.name}.{os.getpid()}")
-    try:
-        aside.mkdir(parents=True)
-        layout.write(aside, output)
-        (aside / "README.md").write_text(card, encoding="utf-8")
-        # safetensors creates its files for their owner alone.
-        for path in aside.rglob("*.safetensors"):
-            path.chmod(aside.stat().st_mode & 0o666)
-        aside.rename(output)
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UserError(f"cannot write {output}: {cause}. Choose another --output.") from None
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)
+def _write(folder: Path, layout: Layout, card: str) -> None:
+    layout.write(folder)
+    layout.point_to(folder, folder)
+    (folder / "README.md").write_text(card, encoding="utf-8")
+    # safetensors creates its files for their owner alone.
+    for path in folder.rglob("*.safetensors"):
+        path.chmod(folder.stat().st_mode & 0o666)
 
 
 @torch.no_grad()

@@ -23,14 +23,16 @@ vectors = model.eval().encode_text(tokenizer(["a photo of a dog"]), normalize=Tr
 
 
 class OpenClipLayout(Layout):
-    def write(self, folder: Path, destination: Path) -> None:
+    def write(self, folder: Path) -> None:
         self.model.save_architecture(folder)
         weights = self.model.network.state_dict()
         save_tensors(folder / "open_clip_model.safetensors", weights, {"format": "pt"})
+
+    def point_to(self, folder: Path, location: Path) -> None:
         if self._has_local_text_tower():
             path = folder / "open_clip_config.json"
             content = json.loads(path.read_bytes())
-            content["model_cfg"]["text_cfg"]["hf_model_name"] = str(destination / TEXT_TOWER)
+            content["model_cfg"]["text_cfg"]["hf_model_name"] = str(location / TEXT_TOWER)
             path.write_text(json.dumps(content, indent=2))
 
     def _has_local_text_tower(self) -> bool:

@@ -12,7 +12,7 @@ from hvdclip.export.layout import Layout
 
 
 class SentenceTransformersLayout(Layout):
-    def write(self, folder: Path, destination: Path) -> None:
+    def write(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
 
     def embed(self, folder: Path, contents: list[Any], texts: list[str]) -> tuple[Tensor, Tensor]:

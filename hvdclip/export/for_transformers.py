@@ -38,7 +38,7 @@ class TransformersLayout(Layout):
         if self._brings_code or trust_remote_code:
             self.processor_options["trust_remote_code"] = True
 
-    def write(self, folder: Path, destination: Path) -> None:
+    def write(self, folder: Path) -> None:
         model, network = self.model, self.model.network
         if self._brings_code:
             code = Path(shutil.copy(inspect.getfile(type(network)), folder))

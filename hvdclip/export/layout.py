@@ -16,8 +16,10 @@ class Layout(ABC):
         self.model, self.trust_remote_code = model, trust_remote_code
 
     @abstractmethod
-    def write(self, folder: Path, destination: Path) -> None:
-        """`folder` is then renamed to `destination`."""
+    def write(self, folder: Path) -> None: ...
+
+    def point_to(self, folder: Path, location: Path) -> None:  # noqa: B027
+        """Make any absolute path in the written `folder` right for when it is at `location`."""
 
     @abstractmethod
     def embed(self, folder: Path, contents: list[Any], texts: list[str]) -> tuple[Tensor, Tensor]:

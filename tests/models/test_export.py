@@ -1,6 +1,9 @@
 import json
+import multiprocessing
+import os
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +13,7 @@ from PIL import Image
 
 from hvdclip import UserError, load_model
 from hvdclip.errors import JobStop
-from hvdclip.export import for_open_clip
+from hvdclip.export import exporter, for_open_clip
 from tests import jobs
 from tests.data.files import sound
 from tests.datasets import write_model
@@ -102,6 +105,34 @@ def test_an_export_that_differs_is_removed(training, tmp_path, monkeypatch):
     with pytest.raises(JobStop, match="vectors that differ"):
         command("export", training.model, "--output", tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("place", [(for_open_clip, "save_tensors"), (exporter, "_check")])
+def test_the_next_export_clears_only_what_a_killed_one_left(training, tmp_path, place):
+    forks = multiprocessing.get_context("fork")
+    arrived = forks.Event()
+
+    def export_until_there():
+        setattr(*place, lambda *_: (arrived.set(), time.sleep(120)))
+        command("export", training.model, "--output", tmp_path / "out")
+
+    users = {tmp_path / x for x in (".out.2024", ".hvdclip-export-notes")}
+    for folder in users:
+        folder.mkdir()
+        os.utime(folder, (0, 0))
+    victim = forks.Process(target=export_until_there)
+    victim.start()
+    try:
+        assert arrived.wait(60)
+        live = set(tmp_path.rglob("*"))
+        assert any(x.name == "open_clip_config.json" for x in live)
+        command("export", training.model, "--output", tmp_path / "other")
+        assert all(x.exists() for x in live)
+    finally:
+        victim.kill()
+        victim.join()
+    command("export", training.model, "--output", tmp_path / "out")
+    assert set(tmp_path.iterdir()) == users | {tmp_path / "out", tmp_path / "other"}
 
 
 def test_mistakes_get_one_message(training, tmp_path):
