@@ -1,6 +1,7 @@
 """Run the start of a training run unbroken, then under kills, joins and a freeze, and compare.
 
-It exits with 1 if the two runs differ by more than rounding.
+A third run, with one worker fewer, measures rounding. It exits with 1 if the faults changed more
+than that, or if rounding is too large to tell.
 
 Example:
   hvdclip drill -np 3 -- train --config run.yaml
@@ -19,7 +20,13 @@ from hvdclip.cli.arguments import parse, split_at_command
 from hvdclip.config.cluster import DrillConfig
 
 if TYPE_CHECKING:
-    from hvdclip.cluster.drill import Verdict
+    from hvdclip.cluster.verdict import Verdict
+
+_DIFFERENCES = {
+    "loss": ("loss differs by", "at most"),
+    "grad_norm": ("gradient norm by", "at most"),
+    "weights": ("weights by", "of the way that they moved"),
+}
 
 
 def main(words: Sequence[str]) -> int:
@@ -33,11 +40,11 @@ def main(words: Sequence[str]) -> int:
         folder = Path(config.output or scratch)
         verdict = drill(config, command, settings, folder)
         (folder / "drill.json").write_text(to_line(asdict(verdict) | {"holds": verdict.holds}))
-    print(_describe(verdict))
-    return 0 if verdict.holds and verdict.all_fired else 1
+    print(describe(verdict))
+    return 0 if verdict.holds else 1
 
 
-def _describe(verdict: Verdict) -> str:
+def describe(verdict: Verdict) -> str:
     rows = []
     for fault in verdict.faults:
         seconds = fault["seconds_to_recover"]
@@ -49,14 +56,28 @@ def _describe(verdict: Verdict) -> str:
         ("steps compared", f"{verdict.steps}, of which {verdict.steps_redone} redone"),
         ("batches that differ", str(verdict.other_batches)),
         ("samples lost, repeated", f"{verdict.lost_samples}, {verdict.repeated_samples}"),
-        ("loss differs by", f"{verdict.loss_difference:.1e} at most"),
-        ("gradient norm by", f"{verdict.grad_norm_difference:.1e} at most"),
-        ("weights by", f"{verdict.weight_distance:.1e} of the way that they moved"),
     ]
+    for name, (label, unit) in _DIFFERENCES.items():
+        noise = f"rounding {verdict.noise[name]:.1e}, " if verdict.noise else ""
+        limits = f"({noise}bound {verdict.bounds[name]:.1e})"
+        rows.append((label, f"{verdict.differences[name]:.1e} {unit} {limits}"))
+    return "\n".join(["", *(f"{name:<24}{text}" for name, text in rows), "", _ending(verdict)])
+
+
+def _ending(verdict: Verdict) -> str:
+    blind_spot = (
+        f"a lost update (about {verdict.lost_update:.1e} in the weights) or a gradient that is off "
+        "by a factor could pass unseen"
+    )
+    if verdict.fails:
+        return f"The promise FAILS: the runs differ by more than the bounds. {verdict.advice}"
+    if not verdict.all_fired:
+        return "No verdict: the run ended before every fault had struck. Raise --steps."
     if not verdict.holds:
-        ending = f"The promise FAILS, at a tolerance of {verdict.tolerance:g}. {verdict.advice}"
-    elif not verdict.all_fired:
-        ending = "No verdict: the run ended before every fault had struck. Raise --steps."
-    else:
-        ending = f"The promise holds, to a tolerance of {verdict.tolerance:g}."
-    return "\n".join(["", *(f"{name:<24}{text}" for name, text in rows), "", ending])
+        return (
+            "No verdict: the precision is too coarse to judge. The samples were the same, but "
+            f"unbroken runs already differ so much that {blind_spot}. {verdict.advice}"
+        )
+    if verdict.too_coarse:
+        return f"The runs agree to --tolerance {verdict.tolerance:g}, at which {blind_spot}."
+    return f"The promise holds, to a tolerance of {verdict.tolerance:.2g}."

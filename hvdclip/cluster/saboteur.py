@@ -40,16 +40,20 @@ class Saboteur:
     ) -> None:
         self._launcher, self._run, self._workers = launcher, run, workers
         self._waiting = list(faults)
-        self._struck_generation = 0
+        self._struck_generation = self._generation = 0
+        self._formed = 0.0
 
     def tick(self) -> None:
         roster = self._launcher.roster
+        if roster.generation != self._generation:
+            self._generation, self._formed = roster.generation, time.time()
         last = layout.last_record(self._run, "metrics")
         if not self._waiting or last is None or last["step"] < self._waiting[0].step:
             return
         groups = [x for x in layout.read_records(self._run, "events") if x["event"] == "workers"]
         pids = [worker["pid"] for worker in groups[-1]["workers"]]
-        settled = set(pids) == {x.process.pid for x in roster.members} and not roster.peer_lost
+        is_current = groups[-1]["time"] > self._formed and len(pids) == len(roster.members)
+        settled = is_current and not roster.peer_lost
         fresh = roster.generation > self._struck_generation and last["time"] > groups[-1]["time"]
         if not (settled and fresh) or len(pids) < self._launcher.min_np or roster.closed:
             return

@@ -100,10 +100,10 @@ class DrillConfig:
     tolerance: float | None = flag(
         None,
         "The largest relative difference that counts as rounding.",
-        unset="1e-6 in fp64, 1e-2 in fp32, else 0.25",
+        unset="measured on this run",
         minimum=0,
     )
     heartbeat_timeout: float = flag(
         5.0, "Seconds of silence that end a worker.", minimum=1, maximum=MAX_SECONDS
     )
-    output: str | None = flag(None, "Keep both runs and drill.json here.", unset="keep nothing")
+    output: str | None = flag(None, "Keep the runs and drill.json here.", unset="keep nothing")

@@ -1,6 +1,5 @@
-"""The drill, the doctor, and the files under launch/ and docker/."""
+"""The doctor, the demo, and the files under launch/ and docker/."""
 
-import json
 import os
 import re
 import signal
@@ -10,34 +9,10 @@ import pytest
 import yaml
 
 from hvdclip.cli.arguments import parse, split_at_command
-from hvdclip.cli.train import read_config
-from hvdclip.cluster.drill import compare
 from hvdclip.config.cluster import LaunchConfig
 from tests.faults import Faults, fault
 from tests.jobs import HVDCLIP, ROOT, Job, horovodrun, require, run
 from tests.runs import last_checkpoint, steps_done
-
-
-def test_the_drill_strikes_and_finds_no_difference(training, tmp_path):
-    require("horovod")
-    words = training.words(tmp_path / "untouched", "--steps", 1000)
-    output = run(*HVDCLIP, "drill", "-np", 2, "--output", tmp_path, "--", *words, fresh=True)
-    verdict = json.loads((tmp_path / "drill.json").read_text())
-    assert verdict["holds"] and "The promise holds" in output
-    assert [x["fired"] for x in verdict["faults"]] == [True] * 5
-    assert verdict["steps"] == 60 and verdict["weight_distance"] < 1e-9
-    assert not (tmp_path / "untouched").exists()
-
-
-def test_the_drill_sees_a_difference(training, tmp_path):
-    reference, config = training.reference(), read_config(training.words(tmp_path)[1:])
-    assert compare(reference, reference, [], config, 0).holds
-    other = compare(reference, training.reference("fp64", "--seed", 1), [], config, 1e-2)
-    assert not other.holds and other.other_batches == 30 and other.weight_distance > 1
-    short = compare(
-        reference, training.here(tmp_path / "run", "--stop-at-step", 28), [], config, 1e-2
-    )
-    assert not short.holds and short.lost_samples == 100
 
 
 def test_doctor():
@@ -96,7 +71,7 @@ def test_the_manifests_launch_with_flags_that_exist(file):
 
 def test_the_demo(tmp_path):
     require("horovod")
-    output = run(*HVDCLIP, "demo", cwd=tmp_path, fresh=True, timeout=550)
+    output = run(*HVDCLIP, "demo", cwd=tmp_path, timeout=550)
     assert "Rank 0 was killed" in output and list(tmp_path.glob("logs/demo-*/report.html"))
     accuracies = re.search(r"Held-out accuracy: (.*)% zero-shot, (.*)% with", output).groups()
     assert min(map(float, accuracies)) >= 90
