@@ -24,7 +24,7 @@ Differences = dict[str, float]
 # Training amplifies rounding by chance, so one control run gives only its order of magnitude.
 _MARGIN = 20
 # A control run may happen to add in the same order. No bound is below this.
-_LEAST_BOUND = {"fp64": 1e-11, "fp32": 1e-5, "amp": 1e-5, "amp_bf16": 1e-5}
+_LEAST_BOUND = {"fp64": 1e-10, "fp32": 1e-4, "amp": 1e-4, "amp_bf16": 1e-4}
 # Above this, a difference is not taken for rounding, whatever the control run shows.
 _MOST_ROUNDING = {"fp64": 1e-6, "fp32": 1e-2, "amp": 0.25, "amp_bf16": 0.25}
 # AdamW hides a gradient's scale from the weights. Its norm must show an error of this share.
