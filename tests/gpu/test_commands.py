@@ -144,14 +144,45 @@ def test_every_command(cases, tmp_path, kind, record_property):
             assert 1 <= sum(resumed["waits"].values()) <= stated, (precision, resumed["waits"])
 
 
-def test_dropout_draws_the_same_after_a_resume(tmp_path):
-    model, data = write_encoder(tmp_path / "text"), write_tables(tmp_path, 18)["pairs"]
+def with_dropout(folder):
+    model, data = write_encoder(folder / "text"), write_tables(folder, 18)["pairs"]
     train = ["train", "--model", f"hf:{model}", "--train-data", data, "--device", device.NAME]
     train += ["--global-batch-size", 8, "--batch-size", 4, "--steps", 2, "--warmup", 0]
-    train += ["--precision", "fp64", "--workers", 0, "--report-to", "none", "--logs", tmp_path]
+    return [*train, "--workers", 0, "--report-to", "none", "--logs", folder]
+
+
+def test_dropout_draws_the_same_after_a_resume(tmp_path):
+    train = [*with_dropout(tmp_path), "--precision", "fp64"]
     runs = [["unbroken"], ["resumed", "--stop-at-step", 1], ["resumed"]]
     device.call(run_commands, [[*train, "--name", *more] for more in runs])
     assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
+
+
+def second_pass_errors(lines):
+    """How far each micro-batch's features are from those of its first pass."""
+    encode, first, errors = Stepper._encode, {}, []
+
+    def compared(stepper, micro_batch, key):
+        encoded = encode(stepper, micro_batch, key)
+        for name, features in encoded.features.items():
+            found = features.detach().cpu().double()
+            if (wanted := first.setdefault((key, micro_batch.start, name), found)) is not found:
+                errors.append(float((found - wanted).norm()))
+        return encoded
+
+    with mock.patch.object(Stepper, "_encode", compared):
+        for words in lines:
+            first.clear()
+            command(*words)
+    return errors
+
+
+def test_dropout_draws_the_same_in_a_second_pass(tmp_path):
+    """Attention has a kernel for each type, and may choose another once it needs a gradient."""
+    train = with_dropout(tmp_path)
+    lines = [[*train, "--precision", x, "--name", x] for x in ("fp32", "amp_bf16")]
+    errors = device.call(second_pass_errors, lines)
+    assert len(errors) >= 4 and max(errors) < 1e-6
 
 
 def test_every_task_and_validation_with_loader_processes(tmp_path):
