@@ -9,7 +9,7 @@ import pytest
 from hvdclip.data import catalog, index, shards
 from hvdclip.errors import DataUnavailable, UserError
 from tests.data.files import members_of, opened, pairs_of, write_shards, write_tar
-from tests.jobs import Job
+from tests.jobs import Job, run
 
 SAMPLE = Path(__file__).parents[1] / "samples/index-v1.index"
 
@@ -109,3 +109,20 @@ def test_version_1_opens_and_a_newer_one_is_refused(tmp_path):
     newer.write_bytes(SAMPLE.read_bytes().replace(b"index\n\x01", b"index\n\x02"))
     with pytest.raises(UserError, match=r"version 2.*Upgrade"):
         index.load_index(newer, "stamp")
+
+
+def test_what_a_killed_indexer_left_is_cleared_but_not_a_living_ones_file(tmp_path, pairs, cache):
+    program = """
+import os, sys
+from hvdclip.data import shards
+from tests.data.files import opened
+shards.ShardScanner.__call__ = lambda *_: os.kill(os.getpid(), 9)
+opened(sys.argv[1])
+"""
+    folder = write_shards(tmp_path / "data", pairs, 24)
+    run(sys.executable, "-c", program, folder, code=-9)
+    (left,) = cache.rglob("*.part")
+    with index.index_writer(index.index_path("another")) as writer:
+        assert pairs_of(opened(folder)) == pairs and not left.exists()
+        writer.finish(stamp="")
+    assert index.index_path("another").exists() and not list(cache.rglob("*.part"))

@@ -112,7 +112,7 @@ def test_embed_counts_each_sample_once_across_chunks_and_bad_ones(model, data, p
         row[0] = "missing.png"
     words = ["--model", model, "--data", write_table(tmp_path / "a.csv", rows), "--batch-size", 4]
     with mock.patch.object(encoder, "CHUNK_ROWS", 8):
-        command("embed", *words, "--output", tmp_path / "out")
+        command("embed", *words, "--output", tmp_path / "out", "--max-bad-fraction", 0.2)
     arrays = {path.stem: np.load(path) for path in (tmp_path / "out").glob("*.npy")}
     ids = [*range(8), *range(16, 53)]
     assert arrays["ids"].tolist() == ids and arrays["labels"].tolist() == [x % 6 for x in ids]
@@ -157,7 +157,7 @@ def test_the_cache_serves_only_what_is_unchanged(run, model, data, tmp_path):
     assert 0 < sum(x.stat().st_size for x in (tmp_path / "cache/features").iterdir()) < 21_000
     weights["visual.proj"][0, 0] = torch.nan
     save_file(weights, tmp_path / "other.safetensors")
-    with pytest.raises(UserError, match=r"non-finite features for 53 of 53 .*000\.png"):
+    with pytest.raises(UserError, match=r"image tower .* for 53 of 53 .*a\.csv, line 2"):
         encoded("--pretrained", tmp_path / "other.safetensors")
 
 

@@ -47,7 +47,7 @@ def test_another_seed_is_another_run(training, precision):
 
 def test_the_weights_move_by_far_more_than_the_tolerance(training, tmp_path):
     shorter = training.here(tmp_path / "run", "--stop-at-step", 20, precision="fp32")
-    assert weight_distance(shorter, training.reference("fp32")) > TOLERANCE["fp32"]
+    assert weight_distance(shorter, training.reference("fp32")) > 100 * TOLERANCE["fp32"]
 
 
 @both_precisions
