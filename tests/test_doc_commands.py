@@ -1,5 +1,6 @@
 """The commands in the manual, the recipes and the help run, on small stand-ins."""
 
+import itertools
 import json
 import re
 import shlex
@@ -97,7 +98,7 @@ def made_small(words):
     """With one worker, two shards, a tiny model and two steps."""
     words = [re.sub(r"\{00000\.\.\d+\}", "{00000..00001}", x) for x in words]
     words = [ONE_WORKER.get(flag, x) for flag, x in zip(["", *words], words, strict=False)]
-    given = dict(zip(words, words[1:], strict=False))
+    given = dict(itertools.pairwise(words))
     recipe = read_yaml(given["--config"], "a recipe") if "--config" in given else {}
     for pattern, stand_in in MODELS.items():
         if re.fullmatch(pattern, given.get("--model") or recipe.get("model", "")):
