@@ -97,8 +97,8 @@ def lay_out(kind, training, folder):
     table = table_over_folders(training, folder)
 
     def forget_the_index(_):
+        shutil.rmtree(folder.parent / "cache", ignore_errors=True)
         catalog._open_part.cache_clear()
-        shutil.rmtree(folder.parent / "cache")
 
     return table, {
         "the image folder": Outage(folder / "images"),
