@@ -43,13 +43,13 @@ def explain_non_finite(
 
     objective.network.eval()
     try:
-        spoiled = next((x.ids for x in micro_batches if x.ids and first_non_finite(x.batch)), [])
-        mine = [(sample, name) for sample in spoiled if (name := alone(sample))]
+        work = [x for x in micro_batches if x.ids]
+        spoiled = [x.ids for x in work if first_non_finite(x.batch)]
+        suspects = spoiled[0] if spoiled else []
+        mine = [(sample, name) for sample in suspects if (name := alone(sample))]
     finally:
         objective.network.train()
-    some_are_finite = len(mine) < len(spoiled) or (
-        not spoiled and any(x.ids for x in micro_batches)
-    )
+    some_are_finite = len(mine) < len(suspects) or len(spoiled) < len(work)
     answers = group.gather_values((mine, some_are_finite), "non_finite")
     culprits = [culprit for part, _ in answers for culprit in part]
     if not culprits:

@@ -117,8 +117,8 @@ def test_the_state_of_an_optimiser_without_the_unreached_parameters_loads():
         old = new
 
 
-@pytest.mark.parametrize(("side", "part"), [(0, "anchor"), (1, "positive")])
-def test_a_non_finite_embedding_is_traced_to_its_tower_and_sample(tmp_path, side, part):
+@pytest.mark.parametrize(("side", "part", "size"), [(0, "anchor", 1), (1, "positive", 3)])
+def test_a_non_finite_embedding_is_traced_to_its_tower_and_sample(tmp_path, side, part, size):
     from transformers import AutoModel
 
     network = AutoModel.from_pretrained(write_encoder(tmp_path / "model"))
@@ -129,5 +129,5 @@ def test_a_non_finite_embedding_is_traced_to_its_tower_and_sample(tmp_path, side
     write_lines(tmp_path / "pairs.jsonl", [{"anchor": a, "positive": b} for a, b in pairs])
     named = f"text tower's embedding of the {part} is not finite for .*pairs.jsonl, line 4\\. Look"
     with pytest.raises(JobStop, match=named) as stop:
-        command(*words(tmp_path, "run", "--batch-size", 3))
+        command(*words(tmp_path, "run", "--batch-size", size))
     assert stop.value.exit_code == 3
