@@ -19,7 +19,7 @@ from tests.runs import steps_done
 
 # As in a real run, the drill's steps are all in the warm-up.
 LONG_RUN = ["--steps", 10_000, "--warmup", 1000, "--global-batch-size", 10]
-FAULT_STEP = 3
+FAULT_STEP = 6
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,9 @@ def test_a_sound_run_passes(drilled):
 
 
 def lose_the_update(update, adamw):
-    adamw.zero_grad()
+    """The moments still move, which makes it the harder to see."""
+    for group in adamw.param_groups:
+        group["lr"] = 0.0
     update(adamw)
 
 
