@@ -74,8 +74,11 @@ def assert_same_run(run, reference, precision="fp64"):
     for name in ("batch_digest", "samples", "epoch", "lr"):
         assert [x[name] for x in found] == [x[name] for x in expected], name
     for name in ("loss", "grad_norm", "logit_scale"):
-        close = pytest.approx([x[name] for x in expected], rel=TOLERANCE[precision] * 10)
-        assert [x[name] for x in found] == close, name
+        ours, theirs = (
+            {x["step"]: x[name] for x in run if x[name] is not None} for run in (found, expected)
+        )
+        assert ours == pytest.approx(theirs, rel=TOLERANCE[precision] * 10), name
+        assert ours or name == "logit_scale", f"no step has a {name}"
     assert last_checkpoint(run).name == last_checkpoint(reference).name
     assert weight_distance(run, reference) <= TOLERANCE[precision]
     assert len(records(run, "events", "finished")) == 1
