@@ -38,6 +38,7 @@ def main(words: Sequence[str]) -> int:
     from hvdclip.models.modalities import other_modalities, reader_of
     from hvdclip.models.two_tower import TwoTowerModel
     from hvdclip.training.adamw import with_presets
+    from hvdclip.training.census import TRAINING, Census
     from hvdclip.training.defaults import FIRST_PRESETS, current_defaults, defaults_of
     from hvdclip.training.evaluators import check_best_metric
     from hvdclip.training.identity import identify, run_folder, with_defaults
@@ -62,14 +63,18 @@ def main(words: Sequence[str]) -> int:
     defaults |= {x: getattr(presets, x) for x in FIRST_PRESETS if defaults[x] is None}
     modalities = model.a.modality, other_modalities(model, texts=False)
     open_data = functools.partial(open_training_source, config.data, config.reading, *modalities)
-    source = origin.open_data(open_data, config) if origin else open_data()
+    before = origin.file_counts() if origin else {}
+    census = Census(before, allow_missing=config.data.allow_missing_files)
+    source = census.open(TRAINING, config.data.train_data, open_data)
     identity = identify(config, source, defaults, identify_model_files(origin, config))
     check_before_joining(run, config, source, identity, origin)
     model.configure_training(config.towers)
     compute.place(model.network)
     reader = reader_of(model, source.info.modality, replace(config.reading, views=1))
     objective = build_objective(config.loss, reader, source)
-    evaluators = build_evaluators(config.validation, model, compute, config.reading, objective)
+    evaluators = build_evaluators(
+        config.validation, model, compute, config.reading, objective, census
+    )
     check_best_metric(config.run.best_metric, evaluators)
     prepare, on_gpu = reader.a.preparation(config.data.aug_cfg), compute.device.type == "cuda"
 
@@ -88,7 +93,8 @@ def main(words: Sequence[str]) -> int:
         Trainer(
             run,
             config,
-            identity=identity,
+            identity=identity | {"files": census.counts},
+            run_exists=origin is not None and origin.path == run,
             model=model,
             objective=objective,
             source=source,

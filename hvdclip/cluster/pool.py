@@ -129,6 +129,7 @@ class Pool:
             environment.JOB: self._job,
             environment.SLOT: slot[1],
             environment.HEARTBEAT_TIMEOUT: config.heartbeat_timeout,
+            environment.FURTHEST_STEP: self._roster.furthest_step,
             "HOROVOD_HOSTNAME": name,
             "HOROVOD_RANK": number,  # Until it has a real one; the first worker speaks for all.
             "HOROVOD_LOCAL_RANK": 0,

@@ -76,7 +76,7 @@ class TrainDataConfig:
         (), "Augmentation as KEY=VALUE, such as 'scale=(0.8, 1.0)'.", trajectory=True
     )
     allow_missing_files: bool = flag(
-        False, "Continue although files have gone since the run last saw them, as bad samples."
+        False, "Continue without the files that have gone since the run last saw them."
     )
 
 

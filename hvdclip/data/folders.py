@@ -13,6 +13,7 @@ from hvdclip.config.data import ReadConfig
 from hvdclip.data.catalog import Catalog
 from hvdclip.data.companions import Companions
 from hvdclip.data.facts import Facts, number_classes, sorted_classes
+from hvdclip.data.frame_folders import frame_paths, read_frames
 from hvdclip.data.index import IndexWriter, digest_of
 from hvdclip.data.inventory import Inventory, unreadable_file
 from hvdclip.data.probing import content_digest
@@ -29,7 +30,6 @@ from hvdclip.data.source import Source
 from hvdclip.data.splits import split_folders, split_of
 from hvdclip.data.storage import File, Storage
 from hvdclip.data.suffixes import NOUNS, modality_of, split_suffix
-from hvdclip.data.tables import read_frames
 from hvdclip.outages import Result
 
 Entry = tuple[str, dict[str, str]]  # A sample's path, and its sidecars' paths by suffix.
@@ -116,12 +116,6 @@ def _read_whole(storage: Storage, path: str) -> Content:
     return storage.read_whole(path)
 
 
-def _read_listed_frames(storage: Storage, path: str) -> Content:
-    if frames := read_frames(storage, path):
-        return frames
-    raise FileNotFoundError("its frames have gone")
-
-
 def _folders_are_classes(facts: Facts, samples: int) -> bool:
     folders = facts.details["folders"]
     if facts.labels or not any(folders):
@@ -163,11 +157,12 @@ class FolderSource(Source):
             has_texts=texts,
             classes=classes,
             templates=companions.templates,
+            listed_files=len(self),
         )
         key = self._catalog.fingerprint, root
-        self._inventory = Inventory(key, tuple if self.remote else self._paths)
+        self._inventory = Inventory(key, None if self.remote else self._paths, all_listed=True)
         fingerprint = digest_of(self._catalog.fingerprint, classes, content_digest(self))
-        missing = len(self._inventory.missing)
+        missing = self._inventory.missing
         self.info = dataclasses.replace(self.info, fingerprint=fingerprint, missing_files=missing)
 
     def _folder_classes(
@@ -195,7 +190,9 @@ class FolderSource(Source):
 
     def _paths(self) -> Iterator[str]:
         for _, (name, beside), _ in map(self._catalog.read, range(len(self))):
-            yield from (f"{self._root}/{x}".rstrip("/") for x in (name, *beside.values()))
+            path = f"{self._root}/{name}"
+            yield from frame_paths(self._storage, path[:-1]) if name.endswith("/") else [path]
+            yield from (f"{self._root}/{x}" for x in beside.values())
 
     def _read_file(self, name: str, read: Callable[[Storage, str], Result]) -> Result:
         path = f"{self._root}/{name}".rstrip("/")
@@ -203,7 +200,7 @@ class FolderSource(Source):
 
     def read(self, index: int) -> Sample:
         name, beside = self._catalog.read(index)[1]
-        content = self._read_file(name, _read_listed_frames if name.endswith("/") else _read_whole)
+        content = self._read_file(name, read_frames if name.endswith("/") else _read_whole)
         notes = self._sidecars.parse({x: self._read_file(beside[x], _read_sidecar) for x in beside})
         if self._by_folder:
             notes = notes._replace(labels=(_top_folder(name),))

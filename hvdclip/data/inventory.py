@@ -25,15 +25,26 @@ _LOCK_SECONDS = 600
 
 
 class Inventory:
-    def __init__(self, key: object, paths: Callable[[], Iterable[str]]) -> None:
-        """`key` names the list of `paths`, which is gone through only if a folder has changed."""
+    def __init__(
+        self,
+        key: object,
+        paths: Callable[[], Iterable[str]] | None,
+        witness: tuple[Storage, str] | None = None,
+        *,
+        all_listed: bool = False,
+    ) -> None:
+        """`key` names the list of local `paths`, which is read only if a folder has changed.
+
+        Unless their server has `all_listed` the addresses, `witness` is one that shows it works.
+        """
         self._cached = index_path("inventory", key)
-        if (summary := _load(self._cached)) is None:
+        self._knows_paths, self._witness, self._all_listed = bool(paths), witness, all_listed
+        summary = _load(self._cached) if paths else {"missing": []}
+        if paths and summary is None:
             with lock(self._cached, _LOCK_SECONDS):
                 summary = _load(self._cached) or _take(self._cached, paths())
+        assert summary is not None
         self.missing = frozenset[str](summary["missing"])
-        self.witness: tuple[Storage, str] | None = None
-        """For addresses that were not listed: one that works unless their server is failing."""
 
     def read(self, path: str, attempt: Callable[[], Result]) -> Result:
         """`attempt` reads `path`. Raises `BadSample` only where the sample itself is at fault."""
@@ -45,7 +56,7 @@ class Inventory:
                 if not is_lasting(error):
                     raise
                 if self._is_defect(path, error, attempt):
-                    raise unreadable_file(path, error) from None
+                    raise unreadable_file(error.filename or path, error) from None
                 raise
 
         try:
@@ -57,12 +68,14 @@ class Inventory:
             raise
 
     def _is_defect(self, path: str, error: OSError, attempt: Callable[[], object]) -> bool:
-        if path in self.missing:
+        if path in self.missing or error.filename in self.missing:
             return True
         if is_url(path):
-            if self.witness is None or not self.witness[0].find(self.witness[1]):
+            if self._all_listed or (self._witness and not self._witness[0].find(self._witness[1])):
                 return False
-        elif isinstance(error, FileNotFoundError) or not os.path.exists(path):
+        elif self._knows_paths and (
+            isinstance(error, FileNotFoundError) or not os.path.exists(path)
+        ):
             return False
         try:  # The storage may have come back between the two looks.
             attempt()

@@ -76,6 +76,7 @@ def _joint_info(infos: list[SourceInfo]) -> SourceInfo:
         templates=infos[0].templates,
         score_bounds=(min(bounds), max(bounds)) if bounds else None,
         score_values=tuple(sorted(values)) if all(x.score_values for x in infos) else None,
-        missing_files=sum(x.missing_files for x in infos),
+        listed_files=sum(x.listed_files for x in infos),
+        missing_files=frozenset().union(*(x.missing_files for x in infos)),
         warnings=tuple(warning for x in infos for warning in x.warnings),
     )

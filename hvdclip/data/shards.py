@@ -163,6 +163,7 @@ class ShardSource(Source):
             classes=classes,
             multi_label=bool(classes and facts.counts["multi_label"]),
             templates=companions.templates,
+            listed_files=len(files),
         )
 
     def __len__(self) -> int:

@@ -35,8 +35,10 @@ class SourceInfo:
     """The lowest and the highest score."""
     score_values: tuple[float, ...] | None = None
     """The distinct scores, where they are few."""
-    missing_files: int = field(default=0, compare=False)
-    """How many of the loose files that it names were not there when it was opened."""
+    listed_files: int = field(default=0, compare=False)
+    """How many shards, tables or loose samples were found."""
+    missing_files: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    """The loose files that it names, but that were not there when it was opened."""
     warnings: tuple[str, ...] = ()
     """Defects that cost samples without leaving a bad one to name, such as a cut shard."""
 

@@ -118,7 +118,8 @@ class Descriptor:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._number = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._number)
-        self.size = os.fstat(self._number).st_size
+        status = os.fstat(self._number)
+        self.size, self.stamp = status.st_size, str(status.st_mtime_ns)
 
     def read(self, offset: int, size: int) -> bytes:
         data = os.pread(self._number, size, offset)
@@ -132,7 +133,7 @@ class Descriptor:
 @functools.lru_cache(maxsize=256)
 def _descriptor(file: File) -> Descriptor:
     descriptor = Descriptor(file.path)
-    if descriptor.size != file.size:
+    if (descriptor.size, descriptor.stamp) != (file.size, file.stamp):
         raise Changed
     return descriptor
 

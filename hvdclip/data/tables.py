@@ -11,7 +11,8 @@ from hvdclip.config.data import ReadConfig
 from hvdclip.data.catalog import Catalog, Scanner
 from hvdclip.data.columns import Record
 from hvdclip.data.companions import Companions
-from hvdclip.data.facts import natural_key, number_classes
+from hvdclip.data.facts import number_classes
+from hvdclip.data.frame_folders import frame_paths, read_frames
 from hvdclip.data.index import digest_of
 from hvdclip.data.inventory import Inventory
 from hvdclip.data.probing import content_digest, map_waiting, spread
@@ -49,14 +50,18 @@ class TableSource(Source):
             has_texts=has_texts(facts, len(self), bool(classes)),
             classes=classes,
             templates=companions.templates,
+            listed_files=len(files),
         )
         self._base, found = self._find_base(facts.details.get("folders", ()))
         key = self._catalog.fingerprint, [x.path for x in files], self._base
-        self._inventory = Inventory(key, self._paths if found and not self.remote else tuple)
-        if witness := next(filter(is_url, found), None):
-            self._inventory.witness = self._storage(witness), witness
+        is_local, witness = not all(map(is_url, found)), next(filter(is_url, found), None)
+        self._inventory = Inventory(
+            key,
+            self._paths if is_local else None,
+            (self._storage(witness), witness) if witness else None,
+        )
         fingerprint = digest_of(self._catalog.fingerprint, classes, content_digest(self))
-        missing = len(self._inventory.missing)
+        missing = self._inventory.missing
         self.info = dataclasses.replace(self.info, fingerprint=fingerprint, missing_files=missing)
 
     def __len__(self) -> int:
@@ -111,11 +116,16 @@ class TableSource(Source):
     def _paths(self) -> Iterator[str]:
         for file, record, _ in map(self._catalog.read, range(len(self))):
             if _names_a_file(record):
-                yield self._resolve(file, record, self._base)
+                path = self._resolve(file, record, self._base)
+                is_folder = self._may_hold_frames(path) and os.path.isdir(path)
+                yield from frame_paths(self._storage(path), path) if is_folder else [path]
+
+    def _may_hold_frames(self, path: str) -> bool:
+        return self.info.modality == "video" and not modality_of(path)
 
     def _read_file(self, path: str) -> Content:
         storage = self._storage(path)
-        if self.info.modality == "video" and not modality_of(path):
+        if self._may_hold_frames(path):
             found = storage.find(path)
             if found and found.is_folder:
                 return read_frames(storage, path)
@@ -149,10 +159,3 @@ class TableSource(Source):
 
 def _names_a_file(record: Record) -> bool:
     return "file" in record and "embedded" not in record
-
-
-def read_frames(storage: Storage, folder: str) -> tuple[bytes, ...]:
-    """The pictures of a frame folder, in the order of their numbers."""
-    names = storage.list_folder(folder)[1]
-    frames = sorted((x for x in names if modality_of(x) == "image"), key=natural_key)
-    return tuple(storage.read_whole(f"{folder}/{name}") for name in frames)

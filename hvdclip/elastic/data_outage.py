@@ -1,18 +1,24 @@
-"""What the workers do when one of them has given up waiting for its data."""
+"""What the workers do when one of them lacks its data."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Collection
 from typing import NoReturn
 
 from hvdclip.distributed.group import Group
 from hvdclip.elastic import environment
 from hvdclip.elastic.horovod_names import HostsUpdatedInterrupt
 from hvdclip.elastic.notices import Left, notices
-from hvdclip.errors import DataUnavailable, JobStop
+from hvdclip.errors import DataUnavailable, JobStop, UserError
 
 
 class DataOutage(JobStop):
     """Every worker raises it together, between two steps, so they can still save."""
+
+
+class DataDiffers(UserError):
+    """The same, for workers that have not opened the same data."""
 
 
 class _HostCannotRead(Left):
@@ -32,6 +38,25 @@ def stop_or_regroup(group: Group, error: DataUnavailable | None) -> NoReturn:
         raise DataOutage(reports[0][0])
     if not goes_on:
         raise _HostCannotRead(f"this worker leaves, as others can go on: {reports[0][0]}")
+    raise HostsUpdatedInterrupt(skip_sync=False)
+
+
+def require_same_files(group: Group, missing: Collection[str]) -> None:
+    """Every worker must call it, with the files that were not there when it opened the data.
+
+    One that lacks more than others would take them for bad samples, so it leaves.
+    """
+    if len({x for (x,) in group.gather_integers([len(missing)], "missing.then")}) == 1:
+        return
+    lacking = sorted(x for x in missing if not os.path.exists(x))
+    counts = [x for (x,) in group.gather_integers([len(lacking)], "missing.now")]
+    if min(counts) == max(counts):
+        return
+    news = f"{max(counts) - min(counts):,} file(s) of the data are missing for some workers only"
+    if not environment.is_elastic():
+        raise DataDiffers(f"{news}. Give every host the same files.")
+    if len(lacking) > min(counts):
+        raise _HostCannotRead(f"this worker leaves, as others can go on: {news}.")
     raise HostsUpdatedInterrupt(skip_sync=False)
 
 

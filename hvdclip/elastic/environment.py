@@ -14,6 +14,7 @@ Starter = Literal["none", "mpi", "gloo", "elastic", "launcher"]
 JOB = "HVDCLIP_JOB"
 SLOT = "HVDCLIP_SLOT"
 HEARTBEAT_TIMEOUT = "HVDCLIP_HEARTBEAT_TIMEOUT"
+FURTHEST_STEP = "HVDCLIP_FURTHEST_STEP"
 
 # A silent host may only be paused. Where giving it up would end the job or lose its state, it gets
 # this many heartbeat timeouts.
@@ -30,6 +31,11 @@ def starter() -> Starter:
 
 def is_elastic() -> bool:
     return starter() in ("elastic", "launcher")
+
+
+def job_has_begun() -> bool:
+    """Whether `hvdclip launch` had seen a finished step when it started this worker."""
+    return _first([FURTHEST_STEP], 0) > 0
 
 
 def announced_rank() -> int:

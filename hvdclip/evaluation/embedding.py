@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import json
 import logging
 import shutil
@@ -23,7 +24,7 @@ from hvdclip.errors import UserError
 from hvdclip.evaluation import results
 from hvdclip.evaluation.encoder import Encoder
 from hvdclip.evaluation.features import Features
-from hvdclip.runs.files import flush_to_disk
+from hvdclip.runs.files import flush_to_disk, write_patiently
 
 log = logging.getLogger(__name__)
 
@@ -51,12 +52,13 @@ def embed(config: EmbedCommand) -> None:
 
     def job(work: SharedWork) -> None:
         def on_rank_0(action: Callable[..., None], *arguments: Any) -> None:
-            work.group.decide(functools.partial(_explained, folder, action, *arguments), "embed")
+            work.group.decide(functools.partial(action, *arguments), "embed")
 
+        results.make_folder(work, folder)
         with contextlib.closing(
             _Writer(folder, bool(info.classes) and not info.multi_label)
         ) as out:
-            on_rank_0(out.start)
+            on_rank_0(write_patiently, folder, out.start)
             for chunk in encoder.stream(work, source, config.features):
                 texts = [x for sample in chunk.samples for x in sample.texts if config.captions]
                 vectors = encoder.embed_texts(work, texts, config.features) if texts else None
@@ -66,13 +68,6 @@ def embed(config: EmbedCommand) -> None:
     run_shared(job)
 
 
-def _explained(folder: Path, action: Callable[..., None], *arguments: Any) -> None:
-    try:
-        action(*arguments)
-    except OSError as error:
-        raise results.cannot_write(folder, error) from None
-
-
 class _Writer:
     """Files grow in a hidden folder, and replace an earlier embedding only when all are whole."""
 
@@ -80,6 +75,7 @@ class _Writer:
         self._folder, self._single_labels = folder, single_labels
         self._aside: Path | None = None
         self._shapes: dict[str, list[int]] = {}
+        self._sizes: dict[str, int] = {}
         self._samples = self._bad = 0
 
     def start(self) -> None:
@@ -87,7 +83,6 @@ class _Writer:
         ours = (folder / _SUMMARY).exists() or any(folder.glob(f"{_ASIDE}*"))
         if taken := [name for name in _FILES if (folder / name).exists() and not ours]:
             raise UserError(f"{folder} already holds a {taken[0]}. Choose another --output.")
-        folder.mkdir(parents=True, exist_ok=True)
         left_behind = list(folder.glob(f"{_ASIDE}*"))
         self._aside = Path(tempfile.mkdtemp(prefix=_ASIDE, dir=folder))
         for path in left_behind:
@@ -113,14 +108,8 @@ class _Writer:
         self._samples, self._bad = self._samples + len(samples), self._bad + len(chunk.bad)
 
     def finish(self, summary: dict[str, Any]) -> None:
-        assert self._aside is not None
-        (self._folder / _SUMMARY).unlink(missing_ok=True)
-        for name in _FILES:
-            if (self._aside / name).exists():
-                flush_to_disk(self._aside / name)
-                (self._aside / name).replace(self._folder / name)
-            else:
-                (self._folder / name).unlink(missing_ok=True)
+        for name in (_SUMMARY, *_FILES):
+            write_patiently(self._folder, functools.partial(self._replace, name))
         counts = {"samples": self._samples, "bad_samples": self._bad, "shapes": self._shapes}
         results.write_json(self._folder / _SUMMARY, summary | counts)
         if self._bad:
@@ -131,20 +120,37 @@ class _Writer:
         if self._aside is not None:
             shutil.rmtree(self._aside, ignore_errors=True)
 
-    def _add_lines(self, name: str, records: list[dict[str, Any]]) -> None:
+    def _replace(self, name: str) -> None:
+        """An earlier file of this name gives way to ours, or to none."""
         assert self._aside is not None
-        with (self._aside / name).open("a") as file:
-            file.writelines(json.dumps(record) + "\n" for record in records)
+        if name in self._sizes:
+            flush_to_disk(self._aside / name)
+            (self._aside / name).replace(self._folder / name)
+        else:
+            (self._folder / name).unlink(missing_ok=True)
+            self._aside.stat()  # Or it was missing only because the storage is away.
+
+    def _add_lines(self, name: str, records: list[dict[str, Any]]) -> None:
+        self._extend(name, b"", "".join(json.dumps(record) + "\n" for record in records).encode())
 
     def _append(self, name: str, rows: np.ndarray) -> None:
-        assert self._aside is not None
         shape = self._shapes.setdefault(name, [0, *rows.shape[1:]])
         shape[0] += len(rows)
-        path = self._aside / f"{name}.npy"
-        path.touch()
-        with path.open("r+b") as file:
-            # NumPy pads the header so that the first axis can grow in place.
-            header = {"descr": rows.dtype.str, "fortran_order": False, "shape": tuple(shape)}
-            npy.write_array_header_1_0(file, header)
-            file.seek(0, 2)
-            file.write(np.ascontiguousarray(rows).data)
+        # NumPy pads the header so that the first axis can grow in place.
+        header = io.BytesIO()
+        fields = {"descr": rows.dtype.str, "fortran_order": False, "shape": tuple(shape)}
+        npy.write_array_header_1_0(header, fields)
+        self._extend(f"{name}.npy", header.getvalue(), np.ascontiguousarray(rows).data)
+
+    def _extend(self, name: str, header: bytes, content: bytes | memoryview) -> None:
+        assert self._aside is not None
+        path, end = self._aside / name, self._sizes.get(name)
+
+        def write() -> int:
+            with path.open("wb" if end is None else "r+b") as file:
+                file.write(header)
+                file.seek(end or len(header))
+                file.write(content)
+                return file.tell()
+
+        self._sizes[name] = write_patiently(self._folder, write)

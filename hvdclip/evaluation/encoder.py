@@ -26,6 +26,7 @@ from hvdclip.data.opening import open_source
 from hvdclip.data.rows import Rows
 from hvdclip.data.sample import BadRecord
 from hvdclip.data.source import Source
+from hvdclip.elastic.data_outage import DataDiffers, require_same_files
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation.feature_cache import FeatureCache, model_digest
@@ -34,6 +35,7 @@ from hvdclip.models.builder import build_model
 from hvdclip.models.compute import Compute
 from hvdclip.models.modalities import other_modalities, reader_of
 from hvdclip.models.two_tower import Tower, TwoTowerModel
+from hvdclip.training.census import Census
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +65,7 @@ class Encoder:
     weights: str
     cache: FeatureCache | None = None
     max_bad_fraction: float = 1
+    census: Census | None = None
 
     @classmethod
     def build(cls, config: EncoderConfig, loaders: int) -> Encoder:
@@ -76,7 +79,10 @@ class Encoder:
     def open(self, spec: str, config: ReadConfig, split: str | None) -> tuple[Encoder, Source]:
         """Data of any modality that the model can read, and the encoder that reads it."""
         own, others = self.model.a.modality, other_modalities(self.model, texts=True)
-        source = open_source(spec, config, split=split, modality=own, others=others)
+        opener = functools.partial(
+            open_source, spec, config, split=split, modality=own, others=others
+        )
+        source = self.census.open(f"{split} {spec}", spec, opener) if self.census else opener()
         model = reader_of(self.model, source.info.modality, config)
         return replace(self, model=model, max_bad_fraction=config.max_bad_fraction), source
 
@@ -94,7 +100,7 @@ class Encoder:
             tower, name = self.model.a, how
             how = Pass(name, lambda rows: {"vectors": self._encode(tower, rows.inputs, name)})
         data = how.name, repr(self.model.a.preparation()), source.info.fingerprint
-        _require_agreement(work, source.info.missing_files, "features.missing")
+        require_same_files(work.group, source.info.missing_files)
         bad, first_bad, progress = 0, list[BadRecord](), _Progress(work, len(source))
         with contextlib.ExitStack() as stack:
             loader = functools.cache(lambda: stack.enter_context(self.open_loader(source)))
@@ -236,9 +242,9 @@ def _still_bad(parcel: Parcel, loader: Callable[[], Loader]) -> bool:
     return not bad or not loader().submit(bad).result().ids
 
 
-def _require_agreement(work: SharedWork, value: str | int, name: str) -> None:
+def _require_agreement(work: SharedWork, value: str, name: str) -> None:
     if len(set(work.group.gather_values(value, name))) > 1:
-        raise UserError(
+        raise DataDiffers(
             "the workers have different data, weights or settings. "
             "Give every host the same files and flags."
         )

@@ -28,7 +28,7 @@ from hvdclip.training import plan
 from hvdclip.training.adamw import with_presets
 from hvdclip.training.feed import Feed
 from hvdclip.training.objective import Batch, Encoded, Objective
-from hvdclip.training.roll_call import call_roll
+from hvdclip.training.roll_call import next_roll_call
 from hvdclip.training.schedule import Schedule
 from hvdclip.training.step import NonFinite, Stepper
 from hvdclip.training.stopwatch import Stopwatch
@@ -114,8 +114,7 @@ class FineTuning:
             parts = loader, order, self._objective, self.encoder.compute
             with contextlib.closing(Feed(*parts, seed=seed, plan=rows, steps=steps)) as feed:
                 for step in steps:
-                    batches = feed.next()
-                    roll = call_roll(group, batches, self._objective, save_is_due=False)
+                    batches, roll = next_roll_call(group, feed, self._objective, save_is_due=False)
                     outcome = self._stepper.step(
                         group,
                         batches,

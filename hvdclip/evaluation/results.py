@@ -12,7 +12,7 @@ from hvdclip.config.model import ModelConfig
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation.task import Outcome, Task
-from hvdclip.runs.files import flush_to_disk
+from hvdclip.runs.files import flush_to_disk, write_patiently
 
 FORMAT_VERSION = 1
 _BAD_SAMPLES_LISTED = 100
@@ -49,27 +49,29 @@ def check_writable(path: Path, *, folder: bool = False) -> None:
         raise UserError(f"cannot write the {kind} {path}. Choose another --output.")
 
 
-def cannot_write(path: Path, error: OSError) -> UserError:
-    return UserError(
-        f"cannot write {path}: {error.strerror}. Free some space or choose another --output; "
-        "the same command then starts from the cached features."
-    )
+def make_folder(work: SharedWork, folder: Path) -> None:
+    """Every worker must call it. It is made once a job, since later it may only be away."""
+
+    def make() -> None:
+        write_patiently(folder, lambda: folder.mkdir(parents=True, exist_ok=True))
+
+    work.once("results.folder", lambda: work.group.decide(make, "results.folder"))
 
 
 def publish(path: Path, content: bytes) -> None:
     """A crash leaves the old file or the new one."""
-    try:
+
+    def write() -> None:
         if path.exists() and not path.is_file():  # Such as /dev/stdout.
             path.write_bytes(content)
             return
         target = path.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
         aside = target.with_name(f".{target.name}.{os.getpid()}")
         aside.write_bytes(content)
         flush_to_disk(aside)
         aside.replace(target)
-    except OSError as error:
-        raise cannot_write(path, error) from None
+
+    write_patiently(path, write)
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -86,6 +86,8 @@ def evaluate(
 
     def job(work: SharedWork) -> list[results.Result]:
         done: list[results.Result] = []
+        if path is not None:
+            results.make_folder(work, path.resolve().parent)
         for number in range(len(tasks)):
             done.append(work.once(f"task.{number}", functools.partial(run_task, work, number)))
             content: Any = {"format_version": results.FORMAT_VERSION, "results": done}

@@ -27,6 +27,7 @@ from hvdclip.evaluation.task import Outcome, SingleSourceTask, Task
 from hvdclip.evaluation.zeroshot import ZeroShot
 from hvdclip.models.compute import Compute
 from hvdclip.models.two_tower import TwoTowerModel
+from hvdclip.training.census import Census
 from hvdclip.training.evaluators import Evaluator
 from hvdclip.training.objective import Objective
 
@@ -108,10 +109,13 @@ def build_evaluators(
     compute: Compute,
     reading: ReadConfig,
     objective: Objective,
+    census: Census,
 ) -> list[Evaluator]:
     """Opens and checks their data, and calls no collective."""
     # The weights change between calls, so nothing is cached, and each call has its own SharedWork.
-    encoder = Encoder(model, compute, config.eval_batch_size, reading.workers, weights="live")
+    encoder = Encoder(
+        model, compute, config.eval_batch_size, reading.workers, weights="live", census=census
+    )
     reading = replace(reading, max_bad_fraction=1)  # A warning, since the training is unharmed.
     by_steps, evaluators = config.eval_by_steps, list[Evaluator]()
     if config.val_data and config.val_frequency:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -146,9 +147,15 @@ def prune(run: Path, keep: int) -> None:
 
 
 def set_aside_after(run: Path, step: int) -> None:
-    """Rename the damaged checkpoints past `step`, which would block and outlive new ones."""
+    """Rename the damaged checkpoints past `step`, which would block and outlive new ones.
+
+    Raises OSError for one that is whole, and so was only away when it was judged.
+    """
     for path in checkpoint_folders(run):
         if step_of(path) > step:
+            with contextlib.suppress(Damaged):
+                verify(path)
+                raise OSError(f"{path.name} comes and goes")
             damaged = path.with_name(f"{path.name}.damaged")
             shutil.rmtree(damaged, ignore_errors=True)
             path.rename(damaged)

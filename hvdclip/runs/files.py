@@ -12,6 +12,8 @@ from typing import Any
 from hvdclip.errors import JobStop, UserError
 from hvdclip.outages import Result, wait_out
 
+_LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EPIPE, errno.ENAMETOOLONG)
+
 
 def flush_to_disk(path: Path) -> None:
     """A file's content, or a folder's list of names."""
@@ -49,12 +51,12 @@ def write_patiently(what: str | Path, write: Callable[[], Result]) -> Result:
     """
 
     def may_pass(error: Exception) -> bool:
-        return isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT)
+        return isinstance(error, OSError) and error.errno not in _LASTING
 
     try:
         return wait_out(write, may_pass)
     except OSError as error:
         raise JobStop(
-            f"cannot write {what}: {error.strerror or error}. Earlier checkpoints are whole. Free "
-            "some space or mend the storage, and give the same command again."
+            f"cannot write {what}: {error.strerror or error}. What was saved before is whole. "
+            "Free some space or mend the storage, and give the same command again."
         ) from None

@@ -48,7 +48,6 @@ def identify(
         "model_files": model_files,
         "data": source.info.fingerprint,
         "samples": len(source),
-        "missing_files": source.info.missing_files,
         "libraries": library_versions(),
     }
 

@@ -15,6 +15,7 @@ from hvdclip.config.training import TrainConfig
 from hvdclip.data.source import Source
 from hvdclip.distributed.group import Group
 from hvdclip.elastic import environment, recovery
+from hvdclip.elastic.data_outage import require_same_files
 from hvdclip.elastic.pausing import pause
 from hvdclip.elastic.state import PickleFreeState, is_intact, take_repairs
 from hvdclip.elastic.values import independent_copy
@@ -48,9 +49,11 @@ class Keeper:
         source: Source,
         stepper: Stepper,
         initial_weights: Callable[[], dict[str, torch.Tensor]],
+        *,
+        run_exists: bool,
     ) -> None:
         self.run, self._config, self._model, self._source = run, config, model, source
-        self._identity = identity
+        self._identity, self._run_exists = identity, run_exists
         self.journal, self.progress = Journal(), Progress()
         self.state: Any = PickleFreeState(
             model.network,
@@ -75,10 +78,12 @@ class Keeper:
         """Take the folder over and level it with the state. False if the run was finished."""
         self._stop_writing()
         workers = self._meet(group)
+        require_same_files(group, self._source.info.missing_files)
         self._take_lease(group, [x["process"] for x in workers])
         step_before, history = self.cursor.step, []
         if self.progress.identity is None:
-            facts = self.run, self._config, self._source, self._identity, group.size
+            assert self._lease is not None
+            facts = self.run, self._lease, self._config, self._source, self._identity, group.size
             opened = group.decide(lambda: open_run(*facts), "run.open")
             if opened["finished"]:
                 return False
@@ -202,8 +207,7 @@ class Keeper:
         for worker in workers:
             theirs = worker["identity"]
             hosts = f"{workers[0]['process']['host']} and {worker['process']['host']}"
-            lacks_files = theirs["missing_files"] > first["missing_files"]
-            if lacks_files or theirs["data"] != first["data"] or changed_settings(first, theirs):
+            if theirs["data"] != first["data"] or changed_settings(first, theirs):
                 raise UserError(
                     f"workers on {hosts} have different data or settings. "
                     "Give every host the same files and flags."
@@ -215,7 +219,9 @@ class Keeper:
 
     def _take_lease(self, group: Group, processes: list[dict[str, Any]]) -> None:
         def take() -> int:
-            if self.progress.identity is None:  # Later, a folder that is not there is only away.
+            if self._run_exists or self.progress.identity is not None:
+                (self.run / layout.IDENTITY).stat()  # If it is not there, it is only away.
+            else:
                 self.run.mkdir(parents=True, exist_ok=True)
             return lease.take(self.run, self.state.job, processes)
 
@@ -236,9 +242,8 @@ class Keeper:
 
     def _start_from(self, checkpoint: str | None, identity: dict[str, Any]) -> None:
         if checkpoint is not None:
-            self.state.load_state_dict(
-                checkpoints.read_state(Path(checkpoint)) | {"job": self.state.job}
-            )
+            stored = write_patiently(self.run, lambda: checkpoints.read_state(Path(checkpoint)))
+            self.state.load_state_dict(stored | {"job": self.state.job})
             if Path(checkpoint).resolve().parents[1] != self.run.resolve():
                 self.journal.entries, self.progress.best = [], None  # They are the other run's.
         self.progress.identity = identity

@@ -16,10 +16,10 @@ from hvdclip.data.source import Source
 from hvdclip.distributed.discovery import current_group
 from hvdclip.distributed.group import Group
 from hvdclip.elastic import recovery
-from hvdclip.elastic.data_outage import DataOutage
+from hvdclip.elastic.data_outage import DataDiffers, DataOutage
 from hvdclip.elastic.notices import Left
 from hvdclip.elastic.store import DriverLost
-from hvdclip.errors import DataUnavailable, JobStop, UserError
+from hvdclip.errors import JobStop, UserError
 from hvdclip.models.compute import Compute
 from hvdclip.models.two_tower import TwoTowerModel
 from hvdclip.runs.layout import Record
@@ -34,7 +34,7 @@ from hvdclip.training.keeper import Keeper
 from hvdclip.training.non_finite import explain_non_finite
 from hvdclip.training.objective import Objective
 from hvdclip.training.profiling import tracing
-from hvdclip.training.roll_call import RollCall, call_roll
+from hvdclip.training.roll_call import RollCall, next_roll_call
 from hvdclip.training.step import NonFinite, Outcome, Stepper
 from hvdclip.training.stopwatch import Stopwatch
 from hvdclip.training.survey import depends_on_cuts, survey
@@ -52,6 +52,7 @@ class Trainer:
         config: TrainConfig,
         *,
         identity: Identity,
+        run_exists: bool,
         model: TwoTowerModel,
         objective: Objective,
         source: Source,
@@ -69,7 +70,8 @@ class Trainer:
         surveyed = survey(objective, compute, loader, len(source))
         recovery.join()
         self._stepper = Stepper(objective, surveyed, compute, config.optimizer)
-        self._keeper = Keeper(run, config, identity, model, source, self._stepper, initial_weights)
+        parts = model, source, self._stepper, initial_weights
+        self._keeper = Keeper(run, config, identity, *parts, run_exists=run_exists)
         self._evaluations = Evaluations(evaluators, self._keeper, config.run.best_metric)
         self._cursor, self._progress = self._keeper.cursor, self._keeper.progress
         self._introduced = False
@@ -92,18 +94,18 @@ class Trainer:
 
     def _train_or_save(self) -> None:
         group, keeper = current_group(sums_gradients=True), self._keeper
-        try:
-            self._train_with(group)
-        except DataOutage as outage:
-            keeper.save(group)
-            keeper.pause(group)
-            raise JobStop(f"{outage} Step {self._cursor.step} is saved in {keeper.run}.") from None
-
-    def _train_with(self, group: Group) -> None:
-        keeper, cursor = self._keeper, self._cursor
         if not keeper.attach(group):
             log.info("%s is already finished. Choose another --name for a new run.", keeper.run)
             return
+        try:
+            self._train_with(group)
+        except (DataOutage, DataDiffers) as stop:
+            keeper.save(group)
+            keeper.pause(group)
+            raise type(stop)(f"{stop} Step {self._cursor.step} is saved in {keeper.run}.") from None
+
+    def _train_with(self, group: Group) -> None:
+        keeper, cursor = self._keeper, self._cursor
         assert self._progress.identity is not None
         course = Course.chart(
             self._config, self._source, self._progress.identity["global_batch_size"]
@@ -137,12 +139,8 @@ class Trainer:
     def _step(self, group: Group, course: Course, feed: Feed) -> Record:
         keeper, cursor, watch = self._keeper, self._cursor, Stopwatch()
         keeper.attempted = cursor.step + 1
-        try:
-            micro_batches, outage = feed.next(), None
-        except DataUnavailable as error:
-            micro_batches, outage = [], error
         is_due = keeper.timed_save_is_due()
-        roll = call_roll(group, micro_batches, self._objective, save_is_due=is_due, outage=outage)
+        micro_batches, roll = next_roll_call(group, feed, self._objective, save_is_due=is_due)
         watch.lap("data")
         rate, key = course.schedule.rate(cursor.step), (self._config.batch.seed, cursor.step)
         outcome = Outcome()

@@ -17,6 +17,7 @@ from hvdclip.data.source import Source
 from hvdclip.errors import UserError
 from hvdclip.runs import checkpoints, curves, layout
 from hvdclip.runs.files import replace_text, write_patiently
+from hvdclip.runs.lease import Lease
 from hvdclip.runs.libraries import describe_differences
 from hvdclip.training.course import Course
 from hvdclip.training.identity import Identity, refuse_changes
@@ -56,9 +57,23 @@ def _with_length(
 
 
 def open_run(
-    run: Path, config: TrainConfig, source: Source, identity: Identity, workers: int
+    run: Path, lease: Lease, config: TrainConfig, source: Source, identity: Identity, workers: int
 ) -> dict[str, Any]:
     """Writes `run.json` and `config.yaml`. Returns the identity and the checkpoint to load."""
+
+    def attempt() -> dict[str, Any]:
+        lease.check()
+        try:
+            return _open_run(run, config, source, identity, workers)
+        finally:
+            lease.check()  # What was read during an outage says nothing about the run.
+
+    return write_patiently(run, attempt)
+
+
+def _open_run(
+    run: Path, config: TrainConfig, source: Source, identity: Identity, workers: int
+) -> dict[str, Any]:
     stored = stored_identity(run)
     checkpoint, manifest = _starting_point(run, config.run.resume, stored) or (None, {})
     basis, step, origin = stored or manifest.get("run"), manifest.get("step", 0), None
@@ -72,13 +87,9 @@ def open_run(
     settings = flat_values(config) | {"global_batch_size": identity["global_batch_size"]}
     settings |= {"name": run.name, "allow_missing_files": False}
     version = {"format_version": layout.FORMAT_VERSION}
-
-    def write() -> None:
-        checkpoints.set_aside_after(run, step)
-        replace_text(run / layout.IDENTITY, json.dumps(version | identity, indent=2))
-        replace_text(run / "config.yaml", yaml.safe_dump(version | settings, sort_keys=False))
-
-    write_patiently(run, write)
+    checkpoints.set_aside_after(run, step)
+    replace_text(run / layout.IDENTITY, json.dumps(version | identity, indent=2))
+    replace_text(run / "config.yaml", yaml.safe_dump(version | settings, sort_keys=False))
     recorded = (layout.last_record(run, "metrics") or {"step": 0})["step"]
     return {
         "identity": identity,

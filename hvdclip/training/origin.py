@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,12 @@ from typing import Any
 from hvdclip.config.model import ModelConfig
 from hvdclip.config.training import TrainConfig
 from hvdclip.config.yaml_files import read_yaml
-from hvdclip.data.retries import NoSuchData
-from hvdclip.data.source import Source
-from hvdclip.errors import DataUnavailable, UserError
+from hvdclip.elastic import environment
+from hvdclip.errors import UserError
 from hvdclip.models.builder import build_model
-from hvdclip.outages import wait_out
 from hvdclip.runs import checkpoints, layout
+from hvdclip.runs.files import write_patiently
+from hvdclip.training.census import TRAINING
 from hvdclip.training.defaults import defaults_of
 from hvdclip.training.identity import Identity
 from hvdclip.training.model_files import fingerprint
@@ -39,34 +38,14 @@ class Origin:
             return given
         return replace(given, model=str(self.checkpoint), pretrained=None)
 
-    def open_data(self, open_source: Callable[[], Source], config: TrainConfig) -> Source:
-        """Waits for what the run has seen before, as it would have if it had not been stopped."""
-
-        def attempt() -> Source:
-            source = open_source()
-            count = source.info.missing_files
-            gone = count - self.identity.get("missing_files", count)
-            if gone > 0 and len(source) == self.identity["samples"]:
-                news = f"{gone:,} file(s) of {config.data.train_data} have gone since the last job"
-                if not config.data.allow_missing_files:
-                    raise NoSuchData(
-                        f"{news}; `hvdclip check` lists them. Bring them back, or pass "
-                        "--allow-missing-files to take them for bad samples."
-                    )
-                log.warning("%s, and are bad samples from now on", news)
-            return source
-
-        if self._last_train_data() != config.data.train_data:
-            return attempt()
-        try:
-            return wait_out(attempt, lambda error: isinstance(error, NoSuchData))
-        except NoSuchData as error:
-            raise DataUnavailable(f"{self.path} cannot go on without its data: {error}") from None
-
-    def _last_train_data(self) -> str | None:
-        with contextlib.suppress(UserError, AttributeError):
-            return read_yaml(self.path / "config.yaml", "the run's settings").get("train_data")
-        return None
+    def file_counts(self) -> dict[str, dict[str, Any]]:
+        """For a `Census`. The first release counted nothing, but named its data."""
+        if "files" in self.identity:
+            return self.identity["files"]
+        with contextlib.suppress(UserError, TypeError, KeyError):
+            settings = read_yaml(self.path / "config.yaml", "the run's settings")
+            return {TRAINING: {"data": settings["train_data"]}}
+        return {}
 
 
 def stored_identity(run: Path) -> Identity | None:
@@ -86,6 +65,8 @@ def find_resumed(resume: str, *, weights_only: bool = False) -> tuple[Path, dict
 
 def find_origin(run: Path, resume: str) -> Origin | None:
     """None for a new run."""
+    if environment.job_has_begun():  # Then a folder that is not there is only away.
+        write_patiently(run, (run / layout.IDENTITY).stat)
     stored = stored_identity(run)
     for path in reversed(layout.checkpoint_folders(run)):
         with contextlib.suppress(checkpoints.Damaged):  # Rank 0 warns of it, once.

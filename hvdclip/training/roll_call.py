@@ -11,7 +11,7 @@ import numpy as np
 from hvdclip.distributed.group import Group
 from hvdclip.elastic.data_outage import stop_or_regroup
 from hvdclip.errors import DataUnavailable
-from hvdclip.training.feed import MicroBatch
+from hvdclip.training.feed import Feed, MicroBatch
 from hvdclip.training.objective import Objective
 
 
@@ -25,16 +25,17 @@ class RollCall:
     save_is_due: bool
 
 
-def call_roll(
-    group: Group,
-    micro_batches: Sequence[MicroBatch],
-    objective: Objective,
-    *,
-    save_is_due: bool,
-    outage: DataUnavailable | None = None,
-) -> RollCall:
-    """Every worker must call it. A save is due for all if it is by any one's clock, and none
-    begins the step if one has an `outage` in place of its data."""
+def next_roll_call(
+    group: Group, feed: Feed, objective: Objective, *, save_is_due: bool
+) -> tuple[Sequence[MicroBatch], RollCall]:
+    """With this worker's micro-batches. Every worker must call it.
+
+    A save is due for all if it is by any one's clock. None begins the step if one lacks its data.
+    """
+    try:
+        micro_batches, outage = feed.next(), None
+    except DataUnavailable as error:
+        micro_batches, outage = [], error
     ids = [sample for micro_batch in micro_batches for sample in micro_batch.ids]
     bad = [asdict(record) for micro_batch in micro_batches for record in micro_batch.bad]
     count = sum(objective.count(x.batch) for x in micro_batches if x.ids)
@@ -45,7 +46,7 @@ def call_roll(
         stop_or_regroup(group, outage)
     if any_bad:
         bad = [record for part in group.gather_values(bad, "roll_call.bad") for record in part]
-    return RollCall(samples, f"{digest % 2**64:016x}", count, bad, due > 0)
+    return micro_batches, RollCall(samples, f"{digest % 2**64:016x}", count, bad, due > 0)
 
 
 def _digest(ids: list[int]) -> int:

@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 from hvdclip.errors import JobStop
+from hvdclip.evaluation import embedding, results
 from hvdclip.evaluation.encoder import Encoder
 from tests.evaluation.labelled import command, read_result
+from tests.faults import Faults, fault
+from tests.jobs import HVDCLIP, Job, require
 
 COMMANDS = {
     "eval": "--task zeroshot --data test.csv --templates templates.txt",
@@ -50,3 +53,47 @@ def test_files_that_are_away_or_missing(model, data, tmp_path, monkeypatch, name
         result()
     assert stop.value.exit_code == 2
     assert result("--max-bad-fraction", 0.2) != whole
+
+
+@pytest.mark.parametrize("moment", ["add", "finish", "write_json"])
+def test_an_output_that_is_away(model, data, tmp_path, monkeypatch, moment):
+    (mount := tmp_path / "mount").mkdir()
+    output, away = mount / "deep/out", tmp_path / "away"
+    owner = results if moment == "write_json" else embedding._Writer
+    original, back = getattr(owner, moment), threading.Timer(0.3, away.replace, [mount])
+
+    def in_an_outage(*arguments):
+        mount.rename(away)
+        mount.mkdir()
+        back.start()
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, moment, in_an_outage)
+    command("embed", "--model", model, "--data", data / "test.csv", "--output", output)
+    back.join()
+    assert len(np.load(output / "features.npy")) == 53
+    assert read_result(output / "embedding.json")["samples"] == 53
+
+
+def test_a_worker_that_opens_the_data_during_an_outage_is_replaced(model, data, tmp_path):
+    require("horovod")
+    work = shutil.copytree(data, tmp_path / "data")
+    here, away, gates = work / "pictures/test/red", work / "away", [tmp_path / x for x in "ab"]
+    faults = Faults(
+        tmp_path / "faults",
+        fault("start", gates[0], rank=0),
+        fault("hvdclip.evaluation.encoder:Encoder.open", gates[1], rank=1),
+        fault("start", 0, rank=1),
+    )
+    words = ["embed", "--model", model, "--data", work / "test.csv", "--max-bad-fraction", 1]
+    launch = [*HVDCLIP, "launch", "-np", 2, "--"]
+    with Job(*launch, *words, "--output", tmp_path / "out", env=faults.env) as job:
+        job.wait_until(lambda: faults.fired(0))
+        here.rename(away)
+        gates[1].touch()
+        job.wait_until(lambda: faults.fired(2))
+        gates[0].touch()
+        job.wait_until(lambda: "9 file(s) of the data are missing for some" in job.output)
+        away.rename(here)
+        job.finish()
+    assert len(np.load(tmp_path / "out/features.npy")) == 53

@@ -10,14 +10,24 @@ import threading
 import pytest
 
 from hvdclip import outages
-from hvdclip.data import catalog
+from hvdclip.data import catalog, storage
+from hvdclip.data.sample import BadSample
 from hvdclip.errors import JobStop
+from hvdclip.runs import checkpoints
+from hvdclip.training.keeper import Keeper
 from hvdclip.training.loop import Trainer
-from tests.data.files import members_of, opened, write_files, write_shards, write_tar
+from tests.data.files import encode, members_of, noise, opened, write_files, write_shards, write_tar
 from tests.evaluation.labelled import write_table
 from tests.faults import Faults, fault
 from tests.jobs import HVDCLIP, Job, horovodrun, require
-from tests.runs import assert_one_curve, assert_same_run, last_checkpoint, records, steps_done
+from tests.runs import (
+    assert_one_curve,
+    assert_same_run,
+    last_checkpoint,
+    records,
+    steps_done,
+    worker_pids,
+)
 
 
 class Outage(logging.Handler):
@@ -140,7 +150,7 @@ def test_data_that_is_away(training, tmp_path, monkeypatch, strike, kind):
         assert stop.value.exit_code == 3 and last_checkpoint(folder).name == f"step_{saved:08d}"
         with pytest.raises(JobStop) as stop:  # Given again too soon.
             training.here(folder, *flags)
-        assert stop.value.exit_code == (2 if "shard" in kind else 3)
+        assert stop.value.exit_code == (2 if kind == "a shard of other content" else 3)
         assert steps_done(folder) == saved
     outage.end()
 
@@ -165,6 +175,37 @@ def test_a_shard_may_be_touched_or_copied_but_not_rewritten(training, tmp_path, 
     assert shard.stat().st_size == size
     with pytest.raises(JobStop, match="changed while it was in use"):
         source.read(1)
+
+
+def test_a_shard_that_was_swapped_is_not_read_in_place_of_its_original(
+    training, tmp_path, monkeypatch
+):
+    monkeypatch.setenv(outages.TIMEOUT_VARIABLE, "0")
+    pairs = [(picture, "one") for picture, _ in pairs_of(training)[:3]]
+    source, shard = opened(write_shards(tmp_path, pairs, 3)), tmp_path / "00000.tar"
+    original = shard.rename(tmp_path / "original")
+    write_tar(shard, members_of([(picture, "two") for picture, _ in pairs]))
+    storage._descriptor.cache_clear()
+    with pytest.raises(JobStop, match="changed while it was in use"):
+        source.read(1)
+    original.replace(shard)
+    assert source.read(1).texts == ("one",)
+
+
+def test_a_tables_frame_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv(outages.TIMEOUT_VARIABLE, "0")
+    write_files(tmp_path, {f"{x}/{n}.jpg": encode(noise(n)) for x in "abc" for n in range(2)})
+    (tmp_path / "c/2.jpg").symlink_to("nowhere")
+    (tmp_path / "d").mkdir()
+    rows = [("video", "caption"), *((x, "a film") for x in "abcd")]
+    source = opened(write_table(tmp_path / "videos.csv", rows), modality="video")
+    for index, missing in [(2, "c/2.jpg"), (3, r"d/\*.jpg")]:
+        with pytest.raises(BadSample, match=f"there is no file .*{missing}"):
+            source.read(index)
+    Outage(tmp_path / "b", os.mkdir).begin()
+    with pytest.raises(JobStop, match=r"could not read .* it has no frames"):
+        source.read(1)
+    assert len(source.read(0).content) == 2
 
 
 def test_files_that_really_are_missing_stay_bad_samples(training, tmp_path, monkeypatch):
@@ -207,14 +248,47 @@ def test_a_run_folder_that_is_away(training, tmp_path, monkeypatch, strike, leav
     assert_one_curve(folder)
 
 
+@pytest.mark.parametrize("moment", ["take_lease", "newest_whole", "verify", "read_state"])
+def test_a_run_folder_that_is_away_while_a_job_opens_it(
+    training, tmp_path, monkeypatch, strike, moment
+):
+    (logs := tmp_path / "logs").mkdir()
+    folder, outage = logs / "run", Outage(logs, os.mkdir)
+    training.here(folder, "--save-every-steps", 2, "--stop-at-step", 4)
+    strike(outage, [])
+    owner, name = (Keeper, "_take_lease") if moment == "take_lease" else (checkpoints, moment)
+    original, struck = getattr(owner, name), []
+
+    def in_an_outage(*arguments, **options):
+        if struck or options.get("weights_only"):
+            return original(*arguments, **options)
+        struck.append(outage.begin())
+        try:
+            return original(*arguments, **options)
+        finally:
+            if moment == "verify":  # So short that only this one checkpoint seems to be damaged.
+                outage.end()
+
+    monkeypatch.setattr(owner, name, in_an_outage)
+    training.here(folder)
+    assert struck and not list(folder.glob("checkpoints/*.damaged"))
+    assert [(x["step"], x["steps_redone"]) for x in records(folder, "events", "resumed")] == [
+        (4, 0)
+    ]
+    assert_same_run(folder, training.reference())
+
+
 def test_an_outage_of_the_validation_data_saves_too(training, tmp_path, monkeypatch, strike):
     monkeypatch.setenv(outages.TIMEOUT_VARIABLE, "0")
-    table, outage = lay_out("the image folder", training, tmp_path / "data")
+    table, outage = lay_out("one folder of several", training, tmp_path / "data")
     folder, outage.brief = tmp_path / "run", False
     flags = "--val-data", table, "--eval-by-steps", "--val-frequency", 20
     strike(outage, [3])
     with pytest.raises(JobStop, match="Step 20 is saved"):
         training.here(folder, *flags)
+    with pytest.raises(JobStop, match=r"4 file\(s\) .* have gone") as stop:  # Given again too soon.
+        training.here(folder, *flags)
+    assert stop.value.exit_code == 3
     outage.end()
     assert_same_run(training.here(folder, *flags), training.reference())
     found = [(x["step"], x["details"]["samples"]) for x in records(folder, "results")]
@@ -255,4 +329,22 @@ def test_outages_in_jobs(training, tmp_path):
     outage.end()
     training.here(folder, "--train-data", table)
     assert [x["steps_redone"] for x in records(folder, "events", "resumed")] == [0, 0]
+    assert_same_run(folder, training.reference())
+
+
+def test_a_replacement_waits_for_the_run_folder(training, tmp_path):
+    require("horovod")
+    (logs := tmp_path / "logs").mkdir()
+    folder, outage = logs / "run", Outage(logs, os.mkdir)
+    faults = Faults(tmp_path / "faults", fault("update", tmp_path / "gate", rank=0, step=6))
+    launch = [*HVDCLIP, "launch", "-np", 1, "--heartbeat-timeout", 3, "--"]
+    with Job(*launch, *training.words(folder, "--save-every-steps", 2), env=faults.env) as job:
+        job.wait_until(lambda: faults.fired(0))
+        (pid,) = worker_pids(folder)
+        outage.begin()
+        os.kill(pid, signal.SIGKILL)
+        job.wait_until(lambda: "waiting up to" in job.output.partition("SIGKILL")[2])
+        outage.end()
+        job.finish()
+    assert len(records(folder, "events", "resumed")) == 1
     assert_same_run(folder, training.reference())
