@@ -3,10 +3,10 @@
 import base64
 import re
 import string
-import time
 from random import Random
 from unittest import mock
 
+import ftfy
 import pytest
 import torch
 
@@ -164,6 +164,17 @@ def long_texts(length):
     yield "cats &" + "amp;" * (length // 4) + " dogs"
 
 
+class Rationed(dict):
+    def __init__(self, content, looks):
+        super().__init__(content)
+        self.looks = looks
+
+    def get(self, *arguments):
+        self.looks -= 1
+        assert self.looks > 0, "the work grows faster than the word"
+        return super().get(*arguments)
+
+
 def test_long_texts_keep_their_tokens_and_cost_little(tmp_path):
     from open_clip.tokenizer import SimpleTokenizer
 
@@ -172,7 +183,8 @@ def test_long_texts_keep_their_tokens_and_cost_little(tmp_path):
     for text in (text for length in (65, 66, 200, 900) for text in long_texts(length)):
         assert ours.encode(text) == theirs.encode(text), text
     letters, *_, escapes = long_texts(99_000)
-    start = time.process_time()
-    model.b.pack([letters, escapes, "&#" + "1" * 99_000])
-    assert time.process_time() - start < 10
+    ours.bpe_ranks = Rationed(ours.bpe_ranks, looks=20 * len(letters))
+    with mock.patch("ftfy.fix_text", wraps=ftfy.fix_text) as fix_text:
+        model.b.pack([escapes, letters, "&#" + "1" * 99_000])
+    assert max(len(x.args[0]) for x in fix_text.call_args_list if "amp;" in x.args[0]) < 1000
     assert torch.equal(ours([letters]), theirs([letters[:500]], context_length=12))
