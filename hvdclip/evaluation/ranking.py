@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -84,17 +85,28 @@ def rank(
 
     def rank_panels(mine: Sequence[int]) -> Iterator[dict[str, Tensor]]:
         everyone = candidates.to(device)
+        copies, originals = _repeated_rows(candidates).to(device)
         memory = everyone.new_empty(min(size, len(queries)), len(everyone))
         for rows in (slice(panel * size, (panel + 1) * size) for panel in mine):
             panel = queries[rows].to(device)
             scores = torch.mm(panel, everyone.T, out=memory[: len(panel)])
+            # A product may round its columns differently, but equal candidates must tie.
+            scores[:, copies] = scores[:, originals]
             yield {k: x.cpu() for k, x in vars(_rank_panel(scores, answers[rows])).items()}
 
     return Ranking(**join_columns(work.map(name, -(-len(queries) // size), rank_panels)))
 
 
+def _repeated_rows(vectors: Tensor) -> Tensor:
+    """[2, n]: the rows that equal an earlier one, and the first such row for each."""
+    firsts: dict[bytes, int] = {}
+    digests = (hashlib.blake2b(row.tobytes(), digest_size=16).digest() for row in vectors.numpy())
+    pairs = ((row, firsts.setdefault(digest, row)) for row, digest in enumerate(digests))
+    return torch.tensor([x for x in pairs if x[0] != x[1]], dtype=torch.int64).view(-1, 2).T
+
+
 def _rank_panel(scores: Tensor, answers: Sequence[Sequence[int]]) -> Ranking:
-    """Spoils `scores`. Right and wrong scores come from one product, so that ties stay ties."""
+    """Spoils `scores`."""
     device, most = scores.device, max(map(len, answers))
     counts = torch.tensor([len(x) for x in answers], device=device)
     padded = torch.tensor([[*x, *[x[0]] * (most - len(x))] for x in answers], device=device)

@@ -135,3 +135,14 @@ def test_intervals_are_scipys():
         ),
     ]:
         assert (ours["low"], ours["high"]) == pytest.approx(tuple(theirs))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_equal_candidates_tie_in_whichever_column_they_are(dtype):
+    generator = torch.Generator().manual_seed(0)
+    for count in range(2, 40):
+        queries = torch.randn(count, 32, dtype=dtype, generator=generator)
+        candidates = torch.randn(32, dtype=dtype, generator=generator).repeat(count, 1)
+        answers = [[x] for x in range(count)]
+        ranked = ranking.rank(SharedWork(), "ties", queries, candidates, answers, CPU)
+        assert ranked.ranks.tolist() == [count] * count
