@@ -68,6 +68,7 @@ setup(
             "flask-cors",
             "pytest",
             "pytest-timeout",
+            "pytest-xdist",
             "hypothesis",
             "ruff",
             "mypy",

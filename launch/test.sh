@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Sets up, then runs the tests. Arguments go to pytest.
+# Sets up, then runs the tests, two files at a time. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 EXTRAS=dev launch/setup.sh
 export PATH="${VENV:-$PWD/.venv}/bin:$PATH"
-exec pytest "$@"
+exec pytest --numprocesses 2 --dist loadfile "$@"
