@@ -111,8 +111,9 @@ def test_embed_counts_each_sample_once_across_chunks_and_bad_ones(model, data, p
     for row in rows[9:17]:  # A whole chunk.
         row[0] = "missing.png"
     words = ["--model", model, "--data", write_table(tmp_path / "a.csv", rows), "--batch-size", 4]
+    words += ["--max-bad-fraction", 0.2]
     with mock.patch.object(encoder, "CHUNK_ROWS", 8):
-        command("embed", *words, "--output", tmp_path / "out", "--max-bad-fraction", 0.2)
+        command("embed", *words, "--output", tmp_path / "out")
     arrays = {path.stem: np.load(path) for path in (tmp_path / "out").glob("*.npy")}
     ids = [*range(8), *range(16, 53)]
     assert arrays["ids"].tolist() == ids and arrays["labels"].tolist() == [x % 6 for x in ids]

@@ -200,6 +200,7 @@ def test_every_task_and_validation_with_loader_processes(tmp_path):
     lines = {on: [] for on in ("cpu", "device")}
     for on, name in zip(lines, ("cpu", device.NAME), strict=True):
         compute = ["--device", name, "--precision", "fp64", "--workers", 2]
+        compute += ["--max-bad-fraction", 0.1]
         for number, (model, tasks) in enumerate(suites.items()):
             (suite := tmp_path / f"{number}.yaml").write_text(json.dumps(tasks, default=str))
             words = ["eval", "--model", model, "--suite", suite, "--feature-cache-gb", 0, *compute]

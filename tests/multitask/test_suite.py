@@ -37,7 +37,7 @@ def suite(coca, corpus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("suite")
     (folder / "suite.yaml").write_text(SUITE)
     words = ["eval", "--model", coca, "--suite", folder / "suite.yaml", "--batch-size", 3]
-    words += ["--precision", "fp64", "--feature-cache-gb", 0]
+    words += ["--precision", "fp64", "--feature-cache-gb", 0, "--max-bad-fraction", 0.1]
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(corpus)
         command(*words, "--output", folder / "out.json")

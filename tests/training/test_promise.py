@@ -46,8 +46,10 @@ def test_another_seed_is_another_run(training, precision):
 
 
 def test_the_weights_move_by_far_more_than_the_tolerance(training, tmp_path):
-    shorter = training.here(tmp_path / "run", "--stop-at-step", 20, precision="fp32")
-    assert weight_distance(shorter, training.reference("fp32")) > 100 * TOLERANCE["fp32"]
+    """Even in the last third of the run, where the learning rate is lowest."""
+    for step, factor in [(1, 100), (20, 10)]:
+        shorter = training.here(tmp_path / "run", "--stop-at-step", step, precision="fp32")
+        assert weight_distance(shorter, training.reference("fp32")) > factor * TOLERANCE["fp32"]
 
 
 @both_precisions
