@@ -27,6 +27,8 @@ class Notices:
     catches_signals: bool = False
     step: int = 0
     """The last commit's, by which the launcher tells bad luck from a crash loop."""
+    updates: int = 0
+    """The commits that followed an update, for a loop that does not move its cursor."""
     connections: GlooConnections = connections
 
     def on_hosts_updated(self, timestamp: int, update: int) -> None:

@@ -52,7 +52,7 @@ def elastic_run(function: Callable[..., Result]) -> Callable[..., Result]:
     def run(state: ElasticState, *args: Any, **kwargs: Any) -> Result:
         global last_reset
         membership.init()
-        stalls, nccl_errors = 0, Counter[int]()
+        stalls, nccl_errors = 0, Counter[tuple[int, int]]()
         while True:
             try:
                 state.sync()
@@ -63,8 +63,9 @@ def elastic_run(function: Callable[..., Result]) -> Callable[..., Result]:
             except (HorovodInternalError, Stalled) as error:
                 stalls = stalls + 1 if isinstance(error, Stalled) else 0
                 _raise_unless_survivable(error, stalls)
-                nccl_errors[notices.step] += bool(_NCCL_ERROR.search(str(error)))
-                if nccl_errors[notices.step] > _MOST_NCCL_ERRORS_AT_A_STEP:
+                step = notices.step, notices.updates
+                nccl_errors[step] += bool(_NCCL_ERROR.search(str(error)))
+                if nccl_errors[step] > _MOST_NCCL_ERRORS_AT_A_STEP:
                     raise RuntimeError(
                         f"NCCL keeps failing: {error}. Run `NCCL_DEBUG=INFO hvdclip doctor` here."
                     ) from None

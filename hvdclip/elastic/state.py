@@ -120,6 +120,7 @@ class ElasticState(State):
         """The local half of a commit."""
         self._standing = max(self._standing, 0) + 1
         notices.step = self.cursor.step
+        notices.updates += self._has_uncommitted_step()
         self._remember()
 
     def check_host_updates(self) -> None:
