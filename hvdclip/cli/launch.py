@@ -25,14 +25,17 @@ def main(words: Sequence[str]) -> int:
     # A mistyped flag is found here, before any worker has started.
     importlib.import_module(f"hvdclip.cli.{command[0]}").read_config(command[1:])
     from hvdclip.cluster.launcher import Launcher
+    from hvdclip.elastic.environment import RUN_EXISTS
+    from hvdclip.runs.layout import IDENTITY
     from hvdclip.runs.lease import remove_if_unused
     from hvdclip.training.identity import run_folder
 
     run = run_folder(train.read_flags(command[1:])) if command[0] == "train" else None
     logs = Path(config.worker_logs or (run / "workers" if run else cache_folder("logs")))
     is_new = run is not None and not run.exists()
+    env = {RUN_EXISTS: "1"} if run and (run / IDENTITY).exists() else {}
     try:
-        Launcher(config, ["-m", "hvdclip", *command], logs).run()
+        Launcher(config, ["-m", "hvdclip", *command], logs, env).run()
     except JobStop as stop:
         if run and is_new and stop.exit_code == UserError.exit_code:
             remove_if_unused(run)

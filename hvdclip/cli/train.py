@@ -32,6 +32,7 @@ def main(words: Sequence[str]) -> int:
     resume = build(TrainConfig, given).run.resume
     from hvdclip.data.loader import Loader
     from hvdclip.data.opening import open_training_source
+    from hvdclip.elastic import environment
     from hvdclip.evaluation.validation import build_evaluators
     from hvdclip.models.builder import build_model
     from hvdclip.models.compute import Compute
@@ -64,7 +65,9 @@ def main(words: Sequence[str]) -> int:
     modalities = model.a.modality, other_modalities(model, texts=False)
     open_data = functools.partial(open_training_source, config.data, config.reading, *modalities)
     before = origin.file_counts() if origin else {}
-    census = Census(before, allow_missing=config.data.allow_missing_files)
+    # The flag is about the files that were missing when the user gave it.
+    allow_missing = config.data.allow_missing_files and not environment.job_has_begun()
+    census = Census(before, allow_missing=allow_missing)
     source = census.open(TRAINING, config.data.train_data, open_data)
     identity = identify(config, source, defaults, identify_model_files(origin, config))
     check_before_joining(run, config, source, identity, origin)
@@ -78,8 +81,8 @@ def main(words: Sequence[str]) -> int:
     check_best_metric(config.run.best_metric, evaluators)
     prepare, on_gpu = reader.a.preparation(config.data.aug_cfg), compute.device.type == "cuda"
 
-    def initial_weights() -> dict[str, Any]:
-        fresh = build_from(find_origin(run, resume))
+    def weights_from(origin: Origin | None) -> dict[str, Any]:
+        fresh = build_from(origin)
         fresh.configure_training(config.towers)
         return fresh.network.state_dict()
 
@@ -100,7 +103,8 @@ def main(words: Sequence[str]) -> int:
             source=source,
             loader=loader,
             compute=compute,
-            initial_weights=initial_weights,
+            initial_weights=lambda: weights_from(find_origin(run, resume)),
+            given_weights=lambda: weights_from(None),
             evaluators=evaluators,
         ).train()
     return 0

@@ -9,7 +9,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +26,20 @@ _SECONDS_TO_EXIT = {"finished": 60, "stopped": 5}
 
 
 class Launcher:
-    def __init__(self, config: LaunchConfig, arguments: Sequence[str], logs: Path) -> None:
-        """Each worker runs Python with `arguments`, and has a log in a new folder under `logs`.
+    def __init__(
+        self,
+        config: LaunchConfig,
+        arguments: Sequence[str],
+        logs: Path,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        """Each worker runs Python with `arguments` and `env`, and logs to a new folder in `logs`.
 
         The job has finished when one of them calls `stopping.announce_finish`.
         """
         if importlib.util.find_spec("horovod") is None:
             raise UserError("Horovod is not installed. Run `hvdclip install-horovod`.")
-        self._config, self._arguments = config, arguments
+        self._config, self._arguments, self._env = config, arguments, env or {}
         self._logs = logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         self.min_np = config.min_np
         self.roster = Roster(beat_seconds=min(2, config.heartbeat_timeout / 5))
@@ -61,9 +67,8 @@ class Launcher:
                 raise UserError(f"cannot create {self._logs}: {error.strerror}.") from None
             self._driver = Driver(roster, address)
             cleanup.callback(self._driver.close)
-            self._pool = Pool(
-                config, self._arguments, roster, (address, self._driver.port), self._logs
-            )
+            rendezvous = address, self._driver.port
+            self._pool = Pool(config, self._arguments, self._env, roster, rendezvous, self._logs)
             cleanup.enter_context(self._catching_signals())
             cleanup.callback(self._dismiss_all)
             while True:

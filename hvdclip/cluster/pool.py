@@ -8,7 +8,7 @@ import logging
 import math
 import secrets
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hvdclip.cluster import hosts, processes
@@ -33,12 +33,13 @@ class Pool:
         self,
         config: LaunchConfig,
         arguments: Sequence[str],
+        env: Mapping[str, str],
         roster: Roster,
         rendezvous: tuple[str, int],
         logs: Path,
     ) -> None:
         self._config, self._arguments, self._roster = config, list(arguments), roster
-        self._rendezvous, self._logs = rendezvous, logs
+        self._env, self._rendezvous, self._logs = env, rendezvous, logs
         self._job = secrets.token_hex(8)
         self._numbers = itertools.count()
         self._stream = processes.Stream()
@@ -126,6 +127,7 @@ class Pool:
         config, number = self._config, next(self._numbers)
         name = f"worker{number}-{secrets.token_hex(8)}"  # Who cannot guess it cannot speak for it.
         env = {
+            **self._env,
             environment.JOB: self._job,
             environment.SLOT: slot[1],
             environment.HEARTBEAT_TIMEOUT: config.heartbeat_timeout,

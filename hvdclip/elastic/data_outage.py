@@ -46,16 +46,22 @@ def require_same_files(group: Group, missing: Collection[str]) -> None:
 
     One that lacks more than others would take them for bad samples, so it leaves.
     """
-    if len({x for (x,) in group.gather_integers([len(missing)], "missing.then")}) == 1:
+    then = [x for (x,) in group.gather_integers([len(missing)], "missing.then")]
+    if min(then) == max(then):
         return
-    lacking = sorted(x for x in missing if not os.path.exists(x))
-    counts = [x for (x,) in group.gather_integers([len(lacking)], "missing.now")]
-    if min(counts) == max(counts):
+    lacking = sum(not os.path.exists(x) for x in missing)
+    now = [x for (x,) in group.gather_integers([lacking], "missing.now")]
+    # A file that has come back is no reason to send away those that have served longer.
+    extra = [
+        max(count - min(now), (before - then[0]) * environment.is_elastic())
+        for before, count in zip(then, now, strict=True)
+    ]
+    if not any(extra):
         return
-    news = f"{max(counts) - min(counts):,} file(s) of the data are missing for some workers only"
+    news = f"{max(extra):,} file(s) of the data are missing for some workers only"
     if not environment.is_elastic():
         raise DataDiffers(f"{news}. Give every host the same files.")
-    if len(lacking) > min(counts):
+    if extra[group.rank]:
         raise _HostCannotRead(f"this worker leaves, as others can go on: {news}.")
     raise HostsUpdatedInterrupt(skip_sync=False)
 

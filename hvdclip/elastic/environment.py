@@ -15,6 +15,7 @@ JOB = "HVDCLIP_JOB"
 SLOT = "HVDCLIP_SLOT"
 HEARTBEAT_TIMEOUT = "HVDCLIP_HEARTBEAT_TIMEOUT"
 FURTHEST_STEP = "HVDCLIP_FURTHEST_STEP"
+RUN_EXISTS = "HVDCLIP_RUN_EXISTS"
 
 # A silent host may only be paused. Where giving it up would end the job or lose its state, it gets
 # this many heartbeat timeouts.
@@ -36,6 +37,10 @@ def is_elastic() -> bool:
 def job_has_begun() -> bool:
     """Whether `hvdclip launch` had seen a finished step when it started this worker."""
     return _first([FURTHEST_STEP], 0) > 0
+
+
+def run_is_known_to_exist() -> bool:
+    return job_has_begun() or RUN_EXISTS in os.environ
 
 
 def announced_rank() -> int:

@@ -25,6 +25,7 @@ from hvdclip.evaluation import results
 from hvdclip.evaluation.encoder import Encoder
 from hvdclip.evaluation.features import Features
 from hvdclip.runs.files import flush_to_disk, write_patiently
+from hvdclip.training.census import census_of_the_job
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +39,9 @@ def embed(config: EmbedCommand) -> None:
     """Every worker of the job calls it. After a reset, rank 0 writes again from the cache."""
     folder = Path(config.output)
     results.check_writable(folder, folder=True)
-    encoder = Encoder.build(config.encoder, config.reading.workers)
-    encoder, source = encoder.open(config.data, config.reading, config.split)
+    with census_of_the_job() as census:
+        encoder = Encoder.build(config.encoder, config.reading.workers, census)
+        encoder, source = encoder.open(config.data, config.reading, config.split)
     info = source.info
     summary = {
         "format_version": results.FORMAT_VERSION,

@@ -68,13 +68,13 @@ class Encoder:
     census: Census | None = None
 
     @classmethod
-    def build(cls, config: EncoderConfig, loaders: int) -> Encoder:
+    def build(cls, config: EncoderConfig, loaders: int, census: Census | None = None) -> Encoder:
         compute, model = Compute.claim(config.compute), build_model(config.model)
         weights = model_digest(model)
         compute.place(model.network)
         model.network.eval()
         cache = FeatureCache(config.feature_cache_gb) if config.feature_cache_gb else None
-        return cls(model, compute, config.batch_size, loaders, weights, cache)
+        return cls(model, compute, config.batch_size, loaders, weights, cache, census=census)
 
     def open(self, spec: str, config: ReadConfig, split: str | None) -> tuple[Encoder, Source]:
         """Data of any modality that the model can read, and the encoder that reads it."""

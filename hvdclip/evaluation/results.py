@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import socket
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -50,12 +51,13 @@ def check_writable(path: Path, *, folder: bool = False) -> None:
 
 
 def make_folder(work: SharedWork, folder: Path) -> None:
-    """Every worker must call it. It is made once a job, since later it may only be away."""
+    """Every worker must call it. A host makes it once, since later it may only be away."""
 
     def make() -> None:
         write_patiently(folder, lambda: folder.mkdir(parents=True, exist_ok=True))
 
-    work.once("results.folder", lambda: work.group.decide(make, "results.folder"))
+    host = work.group.decide(socket.gethostname, "results.host")
+    work.once(f"results.folder.{host}", lambda: work.group.decide(make, "results.folder"))
 
 
 def publish(path: Path, content: bytes) -> None:

@@ -18,6 +18,7 @@ from hvdclip.evaluation import results
 from hvdclip.evaluation.encoder import Encoder
 from hvdclip.evaluation.registry import find_task
 from hvdclip.evaluation.task import Task
+from hvdclip.training.census import census_of_the_job
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +74,9 @@ def evaluate(
     path = None if output is None else Path(output)
     if path is not None:
         results.check_writable(path)
-    encoder = Encoder.build(config, entries[0].config.reading.workers)
-    tasks = [_build(entry, encoder) for entry in entries]
+    with census_of_the_job() as census:
+        encoder = Encoder.build(config, entries[0].config.reading.workers, census)
+        tasks = [_build(entry, encoder) for entry in entries]
 
     def run_task(work: SharedWork, number: int) -> results.Result:
         task = tasks[number]

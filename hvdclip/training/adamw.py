@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from hvdclip.config.training import OptimizerConfig
+from hvdclip.errors import UserError
 
 _VIT_BASE_WIDTH = 896  # Base is 768 wide and its "plus" variant 896; large is 1024.
 
@@ -37,19 +38,26 @@ def build_adamw(
     return torch.optim.AdamW(groups, config.lr, betas, config.eps, config.wd, fused=True)
 
 
-def accept_state_of(optimizer: torch.optim.Optimizer, subset: Mapping[str, nn.Parameter]) -> None:
-    """Let it also load the state of an optimiser that had only these of its parameters.
+def accept_state_of(
+    optimizer: torch.optim.Optimizer, subset: Callable[[], Mapping[str, nn.Parameter]]
+) -> None:
+    """Let it also load the state of an optimiser that had only a `subset` of its parameters.
 
     The first release saved such states: it trained only what its trial pass reached.
     """
     own = [x for group in optimizer.param_groups for x in group["params"]]
     numbers = {x: number for number, x in enumerate(own)}
-    old = _in_groups(subset)
 
     def renumber(_: Any, state: dict[str, Any]) -> dict[str, Any]:
         sizes = [len(group["params"]) for group in state["param_groups"]]
-        if sizes != list(map(len, old)):
+        if sum(sizes) >= len(own):
             return state
+        old = _in_groups(subset())
+        if sizes != list(map(len, old)):
+            raise UserError(
+                "the checkpoint does not say which parameters it has trained. Put the model that "
+                "the run began with back at --model, and give the same command again."
+            )
         places = [numbers[x] for group in old for x in group]
         groups = zip(state["param_groups"], optimizer.param_groups, strict=True)
         return {

@@ -1,24 +1,31 @@
-"""Counts each data set's files, so that a later job of the run notices those that are away."""
+"""Counts each data set's files, so that whoever opens it later notices those that are away."""
 
 from __future__ import annotations
 
+import contextlib
+import json
 import logging
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from hvdclip.cache import cache_folder
 from hvdclip.data.retries import NoSuchData
 from hvdclip.data.source import Source
+from hvdclip.elastic import environment
 from hvdclip.errors import DataUnavailable
 from hvdclip.outages import wait_out
+from hvdclip.runs.files import replace_text
 
 log = logging.getLogger(__name__)
 
 TRAINING = "train"
+_FLAG = "pass --allow-missing-files"
 
 
 class Census:
-    def __init__(self, before: Mapping[str, dict[str, Any]], *, allow_missing: bool) -> None:
-        """`before` holds the `counts` of the run's last job."""
+    def __init__(self, before: Mapping[str, dict[str, Any]], *, allow_missing: bool | None) -> None:
+        """`before` holds earlier `counts`. `allow_missing` is None where no flag sets it."""
         self._before, self._allow_missing = before, allow_missing
         self.counts: dict[str, dict[str, Any]] = {}
 
@@ -41,19 +48,32 @@ class Census:
         try:
             return wait_out(attempt, lambda error: isinstance(error, NoSuchData))
         except NoSuchData as error:
-            raise DataUnavailable(f"the run cannot go on without its data: {error}") from None
+            raise DataUnavailable(f"the job cannot go on without its data: {error}") from None
 
     def _compare(self, name: str) -> None:
         now = self.counts[name]
         before = now | self._before.get(name, {})
         unlisted = max(0, before["listed"] - now["listed"]) * (before["data"] == now["data"])
         missing = max(0, now["missing"] - before["missing"]) * (before["samples"] == now["samples"])
-        news = f"{unlisted + missing:,} file(s) of {now['data']} have gone since the last job"
+        news = f"{unlisted + missing:,} file(s) of {now['data']} have gone since it was last opened"
         if unlisted and name == TRAINING:  # The order of all samples depends on their number.
             raise NoSuchData(f"{news}. Bring them back, or start a new run with another --name.")
         if (unlisted or missing) and not self._allow_missing:
-            raise NoSuchData(
-                f"{news}. Bring them back, or pass --allow-missing-files to go on without them."
-            )
+            way = "give the command again" if self._allow_missing is None else _FLAG
+            raise NoSuchData(f"{news}. Bring them back, or {way} to go on without them.")
         if unlisted or missing:
             log.warning("%s, and are left out from now on", news)
+
+
+@contextlib.contextmanager
+def census_of_the_job() -> Iterator[Census]:
+    """For a command that has no run folder. Under `hvdclip launch`, the first worker that opens
+    the data in this block leaves its counts in the cache, for those that replace it."""
+    job = os.environ.get(environment.JOB)
+    path = cache_folder("logs") / f"{job}.files.json" if job else None
+    census = Census(
+        json.loads(path.read_bytes()) if path and path.exists() else {}, allow_missing=None
+    )
+    yield census
+    if path and not path.exists():
+        replace_text(path, json.dumps(census.counts))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ from hvdclip.models.two_tower import TwoTowerModel
 from hvdclip.runs.layout import Record
 from hvdclip.runs.records import event
 from hvdclip.training import plan
+from hvdclip.training.adamw import accept_state_of
 from hvdclip.training.course import Course
 from hvdclip.training.display import Display, describe_time
 from hvdclip.training.evaluators import Evaluations, Evaluator
@@ -37,7 +39,7 @@ from hvdclip.training.profiling import tracing
 from hvdclip.training.roll_call import RollCall, next_roll_call
 from hvdclip.training.step import NonFinite, Outcome, Stepper
 from hvdclip.training.stopwatch import Stopwatch
-from hvdclip.training.survey import depends_on_cuts, survey
+from hvdclip.training.survey import depends_on_cuts, first_reached, survey
 
 log = logging.getLogger(__name__)
 
@@ -59,17 +61,23 @@ class Trainer:
         loader: Loader,
         compute: Compute,
         initial_weights: Callable[[], dict[str, torch.Tensor]],
+        given_weights: Callable[[], dict[str, torch.Tensor]],
         evaluators: Sequence[Evaluator] = (),
     ) -> None:
         """Joins the job once all that is slow has been done. The optimiser's presets are filled.
 
         `initial_weights` makes the model's again, should the workers' own not be trusted.
+        `given_weights` makes those of `--model`.
         """
         self._config, self._objective, self._source = config, objective, source
         self._loader, self._compute = loader, compute
-        surveyed = survey(objective, compute, loader, len(source))
+        trial = functools.partial(survey, objective, compute, loader, len(source))
+        surveyed = trial()
         recovery.join()
         self._stepper = Stepper(objective, surveyed, compute, config.optimizer)
+        accept_state_of(
+            self._stepper.optimizer, lambda: first_reached(model.network, given_weights, trial)
+        )
         parts = model, source, self._stepper, initial_weights
         self._keeper = Keeper(run, config, identity, *parts, run_exists=run_exists)
         self._evaluations = Evaluations(evaluators, self._keeper, config.run.best_metric)

@@ -65,7 +65,7 @@ def find_resumed(resume: str, *, weights_only: bool = False) -> tuple[Path, dict
 
 def find_origin(run: Path, resume: str) -> Origin | None:
     """None for a new run."""
-    if environment.job_has_begun():  # Then a folder that is not there is only away.
+    if environment.run_is_known_to_exist():  # Then a folder that is not there is only away.
         write_patiently(run, (run / layout.IDENTITY).stat)
     stored = stored_identity(run)
     for path in reversed(layout.checkpoint_folders(run)):

@@ -25,7 +25,7 @@ from hvdclip.distributed.group import Group
 from hvdclip.distributed.tables import large_tables, sum_used_rows
 from hvdclip.errors import JobStop
 from hvdclip.models.compute import Compute
-from hvdclip.training.adamw import accept_state_of, build_adamw
+from hvdclip.training.adamw import build_adamw
 from hvdclip.training.feed import MicroBatch
 from hvdclip.training.objective import Encoded, Objective
 from hvdclip.training.stopwatch import Stopwatch
@@ -65,7 +65,6 @@ class Stepper:
             left_out=self._tables.values(),
             as_float16=config.fp16_allreduce,
         )
-        accept_state_of(self.optimizer, survey.parameters)
         self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.precision == "amp")
 
     def step(

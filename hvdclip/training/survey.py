@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +16,8 @@ from hvdclip.distributed.group import SingleProcess
 from hvdclip.errors import UserError
 from hvdclip.models.compute import Compute
 from hvdclip.training.objective import Objective
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,26 @@ def survey(objective: Objective, compute: Compute, loader: Loader, samples: int)
         raise UserError("nothing is left to train. Lock fewer layers.")
     no_features = {name: x.detach()[:0].clone() for name, x in encoded.features.items()}
     return Survey(parameters, no_features, encoded.sample_term is not None)
+
+
+def first_reached(
+    network: nn.Module, given_weights: Callable[[], dict[str, Tensor]], trial: Callable[[], Survey]
+) -> dict[str, nn.Parameter]:
+    """What the trial reached when the run began. A router chooses by its weights."""
+    try:
+        given = given_weights()
+    except UserError:
+        log.warning(
+            "the model that the run began with has gone. If it has a router, the optimiser's "
+            "moments may now go to other experts than they came from."
+        )
+        return trial().parameters
+    now = {name: x.to("cpu", copy=True) for name, x in network.state_dict().items()}
+    network.load_state_dict(given)
+    try:
+        return trial().parameters
+    finally:
+        network.load_state_dict(now)
 
 
 def _some_rows(loader: Loader, samples: int) -> Rows:

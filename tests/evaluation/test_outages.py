@@ -84,6 +84,7 @@ def test_a_worker_that_opens_the_data_during_an_outage_is_replaced(model, data, 
         fault("start", gates[0], rank=0),
         fault("hvdclip.evaluation.encoder:Encoder.open", gates[1], rank=1),
         fault("start", 0, rank=1),
+        without=["hvdclip.training.census:replace_text"],  # As if each had a cache of its own.
     )
     words = ["embed", "--model", model, "--data", work / "test.csv", "--max-bad-fraction", 1]
     launch = [*HVDCLIP, "launch", "-np", 2, "--"]
@@ -97,3 +98,18 @@ def test_a_worker_that_opens_the_data_during_an_outage_is_replaced(model, data, 
         away.rename(here)
         job.finish()
     assert len(np.load(tmp_path / "out/features.npy")) == 53
+
+
+def test_the_only_workers_replacement_waits_for_a_class_folder(model, data, tmp_path):
+    require("horovod")
+    pictures = shutil.copytree(data / "pictures/test", tmp_path / "pictures")
+    faults = Faults(tmp_path / "faults", fault("start", tmp_path / "gate"), fault("init"))
+    words = ["embed", "--model", model, "--data", pictures, "--output", tmp_path / "out"]
+    with Job(*HVDCLIP, "launch", "-np", 1, "--", *words, env=faults.env) as job:
+        job.wait_until(lambda: faults.fired(0))
+        away = (pictures / "red").rename(tmp_path / "away")
+        (tmp_path / "gate").touch()
+        job.wait_until(lambda: "9 file(s)" in job.output)
+        away.rename(pictures / "red")
+        job.finish()
+    assert not faults.unfired() and len(np.load(tmp_path / "out/features.npy")) == 53

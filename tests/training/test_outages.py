@@ -6,12 +6,14 @@ import os
 import shutil
 import signal
 import threading
+import time
 
 import pytest
 
 from hvdclip import outages
 from hvdclip.data import catalog, storage
 from hvdclip.data.sample import BadSample
+from hvdclip.elastic import environment
 from hvdclip.errors import JobStop
 from hvdclip.runs import checkpoints
 from hvdclip.training.keeper import Keeper
@@ -224,6 +226,9 @@ def test_files_that_really_are_missing_stay_bad_samples(training, tmp_path, monk
     (images / "part0/8.png").unlink()
     with pytest.raises(JobStop, match=r"1 file\(s\) .* have gone .* --allow-missing-files"):
         training.here(folder, *flags)
+    with monkeypatch.context() as patch, pytest.raises(JobStop, match="have gone"):
+        patch.setenv(environment.FURTHEST_STEP, "12")  # As for a worker that replaces another.
+        training.here(folder, *flags, "--allow-missing-files")
     training.here(folder, *flags, "--allow-missing-files", "--stop-at-step", 14)
     training.here(folder, *flags)
     assert bad() == {1, 2, 4, 5, 6, 8}
@@ -340,6 +345,7 @@ def test_a_replacement_waits_for_the_run_folder(training, tmp_path):
     launch = [*HVDCLIP, "launch", "-np", 1, "--heartbeat-timeout", 3, "--"]
     with Job(*launch, *training.words(folder, "--save-every-steps", 2), env=faults.env) as job:
         job.wait_until(lambda: faults.fired(0))
+        time.sleep(3)  # Five heartbeats, of which any tells the launcher that the run has begun.
         (pid,) = worker_pids(folder)
         outage.begin()
         os.kill(pid, signal.SIGKILL)

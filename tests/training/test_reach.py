@@ -14,6 +14,7 @@ from hvdclip.config.training import OptimizerConfig
 from hvdclip.data.opening import open_source
 from hvdclip.data.order import Order
 from hvdclip.errors import JobStop
+from hvdclip.runs import checkpoints
 from hvdclip.training import adamw
 from tests.evaluation.labelled import command
 from tests.faults import Faults, fault
@@ -109,12 +110,37 @@ def test_the_state_of_an_optimiser_without_the_unreached_parameters_loads():
     for parameter in subset.values():
         parameter.grad = torch.randn_like(parameter)
     old.step()
-    adamw.accept_state_of(new, subset)
+    adamw.accept_state_of(new, lambda: subset)
     for _ in range(2):
         new.load_state_dict(copy.deepcopy(old.state_dict()))
         assert set(new.state) == set(subset.values())
         torch.testing.assert_close(*([x.state[p] for p in subset.values()] for x in (new, old)))
         old = new
+
+
+def test_the_first_releases_moments_go_to_the_experts_that_it_trained(tmp_path, monkeypatch):
+    """It trained those that the trial reached at the start. Here the choice moves with a weight."""
+    start = routed.write_routed(tmp_path / "model").words.weight[2, 0].item()
+    forward, reached = routed.Routed.forward, {}
+
+    def moving(network, input_ids, **more):
+        is_untrained = network.words.weight[2, 0].item() == start
+        input_ids = input_ids.index_fill(1, torch.tensor([1]), 8 if is_untrained else 9)
+        return forward(network, input_ids, **more)
+
+    def build_as_then(parameters, config):
+        chosen = "words", "experts.0"
+        reached.update({k: x for k, x in parameters.items() if k.startswith(chosen)})
+        return adamw.build_adamw(reached, config)
+
+    monkeypatch.setattr(routed.Routed, "forward", moving)
+    with monkeypatch.context() as patch:
+        patch.setattr("hvdclip.training.step.build_adamw", build_as_then)
+        command(*words(tmp_path, "run", "--stop-at-step", 1))
+    command(*words(tmp_path, "run", "--stop-at-step", 3))
+    moments = checkpoints.read_state(last_checkpoint(tmp_path / "run"))["optimizer"]
+    steps = sorted(int(x["step"]) for x in moments["state"].values())
+    assert steps == [1, 1, 2, 2, 2, 2, 3], "expert 0; expert 1 and in_training; the words"
 
 
 @pytest.mark.parametrize(("side", "part", "size"), [(0, "anchor", 1), (1, "positive", 3)])
