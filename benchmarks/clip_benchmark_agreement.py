@@ -22,8 +22,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from hvdclip.cli.main import main as hvdclip
 from hvdclip.config.model import ModelConfig
 from hvdclip.elastic.sharing import SharedWork
-from hvdclip.evaluation.retrieval import rank_both_ways
-from hvdclip.models.builder import build_model
+from hvdclip.evaluation.tasks.retrieval import rank_both_ways
+from hvdclip.models.registry import build_model
 
 
 class Given:

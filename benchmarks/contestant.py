@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
 def load_hvdclip(report: dict):
-    import hvdclip.models.open_clip_model  # noqa: F401
+    import hvdclip.models.open_clip.model  # noqa: F401
     from hvdclip.cli.main import run
     from hvdclip.training.keeper import Keeper
 

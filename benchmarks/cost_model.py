@@ -54,9 +54,9 @@ def step_cost(model: str, text_tokens: float, batch: int, workers: int, limit: i
 
 def count_as_worker(result: str) -> None:
     from hvdclip.cli.main import run
-    from hvdclip.training.step import Stepper
+    from hvdclip.training.step import TrainStep
 
-    step, counts = Stepper.step, []
+    step, counts = TrainStep.step, []
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
 
     def counted(self, group, *arguments, **options):
@@ -67,7 +67,7 @@ def count_as_worker(result: str) -> None:
             Path(result).write_text(json.dumps(counts))
         return outcome
 
-    Stepper.step = counted
+    TrainStep.step = counted
     del sys.argv[1]
     run()
 

@@ -24,10 +24,10 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from hvdclip.config.data import ReadConfig
-from hvdclip.data.images import PrepareImage
 from hvdclip.data.loader import Loader
-from hvdclip.data.opening import open_source
-from hvdclip.data.order import Order
+from hvdclip.data.modalities.image import ImageTransform
+from hvdclip.data.opening import open_dataset
+from hvdclip.data.sampler import Sampler
 
 BATCH, SHARDS = 64, 4
 
@@ -54,11 +54,11 @@ def write_shards(folder, samples, side):
 
 
 def hvdclip_epoch(shards, samples, tokenizer):
-    source = open_source(shards, ReadConfig())
-    order = Order(source, seed=0, batch_size=BATCH)
+    source = open_dataset(shards, ReadConfig())
+    order = Sampler(source, seed=0, batch_size=BATCH)
     moments = open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD
     mean, std = (255 * torch.tensor(x)[:, None, None] for x in moments)
-    with Loader(source, PrepareImage((224, 224)), workers=0) as loader:
+    with Loader(source, ImageTransform((224, 224)), workers=0) as loader:
         for step in range(order.steps_per_epoch):
             rows = loader.submit(order.batch(0, step), seed=0, epoch=0).result()
             pixels = torch.from_numpy(np.stack(rows.inputs)).permute(0, 3, 1, 2).contiguous()

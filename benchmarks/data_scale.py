@@ -25,12 +25,12 @@ import psutil
 from PIL import Image
 
 from hvdclip.config.data import ReadConfig
-from hvdclip.data.images import PrepareImage
-from hvdclip.data.index import digest_of
+from hvdclip.data.index.cache import digest_of
+from hvdclip.data.io.storage import LocalStorage
 from hvdclip.data.loader import Loader
-from hvdclip.data.opening import open_source
-from hvdclip.data.order import Order
-from hvdclip.data.storage import LocalStorage
+from hvdclip.data.modalities.image import ImageTransform
+from hvdclip.data.opening import open_dataset
+from hvdclip.data.sampler import Sampler
 
 SHARD, BATCH = 10_000, 256
 
@@ -45,7 +45,7 @@ def write_shards(folder, count):
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content))
     start = time.process_time()
-    catalog = open_source(str(first), ReadConfig())._catalog
+    catalog = open_dataset(str(first), ReadConfig())._catalog
     rate, path_of = SHARD / (time.process_time() - start), catalog._indexer.path
     index, stamp = path_of(str(first)).read_bytes(), digest_of(catalog.files[0]).encode()
     print(f"indexing: {rate:,.0f} samples/s a core, {len(index) / SHARD:.0f} bytes a sample")
@@ -58,10 +58,10 @@ def write_shards(folder, count):
 
 def be_a_worker(shards, launched):
     began = time.time()
-    source = open_source(shards, ReadConfig())
+    source = open_dataset(shards, ReadConfig())
     opening = time.time() - began
-    order = Order(source, seed=0, batch_size=BATCH)
-    with Loader(source, PrepareImage((16, 16)), workers=1) as loader:
+    order = Sampler(source, seed=0, batch_size=BATCH)
+    with Loader(source, ImageTransform((16, 16)), workers=1) as loader:
         for step in range(51):
             loader.submit(order.batch(0, step), seed=0, epoch=0).result()
             if step == 0:
@@ -72,7 +72,7 @@ def be_a_worker(shards, launched):
 def compare_sizes(folder, sizes, repeats):
     write_shards(folder, max(sizes) // SHARD)
     specs = [f"{folder}/{{00000..{size // SHARD - 1:05d}}}.tar" for size in sizes]
-    assert [len(open_source(spec, ReadConfig())) for spec in specs] == sizes
+    assert [len(open_dataset(spec, ReadConfig())) for spec in specs] == sizes
     runs = [[] for _ in specs]
     for _ in range(repeats):
         for spec, found in zip(specs, runs, strict=True):
@@ -87,7 +87,7 @@ def compare_sizes(folder, sizes, repeats):
 
 def time_batches():
     for size in (10**6, 10**7, 10**9):
-        order = Order(range(size), seed=0, batch_size=4096)
+        order = Sampler(range(size), seed=0, batch_size=4096)
         times = []
         for step in (0, 10**3, 10**6, 10**12):
             place = divmod(step, order.steps_per_epoch)

@@ -25,16 +25,16 @@ from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import ComputeConfig, ModelConfig, TowerConfig
 from hvdclip.config.training import OptimizerConfig
 from hvdclip.data.loader import Loader
-from hvdclip.data.opening import open_source
+from hvdclip.data.opening import open_dataset
 from hvdclip.distributed.group import SingleProcess
-from hvdclip.models.builder import build_model
 from hvdclip.models.compute import Compute
+from hvdclip.models.registry import build_model
 from hvdclip.training.adamw import with_presets
-from hvdclip.training.feed import MicroBatch
-from hvdclip.training.objective_choice import build_objective
-from hvdclip.training.step import Stepper
+from hvdclip.training.objectives.choice import build_objective
+from hvdclip.training.objectives.trace import trace_objective
+from hvdclip.training.prefetcher import MicroBatch
+from hvdclip.training.step import TrainStep
 from hvdclip.training.stopwatch import Stopwatch
-from hvdclip.training.survey import survey
 
 BATCHES = 4  # Their captions differ in length, as a compiled model would meet them.
 TURNS, CALLS_IN_A_TURN = 9, 4
@@ -45,14 +45,16 @@ def steps(options, compute):
     model = build_model(ModelConfig(model=options.model))
     model.configure_training(TowerConfig(torchcompile=options.compiled))
     compute.place(model.network)
-    source = open_source(shards("short"), ReadConfig())
+    source = open_dataset(shards("short"), ReadConfig())
     objective = build_objective(LossConfig(), model, source)
-    loader = Loader(source, model.a.preparation(), workers=0)
+    loader = Loader(source, model.a.transform(), workers=0)
     adamw = with_presets(OptimizerConfig(), model.vit_width)
-    stepper = Stepper(objective, survey(objective, compute, loader, len(source)), compute, adamw)
+    stepper = TrainStep(
+        objective, trace_objective(objective, compute, loader, len(source)), compute, adamw
+    )
     ids = np.arange(BATCHES * options.batch).reshape(BATCHES, -1) % len(source)
     loaded = [loader.submit(x, seed=0, epoch=0).result() for x in ids]
-    packed = ({k: compute.pin(x) for k, x in objective.pack(rows).items()} for rows in loaded)
+    packed = ({k: compute.pin(x) for k, x in objective.collate(rows).items()} for rows in loaded)
     our_batches = itertools.cycle(
         [MicroBatch(0, rows.ids, [], x) for rows, x in zip(loaded, packed, strict=True)]
     )

@@ -10,8 +10,8 @@ import torch
 from transformers import ClapFeatureExtractor
 from tux_paint_speech import recordings
 
-from hvdclip.data.audio import PrepareAudio
-from hvdclip.models.log_mel import LogMel
+from hvdclip.data.modalities.audio import AudioTransform
+from hvdclip.models.hf.log_mel import LogMel
 
 CLIPS = 32
 
@@ -41,7 +41,7 @@ def compare(truncation: str, clips: list[np.ndarray]) -> None:
 
 def main() -> None:
     torch.set_num_threads(1)
-    prepare = PrepareAudio(48_000, 10)
+    prepare = AudioTransform(48_000, 10)
     clips = [prepare(path.read_bytes(), None) for path, _ in recordings("fr")[::20][:CLIPS]]
     for truncation in ("rand_trunc", "fusion"):
         compare(truncation, clips)

@@ -18,8 +18,8 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 from hvdclip.elastic.sharing import SharedWork
-from hvdclip.evaluation.logistic import Labelled, Regression, sweep
-from hvdclip.evaluation.splitting import split_rows
+from hvdclip.evaluation.probe.logistic import Labelled, Regression, sweep
+from hvdclip.evaluation.probe.splitting import split_rows
 
 CPU = torch.device("cpu")
 

@@ -12,7 +12,7 @@ import torch
 from peak_memory import PeakMemory
 
 from hvdclip.elastic.sharing import SharedWork
-from hvdclip.evaluation.retrieval import rank_both_ways
+from hvdclip.evaluation.tasks.retrieval import rank_both_ways
 
 
 def main():

@@ -23,8 +23,8 @@ from pathlib import Path
 
 import psutil
 
-from hvdclip.cluster.saboteur import seconds_to_recover
 from hvdclip.data.digits import write_digits
+from hvdclip.launcher.drill.fault_injector import seconds_to_recover
 from hvdclip.runs import checkpoints
 from hvdclip.runs.layout import last_record, read_records
 

@@ -24,8 +24,8 @@ from sentence_transformers.sentence_transformer import losses
 from transformers import get_cosine_schedule_with_warmup
 
 from hvdclip.config.data import ReadConfig, TrainDataConfig
-from hvdclip.data.opening import open_training_source
-from hvdclip.data.order import Order
+from hvdclip.data.opening import open_training_dataset
+from hvdclip.data.sampler import Sampler
 from hvdclip.runs.layout import last_record, read_records
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -60,7 +60,7 @@ def train_peer(folder: Path, pairs: list[dict[str, str]], steps: int, micro: int
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0, fused=True)
     schedule = get_cosine_schedule_with_warmup(optimizer, WARMUP, steps)
     data = TrainDataConfig(train_data=str(folder / "train.jsonl"))
-    order = Order(open_training_source(data, ReadConfig(), "text"), seed=0, batch_size=BATCH)
+    order = Sampler(open_training_dataset(data, ReadConfig(), "text"), seed=0, batch_size=BATCH)
     ends = []
     for step in range(steps):
         rows = [pairs[index] for index in order.batch(0, step)]

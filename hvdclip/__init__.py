@@ -21,9 +21,9 @@ _HOMES = {
     "elastic_run": "elastic.recovery",
     "get_loss": "losses.registry",
     "init": "elastic.membership",
-    "load_model": "models.notebook",
+    "load_model": "models.inference",
     "register_loss": "losses.registry",
-    "register_task": "evaluation.registry",
+    "register_task": "evaluation.tasks.registry",
     "single_process_group": "distributed.discovery",
 }
 

@@ -16,10 +16,10 @@ from hvdclip.config import parsing
 from hvdclip.config.evaluation import TaskConfig
 from hvdclip.config.model import ModelConfig
 from hvdclip.errors import UserError
-from hvdclip.evaluation.registry import find_task
 from hvdclip.evaluation.suite import read_suite
-from hvdclip.models.builder import build_model
-from hvdclip.runs.curves import destinations
+from hvdclip.evaluation.tasks.registry import find_task
+from hvdclip.models.registry import build_model
+from hvdclip.runs.trackers import destinations
 from hvdclip.textfiles import read_lines
 from tests.datasets import write_model
 from tests.runs import records
@@ -185,6 +185,6 @@ def test_long_texts_keep_their_tokens_and_cost_little(tmp_path):
     letters, *_, escapes = long_texts(99_000)
     ours.bpe_ranks = Rationed(ours.bpe_ranks, looks=20 * len(letters))
     with mock.patch("ftfy.fix_text", wraps=ftfy.fix_text) as fix_text:
-        model.b.pack([escapes, letters, "&#" + "1" * 99_000])
+        model.b.collate([escapes, letters, "&#" + "1" * 99_000])
     assert max(len(x.args[0]) for x in fix_text.call_args_list if "amp;" in x.args[0]) < 1000
     assert torch.equal(ours([letters]), theirs([letters[:500]], context_length=12))

@@ -15,7 +15,7 @@ from typing import Any
 
 from hvdclip.cli.arguments import parse
 from hvdclip.config.data import CheckConfig
-from hvdclip.data.suffixes import NOUNS
+from hvdclip.data.modalities.suffixes import NOUNS
 from hvdclip.errors import UserError
 
 FORMAT_VERSION = 1
@@ -40,15 +40,15 @@ def main(words: Sequence[str]) -> int:
 
 
 def _examine(config: CheckConfig) -> dict[str, Any]:
-    from hvdclip.data.augmentation import Augmentation
-    from hvdclip.data.images import PrepareImage
-    from hvdclip.data.opening import open_source
-    from hvdclip.data.preview import draw_preview
-    from hvdclip.data.survey import survey
+    from hvdclip.data.check.preview import draw_preview
+    from hvdclip.data.check.summary import summarize
+    from hvdclip.data.modalities.image import ImageTransform
+    from hvdclip.data.modalities.image_augmentation import Augmentation
+    from hvdclip.data.opening import open_dataset
 
     side = config.image_size
-    frame = PrepareImage((side, side), augmentation=Augmentation.parse(config.aug_cfg))
-    source = open_source(config.data, config.read, split=config.split)
+    frame = ImageTransform((side, side), augmentation=Augmentation.parse(config.aug_cfg))
+    source = open_dataset(config.data, config.read, split=config.split)
     info = source.info
     if not (info.has_texts or info.classes or info.has_questions):
         raise UserError(
@@ -57,7 +57,7 @@ def _examine(config: CheckConfig) -> dict[str, Any]:
         )
     if config.preview:
         draw_preview(source, frame, config.preview)
-    return survey(source, workers=config.read.workers, limit=config.limit)
+    return summarize(source, workers=config.read.workers, limit=config.limit)
 
 
 def _describe(found: dict[str, Any]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hvdclip.cache import cache_folder
 from hvdclip.cli.arguments import parse
-from hvdclip.config.cluster import DemoConfig, LaunchConfig
+from hvdclip.config.launcher import DemoConfig, LaunchConfig
 from hvdclip.errors import JobStop
 
 _COMMAND = """-m hvdclip train --model tiny --device cpu --global-batch-size 96 --batch-size 96
@@ -26,9 +26,9 @@ _COMMAND = """-m hvdclip train --model tiny --device cpu --global-batch-size 96 
 
 def main(words: Sequence[str]) -> int:
     config = parse("demo", __doc__, DemoConfig, words)
-    from hvdclip.cluster.launcher import Launcher
-    from hvdclip.cluster.saboteur import Fault, Saboteur, seconds_to_recover
     from hvdclip.data.digits import write_digits
+    from hvdclip.launcher.drill.fault_injector import Fault, FaultInjector, seconds_to_recover
+    from hvdclip.launcher.supervisor import Launcher
     from hvdclip.report.page import write_report
     from hvdclip.runs.status import read_status
 
@@ -37,7 +37,7 @@ def main(words: Sequence[str]) -> int:
     launcher = Launcher(LaunchConfig(num_proc=2), command, run / "workers")
     write_digits(data)
     kill = Fault("kill", step=60, rank=0)
-    launcher.run(Saboteur(launcher, run, [kill], workers=2).tick)
+    launcher.run(FaultInjector(launcher, run, [kill], workers=2).tick)
     if kill.time is None or (seconds := seconds_to_recover(run, kill.time)) is None:
         raise JobStop("the run ended before a worker could be killed.")
     write_report([run], run / "report.html")

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hvdclip.cli.arguments import parse
-from hvdclip.config.cluster import DoctorConfig
+from hvdclip.config.launcher import DoctorConfig
 
 
 def main(words: Sequence[str]) -> int:
     config = parse("doctor", __doc__, DoctorConfig, words)
-    from hvdclip.cluster import doctor
+    from hvdclip.launcher import doctor
 
     for subject, finding in doctor.findings():
         print(f"{subject:<17}{finding}", flush=True)

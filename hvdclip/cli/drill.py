@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING
 
 from hvdclip.cli import train
 from hvdclip.cli.arguments import parse, split_at_command
-from hvdclip.config.cluster import DrillConfig
+from hvdclip.config.launcher import DrillConfig
 
 if TYPE_CHECKING:
-    from hvdclip.cluster.verdict import Verdict
+    from hvdclip.launcher.drill.verdict import Verdict
 
 _DIFFERENCES = {
     "loss": ("loss differs by", "at most"),
@@ -33,7 +33,7 @@ def main(words: Sequence[str]) -> int:
     own, command = split_at_command("drill", words, ["train"])
     config = parse("drill", __doc__, DrillConfig, own)
     settings = train.read_config(command[1:])
-    from hvdclip.cluster.drill import drill
+    from hvdclip.launcher.drill.runner import drill
     from hvdclip.runs.records import to_line
 
     with tempfile.TemporaryDirectory(prefix="hvdclip-drill-") as scratch:

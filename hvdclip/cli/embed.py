@@ -18,7 +18,7 @@ def read_config(words: Sequence[str]) -> EmbedCommand:
 
 def main(words: Sequence[str]) -> int:
     config = read_config(words)
-    from hvdclip.evaluation.embedding import embed
+    from hvdclip.evaluation.features.embedding import embed
 
     embed(config)
     return 0

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hvdclip.cli.arguments import parse
-from hvdclip.config.cluster import InstallConfig
+from hvdclip.config.launcher import InstallConfig
 
 
 def main(words: Sequence[str]) -> int:

@@ -15,7 +15,7 @@ from hvdclip.cache import cache_folder
 from hvdclip.cli import train
 from hvdclip.cli.arguments import parse, split_at_command
 from hvdclip.cli.main import WORKER_COMMANDS
-from hvdclip.config.cluster import LaunchConfig
+from hvdclip.config.launcher import LaunchConfig
 from hvdclip.errors import JobStop, UserError
 
 
@@ -24,11 +24,11 @@ def main(words: Sequence[str]) -> int:
     config = parse("launch", __doc__, LaunchConfig, own)
     # A mistyped flag is found here, before any worker has started.
     importlib.import_module(f"hvdclip.cli.{command[0]}").read_config(command[1:])
-    from hvdclip.cluster.launcher import Launcher
     from hvdclip.elastic.environment import RUN_EXISTS
+    from hvdclip.launcher.supervisor import Launcher
     from hvdclip.runs.layout import IDENTITY
     from hvdclip.runs.lease import remove_if_unused
-    from hvdclip.training.identity import run_folder
+    from hvdclip.training.resume.identity import run_folder
 
     run = run_folder(train.read_flags(command[1:])) if command[0] == "train" else None
     logs = Path(config.worker_logs or (run / "workers" if run else cache_folder("logs")))

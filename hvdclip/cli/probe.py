@@ -18,7 +18,7 @@ def read_config(words: Sequence[str]) -> ProbeCommand:
 
 def main(words: Sequence[str]) -> int:
     config = read_config(words)
-    from hvdclip.evaluation.probe import Probe
+    from hvdclip.evaluation.probe.task import Probe
     from hvdclip.evaluation.suite import Entry, evaluate
 
     evaluate([Entry(Probe, config.settings)], config.encoder, config.output)

@@ -31,22 +31,22 @@ def main(words: Sequence[str]) -> int:
     given = read_flags(words)
     resume = build(TrainConfig, given).run.resume
     from hvdclip.data.loader import Loader
-    from hvdclip.data.opening import open_training_source
+    from hvdclip.data.opening import open_training_dataset
     from hvdclip.elastic import environment
     from hvdclip.evaluation.validation import build_evaluators
-    from hvdclip.models.builder import build_model
+    from hvdclip.models.base import TwoTowerModel
     from hvdclip.models.compute import Compute
     from hvdclip.models.modalities import other_modalities, reader_of
-    from hvdclip.models.two_tower import TwoTowerModel
+    from hvdclip.models.registry import build_model
     from hvdclip.training.adamw import with_presets
-    from hvdclip.training.census import TRAINING, Census
     from hvdclip.training.defaults import FIRST_PRESETS, current_defaults, defaults_of
     from hvdclip.training.evaluators import check_best_metric
-    from hvdclip.training.identity import identify, run_folder, with_defaults
-    from hvdclip.training.loop import Trainer
-    from hvdclip.training.objective_choice import build_objective
-    from hvdclip.training.opening import check_before_joining
-    from hvdclip.training.origin import Origin, find_origin, identify_model_files
+    from hvdclip.training.file_counts import TRAINING, FileCounts
+    from hvdclip.training.objectives.choice import build_objective
+    from hvdclip.training.resume.identity import identify, run_folder, with_defaults
+    from hvdclip.training.resume.opening import check_before_joining
+    from hvdclip.training.resume.origin import Origin, find_origin, identify_model_files
+    from hvdclip.training.trainer import Trainer
 
     run = run_folder(given)
     origin = find_origin(run, resume)
@@ -63,12 +63,12 @@ def main(words: Sequence[str]) -> int:
     presets = with_presets(OptimizerConfig(), model.vit_width)
     defaults |= {x: getattr(presets, x) for x in FIRST_PRESETS if defaults[x] is None}
     modalities = model.a.modality, other_modalities(model, texts=False)
-    open_data = functools.partial(open_training_source, config.data, config.reading, *modalities)
+    open_data = functools.partial(open_training_dataset, config.data, config.reading, *modalities)
     before = origin.file_counts() if origin else {}
     # The flag is about the files that were missing when the user gave it.
     allow_missing = config.data.allow_missing_files and not environment.job_has_begun()
-    census = Census(before, allow_missing=allow_missing)
-    source = census.open(TRAINING, config.data.train_data, open_data)
+    file_counts = FileCounts(before, allow_missing=allow_missing)
+    source = file_counts.open(TRAINING, config.data.train_data, open_data)
     identity = identify(config, source, defaults, identify_model_files(origin, config))
     check_before_joining(run, config, source, identity, origin)
     model.configure_training(config.towers)
@@ -76,10 +76,10 @@ def main(words: Sequence[str]) -> int:
     reader = reader_of(model, source.info.modality, replace(config.reading, views=1))
     objective = build_objective(config.loss, reader, source)
     evaluators = build_evaluators(
-        config.validation, model, compute, config.reading, objective, census
+        config.validation, model, compute, config.reading, objective, file_counts
     )
     check_best_metric(config.run.best_metric, evaluators)
-    prepare, on_gpu = reader.a.preparation(config.data.aug_cfg), compute.device.type == "cuda"
+    prepare, on_gpu = reader.a.transform(config.data.aug_cfg), compute.device.type == "cuda"
 
     def weights_from(origin: Origin | None) -> dict[str, Any]:
         fresh = build_from(origin)
@@ -96,7 +96,7 @@ def main(words: Sequence[str]) -> int:
         Trainer(
             run,
             config,
-            identity=identity | {"files": census.counts},
+            identity=identity | {"files": file_counts.counts},
             run_exists=origin is not None and origin.path == run,
             model=model,
             objective=objective,

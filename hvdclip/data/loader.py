@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from random import Random
 
-from hvdclip.data.processes import Child
-from hvdclip.data.rows import Prepare, Rows
+from hvdclip.data.batch import LoadedBatch, Transform
+from hvdclip.data.dataset import Dataset
+from hvdclip.data.io.processes import Child
 from hvdclip.data.sample import BadRecord, BadSample, Sample
-from hvdclip.data.source import Source
 from hvdclip.errors import DataUnavailable
 from hvdclip.losses.refill import choose_negatives
 
@@ -29,12 +29,12 @@ Key = tuple[int, int] | None  # The seed and the epoch, in training.
 class _Load:
     """The work on one list of ids, wherever it runs."""
 
-    source: Source
-    prepare: Prepare
+    source: Dataset
+    prepare: Transform
     hard_negatives: int | None
 
-    def __call__(self, ids: list[int], key: Key, dropped: Callable[[], bool] = bool) -> Rows:
-        rows = Rows([], [], [], [])
+    def __call__(self, ids: list[int], key: Key, dropped: Callable[[], bool] = bool) -> LoadedBatch:
+        rows = LoadedBatch([], [], [], [])
         with self._readers(ids) as readers:
             for index, read in zip(ids, readers, strict=True):
                 if dropped():
@@ -88,7 +88,7 @@ class _ChildLoad:
     load: _Load
     processes: int
 
-    def __call__(self, ids: list[int], key: Key) -> Rows:
+    def __call__(self, ids: list[int], key: Key) -> LoadedBatch:
         self.load.source.share_memory(self.processes)
         self.processes = 1
         return self.load(ids, key)
@@ -99,16 +99,16 @@ class _Request:
 
     def __init__(self, pieces: int, key: Key) -> None:
         self.key = key
-        self.future: Future[Rows] = Future()
-        self._pieces: list[Rows | None] = [None] * pieces
+        self.future: Future[LoadedBatch] = Future()
+        self._pieces: list[LoadedBatch | None] = [None] * pieces
         self._settled = False
         self._lock = threading.Lock()
 
-    def deliver(self, number: int, outcome: Rows | Exception) -> None:
+    def deliver(self, number: int, outcome: LoadedBatch | Exception) -> None:
         with self._lock:
             if self._settled:
                 return
-            if isinstance(outcome, Rows):
+            if isinstance(outcome, LoadedBatch):
                 self._pieces[number] = outcome
                 if any(piece is None for piece in self._pieces):
                     return
@@ -120,7 +120,7 @@ class _Request:
             return
         columns = zip(*(vars(piece).values() for piece in self._pieces), strict=True)
         self.future.set_result(
-            Rows(*([x for piece in column for x in piece] for column in columns))
+            LoadedBatch(*([x for piece in column for x in piece] for column in columns))
         )
 
 
@@ -133,8 +133,8 @@ class Loader:
 
     def __init__(
         self,
-        source: Source,
-        prepare: Prepare,
+        source: Dataset,
+        prepare: Transform,
         *,
         workers: int,
         processes: bool = False,
@@ -144,7 +144,7 @@ class Loader:
         self._children = [
             Child(_ChildLoad(self._load, workers)) for _ in range(workers * processes)
         ]
-        self._pending: set[Future[Rows]] = set()
+        self._pending: set[Future[LoadedBatch]] = set()
         self._closed = False
         self._outage: DataUnavailable | None = None
         # A queue for each, so that a place in the batch always meets the same process's cache.
@@ -160,7 +160,7 @@ class Loader:
 
     def submit(
         self, ids: Iterable[int], *, seed: int | None = None, epoch: int | None = None
-    ) -> Future[Rows]:
+    ) -> Future[LoadedBatch]:
         """With `epoch`, for training: the crop and the one caption follow (seed, epoch, id)."""
         if self._closed:
             raise RuntimeError("the loader is closed")
@@ -182,7 +182,7 @@ class Loader:
             self._run(*work)
 
     def _run(self, request: _Request, number: int, ids: list[int]) -> None:
-        outcome: Rows | Exception
+        outcome: LoadedBatch | Exception
         try:
             if request.future.done():
                 outcome = CancelledError()

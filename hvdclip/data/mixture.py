@@ -7,18 +7,18 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from hvdclip.data.facts import sorted_classes
-from hvdclip.data.index import digest_of
+from hvdclip.data.dataset import Dataset, DatasetInfo
+from hvdclip.data.index.cache import digest_of
+from hvdclip.data.index.stats import sorted_classes
 from hvdclip.data.sample import Sample
-from hvdclip.data.source import Source, SourceInfo
 
 
-class Mixture(Source):
-    """The parts end to end. `Order` gives each part its quota of every pass over the data."""
+class Mixture(Dataset):
+    """The parts end to end. `Sampler` gives each part its quota of every pass over the data."""
 
     def __init__(
         self,
-        parts: Sequence[Source],
+        parts: Sequence[Dataset],
         factors: Sequence[float] | None = None,
         shuffle_block: int | None = None,
     ) -> None:
@@ -34,7 +34,7 @@ class Mixture(Source):
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def _find(self, index: int) -> tuple[Source, int]:
+    def _find(self, index: int) -> tuple[Dataset, int]:
         number = bisect.bisect_right(self._starts, index) - 1
         return self.parts[number], index - self._starts[number]
 
@@ -55,14 +55,14 @@ class Mixture(Source):
             part.share_memory(sharers)
 
 
-def _joint_info(infos: list[SourceInfo]) -> SourceInfo:
+def _joint_info(infos: list[DatasetInfo]) -> DatasetInfo:
     """Classes are matched by name. The whole has captions, scores or labels if every part has."""
     classes = infos[0].classes if all(x.classes for x in infos) else ()
     if classes and any(x.classes != classes for x in infos):
         classes = tuple(sorted_classes({name for x in infos for name in x.classes}))
     bounds = [bound for x in infos for bound in x.score_bounds or ()]
     values = {value for x in infos for value in x.score_values or ()}
-    return SourceInfo(
+    return DatasetInfo(
         layout=" + ".join(x.layout for x in infos),
         modality=infos[0].modality,
         fingerprint=digest_of([x.fingerprint for x in infos]),

@@ -1,4 +1,4 @@
-"""Opens any data set as a `Source`. Every worker calls these on its own, all at once if need be."""
+"""Opens any data set as a `Dataset`. Each worker calls these on its own, in any order."""
 
 from __future__ import annotations
 
@@ -10,34 +10,34 @@ from collections.abc import Sequence
 from typing import cast
 
 from hvdclip.config.data import ReadConfig, TrainDataConfig
-from hvdclip.data.coco import AnnotationScanner, is_annotation_file, vqa_partner
-from hvdclip.data.columns import ColumnNames
-from hvdclip.data.companions import find_companions
-from hvdclip.data.finding import absolute, find_files, is_shard
-from hvdclip.data.folders import FolderSource
+from hvdclip.data.dataset import Dataset
+from hvdclip.data.formats.coco import AnnotationScanner, is_annotation_file, vqa_partner
+from hvdclip.data.formats.companions import find_companions
+from hvdclip.data.formats.finding import absolute, find_files, is_shard
+from hvdclip.data.formats.folders import FolderDataset
+from hvdclip.data.formats.shards import ShardDataset
+from hvdclip.data.formats.tables.columns import ColumnNames
+from hvdclip.data.formats.tables.dataset import TableDataset
+from hvdclip.data.formats.tables.files import TableScanner
+from hvdclip.data.index.spot_checks import spread
+from hvdclip.data.io.retries import NoSuchData, readable
+from hvdclip.data.io.storage import File, Storage, storage_for
 from hvdclip.data.mixture import Mixture
-from hvdclip.data.probing import spread
-from hvdclip.data.retries import NoSuchData, readable
+from hvdclip.data.modalities.suffixes import NOUNS, modality_of
 from hvdclip.data.sample import BadSample, Modality, OtherModality
-from hvdclip.data.shards import ShardSource
-from hvdclip.data.source import Source
-from hvdclip.data.storage import File, Storage, storage_for
-from hvdclip.data.suffixes import NOUNS, modality_of
-from hvdclip.data.table_files import TableScanner
-from hvdclip.data.tables import TableSource
 from hvdclip.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
-def open_source(
+def open_dataset(
     spec: str,
     config: ReadConfig,
     *,
     split: str | None = None,
     modality: Modality | None = None,
     others: Sequence[Modality] = (),
-) -> Source:
+) -> Dataset:
     """`spec` is a path, a URL, a brace list or a glob, or several of those joined by `::`.
 
     `split` (train, val or test) matters only in a folder that has splits. `modality` is what the
@@ -48,13 +48,13 @@ def open_source(
     return parts[0] if len(parts) == 1 else Mixture(parts)
 
 
-def open_training_source(
+def open_training_dataset(
     data: TrainDataConfig,
     config: ReadConfig,
     modality: Modality | None = None,
     others: Sequence[Modality] = (),
-) -> Source:
-    """The training split, with the mixing weights and the shuffle's block for `Order` to apply."""
+) -> Dataset:
+    """The training split, with the mixing weights and the shuffle's block for the `Sampler`."""
     factors = _factors(data.train_data_upsampling_factors, len(data.train_data.split("::")))
     parts = _open_readable(data.train_data, config, "train", modality, others)
     for part in parts:
@@ -84,7 +84,7 @@ def _open_readable(
     split: str | None,
     modality: Modality | None,
     others: Sequence[Modality],
-) -> list[Source]:
+) -> list[Dataset]:
     if asked := cast("Modality | None", config.modality):
         if modality is not None and asked not in (modality, *others):
             raise UserError(f"--modality is {asked}, but {NOUNS[modality]}s are needed. Drop it.")
@@ -105,7 +105,7 @@ def _open_readable(
     return parts
 
 
-def _holds_prose(source: Source) -> bool:
+def _holds_prose(source: Dataset) -> bool:
     """A column of pictures' ids must not be classified as if it held sentences."""
     for index in spread(len(source)):
         with contextlib.suppress(BadSample):
@@ -117,7 +117,7 @@ def _holds_prose(source: Source) -> bool:
 
 def _open_parts(
     spec: str, config: ReadConfig, split: str | None, modality: Modality | None
-) -> list[Source]:
+) -> list[Dataset]:
     parts = []
     for text in str(spec).split("::"):
         if not (text := text.strip()):
@@ -146,7 +146,7 @@ def _open_parts(
 
 def _open_one(
     spec: str, config: ReadConfig, split: str | None, modality: Modality | None
-) -> Source:
+) -> Dataset:
     storage = storage_for(spec, config.remote_timeout)
     files = find_files(storage, spec, split, config.dataset_type)
     first = files[0]
@@ -154,21 +154,21 @@ def _open_one(
         raise UserError(f"{spec} names both files and folders. Join different sources with ::.")
     if first.is_folder:
         folders = [
-            FolderSource(storage, x.path, find_companions(storage, x.path), config, modality)
+            FolderDataset(storage, x.path, find_companions(storage, x.path), config, modality)
             for x in files
         ]
         filled = [folder for folder in folders if len(folder)] or folders
         return filled[0] if len(filled) == 1 else Mixture(filled)
     companions = find_companions(storage, posixpath.dirname(first.path))
     if _are_shards(storage, first, config.dataset_type):
-        return ShardSource(storage, files, companions, config, modality)
+        return ShardDataset(storage, files, companions, config, modality)
     if modality_of(first.path):
         raise UserError(f"{first.path} is a single sample. Give its folder, or a table of files.")
     if first.path.lower().endswith(".json") and is_annotation_file(storage, first):
         annotations = AnnotationScanner(
             storage, vqa_partner(storage, first) if len(files) == 1 else None
         )
-        return TableSource(files, annotations, companions, config, modality)
+        return TableDataset(files, annotations, companions, config, modality)
     names = ColumnNames(
         file=config.csv_img_key,
         caption=config.csv_caption_key,
@@ -177,7 +177,7 @@ def _open_one(
         modality=modality,
     )
     scanner = TableScanner(storage, names, config.csv_separator)
-    return TableSource(files, scanner, companions, config, modality)
+    return TableDataset(files, scanner, companions, config, modality)
 
 
 def _are_shards(storage: Storage, first: File, dataset_type: str) -> bool:

@@ -25,7 +25,7 @@ def current_group(*, sums_gradients: bool = False, confirms: bool = False) -> Gr
     """The running Horovod or torch.distributed job, or else this process alone."""
     group: Group = SingleProcess()
     if horovod_is_running():
-        from hvdclip.distributed.horovod_group import HorovodGroup
+        from hvdclip.distributed.horovod.group import HorovodGroup
 
         group = HorovodGroup(confirms=confirms)
     if group.size == 1:

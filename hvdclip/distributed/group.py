@@ -68,7 +68,7 @@ class Group(ABC):
         """Each worker's value, by rank: anything that `trees` takes. Tensors arrive on the CPU."""
         return trees.unpack_all(self.gather(trees.pack(value), name))
 
-    def decide(self, choose: Callable[[], Value], name: str) -> Value:
+    def run_on_rank0(self, choose: Callable[[], Value], name: str) -> Value:
         """Rank 0 alone calls `choose`; all get its result, or raise its `JobStop`.
 
         For whatever depends on a clock or on the disk.

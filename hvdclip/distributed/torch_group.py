@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hvdclip.distributed import trees
 from hvdclip.distributed.group import Group, Reduction
-from hvdclip.distributed.patience import Stalled, collective_timeout
+from hvdclip.distributed.timeouts import Stalled, collective_timeout
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 

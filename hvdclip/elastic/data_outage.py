@@ -7,8 +7,8 @@ from collections.abc import Collection
 from typing import NoReturn
 
 from hvdclip.distributed.group import Group
+from hvdclip.distributed.horovod.names import HostsUpdatedInterrupt
 from hvdclip.elastic import environment
-from hvdclip.elastic.horovod_names import HostsUpdatedInterrupt
 from hvdclip.elastic.notices import Left, notices
 from hvdclip.errors import DataUnavailable, JobStop, UserError
 

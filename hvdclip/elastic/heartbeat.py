@@ -7,7 +7,7 @@ import os
 import threading
 import time
 
-from hvdclip.distributed.patience import collective_timeout
+from hvdclip.distributed.timeouts import collective_timeout
 from hvdclip.elastic import environment, store
 from hvdclip.elastic.notices import notices
 from hvdclip.elastic.watchdog import exit_now

@@ -15,7 +15,7 @@ import psutil
 
 from hvdclip.clock import AwakeClock
 from hvdclip.distributed.discovery import horovod_is_running
-from hvdclip.distributed.patience import collective_timeout
+from hvdclip.distributed.timeouts import collective_timeout
 from hvdclip.elastic import environment, heartbeat, rendezvous, stopping
 from hvdclip.elastic.notices import Left, notices
 from hvdclip.elastic.watchdog import exit_if_stuck

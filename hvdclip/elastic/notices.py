@@ -6,7 +6,7 @@ import signal
 from dataclasses import dataclass
 from types import FrameType
 
-from hvdclip.distributed.connections import GlooConnections, connections
+from hvdclip.distributed.horovod.connections import GlooConnections, connections
 from hvdclip.errors import Interrupted
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hvdclip.distributed.optimizer import drop_gradients, guard_sums
+from hvdclip.distributed.horovod.names import HorovodInternalError
+from hvdclip.distributed.horovod.optimizer import drop_gradients, guard_sums
 from hvdclip.elastic import environment
 from hvdclip.elastic.handlers import users_handler
-from hvdclip.elastic.horovod_names import HorovodInternalError
 from hvdclip.elastic.values import independent_copy
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 
 from hvdclip.distributed.discovery import current_group
+from hvdclip.distributed.horovod.names import HostsUpdatedInterrupt
 from hvdclip.elastic import environment
-from hvdclip.elastic.horovod_names import HostsUpdatedInterrupt
 from hvdclip.elastic.notices import Left, notices
 from hvdclip.errors import Interrupted
 

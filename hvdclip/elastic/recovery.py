@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from hvdclip.distributed.patience import Stalled
+from hvdclip.distributed.horovod.names import HorovodInternalError, HostsUpdatedInterrupt
+from hvdclip.distributed.timeouts import Stalled
 from hvdclip.elastic import environment, membership, stopping
-from hvdclip.elastic.horovod_names import HorovodInternalError, HostsUpdatedInterrupt
 from hvdclip.elastic.notices import notices
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.elastic.state import ElasticState, PickleFreeState

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from hvdclip.distributed import patience
+from hvdclip.distributed import timeouts
 from hvdclip.distributed.discovery import current_group
 from hvdclip.distributed.group import Group
 from hvdclip.elastic.data_outage import stop_or_regroup
@@ -60,7 +60,7 @@ class SharedWork:
             yield from compute(mine)
 
         results: Any = compute_mine()
-        with contextlib.closing(results), patience.longer(_SLOW_PATIENCE if slow else 1):
+        with contextlib.closing(results), timeouts.longer(_SLOW_PATIENCE if slow else 1):
             for turn in range(-(-len(missing) // group.size)):
                 pieces, outage = mine[turn : turn + 1], None
                 try:

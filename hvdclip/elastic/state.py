@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from hvdclip.distributed.discovery import current_group
 from hvdclip.distributed.group import Group
+from hvdclip.distributed.horovod.names import State
 from hvdclip.distributed.transfer import broadcast_tree
 from hvdclip.elastic.cursor import Cursor
-from hvdclip.elastic.horovod_names import State
 from hvdclip.elastic.notices import notices
 from hvdclip.elastic.parts import HandlerPart, OptimizerPart, ValuePart, part_for
 from hvdclip.elastic.pausing import pause

@@ -12,7 +12,7 @@ from typing import Any
 from hvdclip.config.model import ModelConfig
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
-from hvdclip.evaluation.task import Outcome, Task
+from hvdclip.evaluation.tasks.base import Task, TaskOutput
 from hvdclip.runs.files import flush_to_disk, write_patiently
 
 FORMAT_VERSION = 1
@@ -21,7 +21,7 @@ _BAD_SAMPLES_LISTED = 100
 Result = dict[str, Any]
 
 
-def as_result(task: Task, outcome: Outcome, model: ModelConfig) -> Result:
+def as_result(task: Task, outcome: TaskOutput, model: ModelConfig) -> Result:
     return {
         "format_version": FORMAT_VERSION,
         "dataset": task.dataset,
@@ -56,8 +56,8 @@ def make_folder(work: SharedWork, folder: Path) -> None:
     def make() -> None:
         write_patiently(folder, lambda: folder.mkdir(parents=True, exist_ok=True))
 
-    host = work.group.decide(socket.gethostname, "results.host")
-    work.once(f"results.folder.{host}", lambda: work.group.decide(make, "results.folder"))
+    host = work.group.run_on_rank0(socket.gethostname, "results.host")
+    work.once(f"results.folder.{host}", lambda: work.group.run_on_rank0(make, "results.folder"))
 
 
 def publish(path: Path, content: bytes) -> None:
@@ -85,7 +85,7 @@ def write_beside(work: SharedWork, output: Path | None, kind: str, content: Any)
     if output is None:
         return {}
     path = output.with_suffix(f".{kind}.json")
-    work.group.decide(lambda: write_json(path, content), f"results.{kind}")
+    work.group.run_on_rank0(lambda: write_json(path, content), f"results.{kind}")
     return {f"{kind}_file": path.name}
 
 

@@ -15,10 +15,10 @@ from hvdclip.elastic.recovery import run_shared
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation import results
-from hvdclip.evaluation.encoder import Encoder
-from hvdclip.evaluation.registry import find_task
-from hvdclip.evaluation.task import Task
-from hvdclip.training.census import census_of_the_job
+from hvdclip.evaluation.features.encoder import Encoder
+from hvdclip.evaluation.tasks.base import Task
+from hvdclip.evaluation.tasks.registry import find_task
+from hvdclip.training.file_counts import file_counts_of_the_job
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +74,8 @@ def evaluate(
     path = None if output is None else Path(output)
     if path is not None:
         results.check_writable(path)
-    with census_of_the_job() as census:
-        encoder = Encoder.build(config, entries[0].config.reading.workers, census)
+    with file_counts_of_the_job() as file_counts:
+        encoder = Encoder.build(config, entries[0].config.reading.workers, file_counts)
         tasks = [_build(entry, encoder) for entry in entries]
 
     def run_task(work: SharedWork, number: int) -> results.Result:
@@ -97,9 +97,11 @@ def evaluate(
                 write = functools.partial(
                     results.write_json, path, content if as_suite else done[0]
                 )
-                work.group.decide(write, "results.write")
+                work.group.run_on_rank0(write, "results.write")
         # Until the table is out, no worker may take the job for finished.
-        work.group.decide(lambda: print(results.table(tasks, done), flush=True), "results.print")
+        work.group.run_on_rank0(
+            lambda: print(results.table(tasks, done), flush=True), "results.print"
+        )
         return done
 
     return run_shared(job)

@@ -13,28 +13,28 @@ from torch import Tensor
 
 from hvdclip.config.data import ReadConfig
 from hvdclip.config.evaluation import HeadConfig, ProbeConfig, TaskConfig, ValidationConfig
+from hvdclip.data.batch import LoadedBatch
 from hvdclip.data.permutation import permute
-from hvdclip.data.rows import Rows
 from hvdclip.distributed.group import SingleProcess
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
-from hvdclip.evaluation.encoder import Encoder, Pass
-from hvdclip.evaluation.probe import Probe
-from hvdclip.evaluation.retrieval import Retrieval
-from hvdclip.evaluation.selection import Selection
-from hvdclip.evaluation.similarity import Similarity
-from hvdclip.evaluation.task import Outcome, SingleSourceTask, Task
-from hvdclip.evaluation.zeroshot import ZeroShot
+from hvdclip.evaluation.features.encoder import Encoder, Pass
+from hvdclip.evaluation.features.subset import Subset
+from hvdclip.evaluation.probe.task import Probe
+from hvdclip.evaluation.tasks.base import SingleDatasetTask, Task, TaskOutput
+from hvdclip.evaluation.tasks.retrieval import Retrieval
+from hvdclip.evaluation.tasks.similarity import Similarity
+from hvdclip.evaluation.tasks.zeroshot import ZeroShot
+from hvdclip.models.base import TwoTowerModel
 from hvdclip.models.compute import Compute
-from hvdclip.models.two_tower import TwoTowerModel
-from hvdclip.training.census import Census
 from hvdclip.training.evaluators import Evaluator
-from hvdclip.training.objective import Objective
+from hvdclip.training.file_counts import FileCounts
+from hvdclip.training.objectives.base import Objective
 
 log = logging.getLogger(__name__)
 
 
-class _HeldOutPairs(SingleSourceTask):
+class _HeldOutPairs(SingleDatasetTask):
     """The training objective over batches that are the same at every call, and retrieval or, for
     pairs with scores, correlations."""
 
@@ -47,7 +47,7 @@ class _HeldOutPairs(SingleSourceTask):
         self._objective = objective
         self._task = Similarity(config, encoder) if scored else Retrieval(config, encoder)
         # In data sorted by class, a batch of neighbours would hold only hard negatives.
-        self._shuffled = Selection(self.source, permute(np.arange(count), count, 0).tolist())
+        self._shuffled = Subset(self.source, permute(np.arange(count), count, 0).tolist())
         self.metrics, self._without_loss = list(self._task.metrics), ""
         try:
             objective.check(self.source, "--val-data")
@@ -55,7 +55,7 @@ class _HeldOutPairs(SingleSourceTask):
         except UserError as misfit:  # Such as scored pairs, in a run on matching ones.
             self._without_loss = f"there is no val_loss, because {misfit}"
 
-    def run(self, work: SharedWork, output: Path | None = None) -> Outcome:
+    def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
         if self._without_loss:
             outcome = self._task.run(work)
             outcome.notes.append(self._without_loss)
@@ -66,8 +66,8 @@ class _HeldOutPairs(SingleSourceTask):
         outcome.metrics = {"val_loss": features.columns["loss"].mean().item()} | outcome.metrics
         return outcome
 
-    def _columns(self, rows: Rows) -> dict[str, Tensor]:
-        objective, batch = self._objective, self._objective.pack(rows)
+    def _columns(self, rows: LoadedBatch) -> dict[str, Tensor]:
+        objective, batch = self._objective, self._objective.collate(rows)
         encoded = objective.encode({k: self.encoder.compute.send(x) for k, x in batch.items()})
         loss = objective.global_term(encoded.features | objective.arguments(), SingleProcess())
         if encoded.sample_term is not None:
@@ -109,12 +109,17 @@ def build_evaluators(
     compute: Compute,
     reading: ReadConfig,
     objective: Objective,
-    census: Census,
+    file_counts: FileCounts,
 ) -> list[Evaluator]:
     """Opens and checks their data, and calls no collective."""
     # The weights change between calls, so nothing is cached, and each call has its own SharedWork.
     encoder = Encoder(
-        model, compute, config.eval_batch_size, reading.workers, weights="live", census=census
+        model,
+        compute,
+        config.eval_batch_size,
+        reading.workers,
+        weights="live",
+        file_counts=file_counts,
     )
     reading = replace(reading, max_bad_fraction=1)  # A warning, since the training is unharmed.
     by_steps, evaluators = config.eval_by_steps, list[Evaluator]()

@@ -12,7 +12,7 @@ import yaml
 from hvdclip.config.yaml_files import read_yaml
 from hvdclip.errors import UserError
 from hvdclip.export.layout import Layout
-from hvdclip.models.two_tower import TwoTowerModel
+from hvdclip.models.base import TwoTowerModel
 from hvdclip.runs import checkpoints
 from hvdclip.runs.layout import read_records
 

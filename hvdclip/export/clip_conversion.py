@@ -15,8 +15,8 @@ from torch import Tensor
 
 from hvdclip.errors import UserError
 from hvdclip.export.for_transformers import TransformersLayout
-from hvdclip.models.open_clip_model import OpenClipModel
-from hvdclip.models.transformers_model import TransformersModel
+from hvdclip.models.hf.model import TransformersModel
+from hvdclip.models.open_clip.model import OpenClipModel
 
 # transformers' CLIP has a setting for each of these. Every other must be at its default.
 _SIZES = {"layers", "width", "mlp_ratio", "output_tokens"}

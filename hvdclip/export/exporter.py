@@ -17,10 +17,10 @@ from hvdclip.errors import JobStop, UserError
 from hvdclip.export.card import model_card
 from hvdclip.export.layout import Layout
 from hvdclip.export.staging import staged
-from hvdclip.models.builder import build_model, checkpoint_of
+from hvdclip.models.base import TwoTowerModel
 from hvdclip.models.loading import quiet_transformers
+from hvdclip.models.registry import build_model, checkpoint_of
 from hvdclip.models.remote_code import remote_code
-from hvdclip.models.two_tower import TwoTowerModel
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ def _write(folder: Path, layout: Layout, card: str) -> None:
 def _check(model: TwoTowerModel, layout: Layout, folder: Path, library: str) -> float:
     """The largest difference in any coordinate of a unit vector."""
     contents, prepared = _trial_inputs(model)
-    ours = model.a.embed(model.a.pack(prepared)), model.b.embed(model.b.pack(_TEXTS))
+    ours = model.a.embed(model.a.collate(prepared)), model.b.embed(model.b.collate(_TEXTS))
     failed = "so the export was removed. Please report this, with the model's name."
     try:
         theirs = layout.embed(folder, contents, _TEXTS)
@@ -113,7 +113,7 @@ def _check(model: TwoTowerModel, layout: Layout, folder: Path, library: str) -> 
 
 def _trial_inputs(model: TwoTowerModel) -> tuple[list[Any], list[Any]]:
     """For the first tower: as the library takes them, and as our own preparation leaves them."""
-    prepare: Any = model.a.preparation()
+    prepare: Any = model.a.transform()
     random = np.random.default_rng(0)
     if model.a.modality == "text":
         return _TEXTS, _TEXTS

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hvdclip.export.layout import Layout
-from hvdclip.models.open_clip_model import TEXT_TOWER
+from hvdclip.models.open_clip.model import TEXT_TOWER
 from hvdclip.runs.checkpoints import save_tensors
 
 _USAGE = """\

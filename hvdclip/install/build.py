@@ -19,7 +19,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from hvdclip.cache import cache_folder
-from hvdclip.config.cluster import InstallConfig
+from hvdclip.config.launcher import InstallConfig
 from hvdclip.errors import JobStop, UserError
 from hvdclip.install import cuda, toolchain
 from hvdclip.install.build_log import find_cause

@@ -49,7 +49,7 @@ class LabelRange:
 
 
 @dataclass(frozen=True)
-class Takes:
+class LossSignature:
     """A loss's leading arguments in order, by their names in `INPUTS`."""
 
     required: tuple[str, ...]
@@ -70,7 +70,7 @@ class Loss(nn.Module):
     Every worker of `group` must call it. The default is the job that is running at each call.
     """
 
-    takes: Takes
+    takes: LossSignature
 
     def __init__(self, group: Any = None) -> None:
         super().__init__()

@@ -22,7 +22,7 @@ from hvdclip.distributed.discovery import resolve_group
 from hvdclip.distributed.group import SingleProcess
 from hvdclip.errors import UserError
 from hvdclip.losses import foreign
-from hvdclip.losses.base import Loss, Takes
+from hvdclip.losses.base import Loss, LossSignature
 from hvdclip.losses.gradients import Gradients, attach
 from hvdclip.losses.shares import Shares, agree, scalar_mistake
 from hvdclip.losses.tiles import Block, Tile, merge_logsumexp
@@ -55,7 +55,7 @@ class ClipLoss(Loss):
         self.weight_loss_kappa = weight_loss_kappa
         self.aggregate = aggregate
         heads = ("logit_scale_t", "a_mlp", "b_mlp") if mlp_loss else ()
-        self.takes = Takes(("a", "b", "logit_scale", *heads))
+        self.takes = LossSignature(("a", "b", "logit_scale", *heads))
 
     def forward(
         self,
@@ -142,7 +142,7 @@ def _cross_entropies(
     if not shares.wants_gradients:
         return value, []
 
-    def slopes() -> Iterator[Tile]:
+    def feature_grads() -> Iterator[Tile]:
         row_levels, column_levels, targets = r - log_u, c - log_v, u + v[own]
         for tile in block.sweep():
             by_row = block.exp_above(tile, row_levels[tile.rows, None], block.spare(tile))
@@ -151,6 +151,6 @@ def _cross_entropies(
             cells.sub_(targets[rows])
             yield tile
 
-    da, db, dscale = block.pull_back(slopes(), weight)
+    da, db, dscale = block.pull_back(feature_grads(), weight)
     db = group.reduce_scatter(db, shares.counts, "ClipLoss.db")
     return value, [(a, da), (b, db), (scale, dscale)]

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from hvdclip.distributed.discovery import alone, resolve_group
 from hvdclip.distributed.group import Group
 from hvdclip.errors import UserError
-from hvdclip.losses.base import INPUTS, Loss, Takes
+from hvdclip.losses.base import INPUTS, Loss, LossSignature
 from hvdclip.losses.gradients import amplified, gather_with_graph
 
 
@@ -25,7 +25,7 @@ class DenseLoss(Loss):
     """Lists and tensors with rows are gathered. Numbers, tensors without dimensions, parameters
     and arguments named `logit_*` are passed on, and must be the same on every worker."""
 
-    def __init__(self, dense: Callable[..., Any], takes: Takes, group: Any = None) -> None:
+    def __init__(self, dense: Callable[..., Any], takes: LossSignature, group: Any = None) -> None:
         super().__init__(group)
         self.dense = dense
         self.takes = takes

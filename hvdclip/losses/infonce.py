@@ -17,7 +17,7 @@ from torch import Tensor
 
 from hvdclip.distributed.discovery import resolve_group
 from hvdclip.errors import UserError
-from hvdclip.losses.base import Loss, Takes
+from hvdclip.losses.base import Loss, LossSignature
 from hvdclip.losses.gradients import attach, global_mean
 from hvdclip.losses.refill import choose_negatives
 from hvdclip.losses.shares import Shares, agree, raise_together
@@ -38,7 +38,7 @@ class InfoNCELoss(Loss):
     `hard_negatives=n` cuts or refills each anchor's negatives to n.
     """
 
-    takes = Takes(
+    takes = LossSignature(
         ("a", "b"), ("negatives", "negative_counts", "positive_ids", "negative_ids", "sample_keys")
     )
 
@@ -176,13 +176,13 @@ class InfoNCELoss(Loss):
         if not shares.wants_gradients:
             return value
 
-        def slopes() -> Iterator[Tile]:
+        def feature_grads() -> Iterator[Tile]:
             for tile in masked(keep=False):
                 block.exp_above(tile, r[tile.rows, None], tile.values)
                 tile.pairs(start)[1].sub_(1)
                 yield tile
 
-        da, dc, _ = block.pull_back(slopes(), weight)
+        da, dc, _ = block.pull_back(feature_grads(), weight)
         dc = group.reduce_scatter(dc, counts, "InfoNCELoss.dc")
         return attach(value, [(anchors, da), (candidates, dc)], group.gradient_factor)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hvdclip.distributed.discovery import resolve_group
 from hvdclip.errors import UserError, unknown_name
-from hvdclip.losses.base import Loss, Takes, widened
+from hvdclip.losses.base import Loss, LossSignature, widened
 from hvdclip.losses.gradients import global_mean
 from hvdclip.losses.shares import raise_together
 
@@ -26,7 +26,7 @@ _METRICS = ("map", "acc", "mauc")
 class LPLoss(Loss):
     """bce or mse, a mean over all cells, or ce, a mean over rows. Every worker must call it."""
 
-    takes = Takes(("class_logits", "class_labels"))
+    takes = LossSignature(("class_logits", "class_labels"))
 
     def __init__(self, loss_name: str, *, group: Any = None) -> None:
         super().__init__(group)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hvdclip.distributed.discovery import resolve_group
-from hvdclip.losses.base import LabelRange, Loss, Takes
+from hvdclip.losses.base import LabelRange, Loss, LossSignature
 from hvdclip.losses.gradients import gather_with_graph
 from hvdclip.losses.shares import agree
 
@@ -51,7 +51,7 @@ def _label_mistake(labels: Tensor, rows: int, allowed: LabelRange) -> str | None
 class CosineSimilarityLoss(_PairLoss):
     """The mean of (cosine − label)²."""
 
-    takes = Takes(_INPUTS, labels=LabelRange(-1, 1))
+    takes = LossSignature(_INPUTS, labels=LabelRange(-1, 1))
 
     def _of_all(self, cosines: Tensor, labels: Tensor) -> Tensor:
         return (cosines - labels).square().mean()
@@ -60,7 +60,7 @@ class CosineSimilarityLoss(_PairLoss):
 class ContrastiveLoss(_PairLoss):
     """Pulls pairs labelled 1 together, and pushes those labelled 0 to a distance of `margin`."""
 
-    takes = Takes(_INPUTS, labels=LabelRange(0, 1, ends_only=True))
+    takes = LossSignature(_INPUTS, labels=LabelRange(0, 1, ends_only=True))
 
     def __init__(self, margin: float = 0.5, *, group: Any = None) -> None:
         super().__init__(group)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from hvdclip.config.loss import LossConfig
 from hvdclip.config.plugins import load_plugin
 from hvdclip.errors import UserError, unknown_name
-from hvdclip.losses.base import INPUTS, LabelRange, Loss, Takes
+from hvdclip.losses.base import INPUTS, LabelRange, Loss, LossSignature
 from hvdclip.losses.clip import ClipLoss
 from hvdclip.losses.dense import DenseLoss, read_signature
 from hvdclip.losses.infonce import InfoNCELoss
@@ -79,7 +79,7 @@ def get_loss(name: str, *, group: Any = None, **options: Any) -> Loss:
     if isinstance(dense, Loss) and not entry.takes:  # A subclass with terms of its own.
         return DenseLoss(dense, dense.takes, group)
     required, optional = (entry.takes, ()) if entry.takes else read_signature(dense)
-    return DenseLoss(dense, Takes(required, optional, entry.labels), group)
+    return DenseLoss(dense, LossSignature(required, optional, entry.labels), group)
 
 
 def configured_loss(config: LossConfig, default: str = "clip") -> Loss:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from hvdclip.distributed.discovery import resolve_group
 from hvdclip.losses import foreign
-from hvdclip.losses.base import Loss, Takes
+from hvdclip.losses.base import Loss, LossSignature
 from hvdclip.losses.gradients import Gradients, attach
 from hvdclip.losses.shares import Shares, agree, scalar_mistake
 from hvdclip.losses.tiles import Block, Tile
@@ -31,7 +31,7 @@ _LINEAR_FROM = 40
 class SigLipLoss(Loss):
     """SigLIP's loss on the global batch. Every worker of `group` must call it."""
 
-    takes = Takes(("a", "b", "logit_scale", "logit_bias"))
+    takes = LossSignature(("a", "b", "logit_scale", "logit_bias"))
 
     def __init__(self, group: Any = None, **ignored: Any) -> None:
         super().__init__(group)
@@ -76,7 +76,7 @@ def _sigmoids(
             total.add_(F.softplus(tile.values, threshold=_LINEAR_FROM).sum())
             yield tile
 
-    def slopes() -> Iterator[Tile]:
+    def feature_grads() -> Iterator[Tile]:
         for tile in signed():
             tile.values.sigmoid_()
             tile.pairs(start)[1].neg_()
@@ -85,7 +85,7 @@ def _sigmoids(
 
     gradients: Gradients = []
     if shares.wants_gradients:
-        da, db, dscale = block.pull_back(slopes(), weight)
+        da, db, dscale = block.pull_back(feature_grads(), weight)
         db = group.reduce_scatter(db, shares.counts, "SigLipLoss.db")
         gradients = [(a, da), (b, db), (scale, dscale), (bias, dbias * weight)]
     else:

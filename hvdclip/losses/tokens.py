@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hvdclip.distributed.discovery import resolve_group
-from hvdclip.losses.base import Loss, Takes, widened
+from hvdclip.losses.base import Loss, LossSignature, widened
 from hvdclip.losses.gradients import global_mean
 from hvdclip.losses.shares import raise_together
 
@@ -17,7 +17,7 @@ _IGNORED = -100
 class TokenLoss(Loss):
     """The weighted sum over the global batch, divided by its number of counted tokens."""
 
-    takes = Takes(("token_logits", "token_labels"), ("token_weights",))
+    takes = LossSignature(("token_logits", "token_labels"), ("token_weights",))
 
     def forward(
         self,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hvdclip.config.model import ComputeConfig
-from hvdclip.distributed.gpu_sharing import pose_as_own_host, sharing_transport
+from hvdclip.distributed.horovod.gpu_sharing import pose_as_own_host, sharing_transport
 from hvdclip.elastic.environment import local_slot, local_workers, starter
 from hvdclip.errors import UserError
 

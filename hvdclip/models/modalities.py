@@ -6,7 +6,7 @@ import copy
 
 from hvdclip.config.data import ReadConfig
 from hvdclip.data.sample import Modality
-from hvdclip.models.two_tower import TwoTowerModel
+from hvdclip.models.base import TwoTowerModel
 from hvdclip.models.video_tower import VideoTower
 
 

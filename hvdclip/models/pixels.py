@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvdclip.models.two_tower import Packed
+from hvdclip.models.base import Collated
 
 
-def pack_pixels(pictures: Sequence[np.ndarray]) -> Packed:
+def collate_pixels(pictures: Sequence[np.ndarray]) -> Collated:
     return {"pixels": torch.from_numpy(np.stack(pictures))}
 
 

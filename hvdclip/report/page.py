@@ -13,7 +13,7 @@ import jinja2
 from hvdclip.errors import UserError
 from hvdclip.report import charts
 from hvdclip.report.history import History, read_history
-from hvdclip.report.pictures import Thumbnails
+from hvdclip.report.thumbnails import Thumbnails
 
 _COLUMNS = 8
 

@@ -104,7 +104,7 @@ def verify(path: Path, *, weights_only: bool = False) -> dict[str, Any]:
     return manifest
 
 
-def newest_whole(run: Path, *, weights_only: bool = False) -> tuple[Path, dict[str, Any]] | None:
+def newest_intact(run: Path, *, weights_only: bool = False) -> tuple[Path, dict[str, Any]] | None:
     for path in reversed(checkpoint_folders(run)):
         try:
             return path, verify(path, weights_only=weights_only)
@@ -120,7 +120,7 @@ def find(path: Path, *, weights_only: bool = False) -> tuple[Path, dict[str, Any
             return path.resolve(), verify(path, weights_only=weights_only)
         except Damaged as damage:
             raise UserError(f"the checkpoint {path} is damaged: {damage}. Use another.") from None
-    if (found := newest_whole(path, weights_only=weights_only)) is None:
+    if (found := newest_intact(path, weights_only=weights_only)) is None:
         raise UserError(f"{path} holds no whole checkpoint. Give a run folder or a step_* in one.")
     return found
 

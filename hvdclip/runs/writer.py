@@ -17,7 +17,7 @@ import psutil
 
 from hvdclip.config.training import RunConfig
 from hvdclip.distributed import trees
-from hvdclip.runs import checkpoints, curves, layout, records
+from hvdclip.runs import checkpoints, layout, records, trackers
 from hvdclip.runs.files import flush_to_disk, write_patiently
 from hvdclip.runs.lease import Lease, Superseded
 
@@ -33,7 +33,7 @@ class RunWriter:
         self._background = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
         self._appending = threading.Lock()
-        self._curves: list[curves.Curves] = []
+        self._curves: list[trackers.Tracker] = []
         self._last_written: tuple[str, int, str] | None = None
         self._write(run, self._clear_leftovers)
         self._write(run, self._reconcile)
@@ -117,7 +117,7 @@ class RunWriter:
         with self._appending:
             missing = {x for kind in records.KINDS for x in records.reconcile(run, kind, journal)}
         self._close_curves()
-        for kind in curves.destinations(self._config.report_to):
+        for kind in trackers.destinations(self._config.report_to):
             destination = kind(run, self._lease.generation, journal.first_step, self._run_id)
             self._curves.append(destination)
             _plot(destination, [x for x in journal.entries if kind.rewinds or x[2] in missing])
@@ -150,8 +150,8 @@ class RunWriter:
             records.append(self._run, kind, lines)
 
 
-def _plot(destination: curves.Curves, entries: list[tuple[str, int, str]]) -> None:
+def _plot(destination: trackers.Tracker, entries: list[tuple[str, int, str]]) -> None:
     for kind, step, line in entries:
         record = json.loads(line)
-        if scalars := curves.scalars_of(kind, record):
+        if scalars := trackers.scalars_of(kind, record):
             destination.add(step, record["time"], scalars)

@@ -5,21 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hvdclip.config.training import TrainConfig
-from hvdclip.data.order import Order
-from hvdclip.data.source import Source
+from hvdclip.data.dataset import Dataset
+from hvdclip.data.sampler import Sampler
 from hvdclip.training.schedule import Schedule
 
 
 @dataclass(frozen=True)
 class Course:
     batch_size: int
-    order: Order
+    order: Sampler
     schedule: Schedule
 
     @classmethod
-    def chart(cls, config: TrainConfig, source: Source, batch_size: int) -> Course:
+    def chart(cls, config: TrainConfig, source: Dataset, batch_size: int) -> Course:
         assert config.optimizer.lr is not None
-        order = Order(
+        order = Sampler(
             source,
             seed=config.batch.seed,
             batch_size=batch_size,

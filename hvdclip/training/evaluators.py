@@ -94,7 +94,7 @@ class Evaluations:
             best = self._best_so_far(name)
             return math.isfinite(value) and (best is None or sign * (value - best) > 0)
 
-        if group.decide(is_best, "best"):
+        if group.run_on_rank0(is_best, "best"):
             self._keeper.save(group, as_best=True)
             progress.best, progress.best_metric = value, name
 

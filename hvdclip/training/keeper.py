@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from hvdclip.config.training import TrainConfig
-from hvdclip.data.source import Source
+from hvdclip.data.dataset import Dataset
 from hvdclip.distributed.group import Group
 from hvdclip.elastic import environment, recovery
 from hvdclip.elastic.data_outage import require_same_files
@@ -20,17 +20,17 @@ from hvdclip.elastic.pausing import pause
 from hvdclip.elastic.state import PickleFreeState, is_intact, take_repairs
 from hvdclip.elastic.values import independent_copy
 from hvdclip.errors import UserError
-from hvdclip.models.two_tower import TwoTowerModel
+from hvdclip.models.base import TwoTowerModel
 from hvdclip.runs import checkpoints, layout, lease
 from hvdclip.runs.files import write_patiently
 from hvdclip.runs.libraries import describe_differences
 from hvdclip.runs.records import Journal, event
 from hvdclip.runs.writer import RunWriter
-from hvdclip.training.identity import Identity, changed_settings
-from hvdclip.training.opening import has_finished, open_run
+from hvdclip.training.objectives.trace import running_statistics
 from hvdclip.training.progress import Progress, new_job_id
-from hvdclip.training.step import Stepper
-from hvdclip.training.survey import running_statistics
+from hvdclip.training.resume.identity import Identity, changed_settings
+from hvdclip.training.resume.opening import has_finished, open_run
+from hvdclip.training.step import TrainStep
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +46,8 @@ class Keeper:
         config: TrainConfig,
         identity: Identity,
         model: TwoTowerModel,
-        source: Source,
-        stepper: Stepper,
+        source: Dataset,
+        stepper: TrainStep,
         initial_weights: Callable[[], dict[str, torch.Tensor]],
         *,
         run_exists: bool,
@@ -84,7 +84,7 @@ class Keeper:
         if self.progress.identity is None:
             assert self._lease is not None
             facts = self.run, self._lease, self._config, self._source, self._identity, group.size
-            opened = group.decide(lambda: open_run(*facts), "run.open")
+            opened = group.run_on_rank0(lambda: open_run(*facts), "run.open")
             if opened["finished"]:
                 return False
             if opened["starts_again"]:  # The model may be that of a checkpoint which is damaged.
@@ -107,7 +107,7 @@ class Keeper:
         for repair in take_repairs(self.state):
             history.append(event("repaired", self.cursor.step, **asdict(repair)))
         history.append(event("workers", self.cursor.step, workers=roster))
-        self._saved_step = group.decide(lambda: self._start_writing(history), "run.attach")
+        self._saved_step = group.run_on_rank0(lambda: self._start_writing(history), "run.attach")
         self.attempted, recovery.last_reset = self.cursor.step, None
         return True
 
@@ -129,7 +129,7 @@ class Keeper:
 
     def save(self, group: Group, *, wait: bool = True, as_best: bool = False) -> None:
         self.level_statistics(group)
-        group.decide(lambda: self._write_checkpoint(wait=wait, as_best=as_best), "run.save")
+        group.run_on_rank0(lambda: self._write_checkpoint(wait=wait, as_best=as_best), "run.save")
         self._saved_step, self._saved_time = self.cursor.step, time.monotonic()
 
     def save_alone(self) -> None:
@@ -158,7 +158,7 @@ class Keeper:
         """Batch norm's running statistics differ between workers. All take rank 0's."""
         if (buffers := running_statistics(self._model.network)) and group.size > 1:
             for own, first in zip(
-                buffers, group.decide(lambda: buffers, "statistics"), strict=True
+                buffers, group.run_on_rank0(lambda: buffers, "statistics"), strict=True
             ):
                 own.copy_(first)
 
@@ -170,7 +170,7 @@ class Keeper:
                     event("finished", self.cursor.step, seconds=self.progress.seconds)
                 )
 
-        group.decide(note, "run.finish")
+        group.run_on_rank0(note, "run.finish")
 
     def close(self, *, job_ends: bool) -> None:
         try:
@@ -225,7 +225,7 @@ class Keeper:
                 self.run.mkdir(parents=True, exist_ok=True)
             return lease.take(self.run, self.state.job, processes)
 
-        generation = group.decide(lambda: write_patiently(self.run, take), "run.lease")
+        generation = group.run_on_rank0(lambda: write_patiently(self.run, take), "run.lease")
         renews = group.rank < _RENEWING_RANKS
         self._lease = lease.Lease(self.run, self.state.job, generation, renews=renews)
         sights = group.gather_integers([self._lease.is_visible()], "run.shared")

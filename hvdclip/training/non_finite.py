@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from hvdclip.data.rows import Rows
-from hvdclip.data.source import Source
+from hvdclip.data.batch import LoadedBatch
+from hvdclip.data.dataset import Dataset
 from hvdclip.distributed.group import Group
 from hvdclip.models.compute import Compute
-from hvdclip.training.feed import MicroBatch
-from hvdclip.training.objective import Batch, Objective
+from hvdclip.training.objectives.base import Batch, Objective
+from hvdclip.training.prefetcher import MicroBatch
 
 _LOWER_THE_RATE = "Try a lower --lr, a longer --warmup or --grad-clip-norm."
 
@@ -21,9 +21,9 @@ def explain_non_finite(
     group: Group,
     objective: Objective,
     compute: Compute,
-    source: Source,
+    source: Dataset,
     micro_batches: Sequence[MicroBatch],
-    load: Callable[[np.ndarray], Rows],
+    load: Callable[[np.ndarray], LoadedBatch],
 ) -> str:
     """The cause and the remedy, in sentences. Every worker must call it.
 
@@ -39,7 +39,7 @@ def explain_non_finite(
 
     def alone(sample: int) -> str | None:
         rows = load(np.array([sample]))
-        return first_non_finite(objective.pack(rows)) if rows.ids else None
+        return first_non_finite(objective.collate(rows)) if rows.ids else None
 
     objective.network.eval()
     try:

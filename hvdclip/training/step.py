@@ -20,16 +20,16 @@ import torch
 from torch import Tensor
 
 from hvdclip.config.training import OptimizerConfig
-from hvdclip.distributed import optimizer as summed
 from hvdclip.distributed.group import Group
-from hvdclip.distributed.tables import large_tables, sum_used_rows
+from hvdclip.distributed.horovod import optimizer as summed
+from hvdclip.distributed.sparse_allreduce import large_tables, sum_used_rows
 from hvdclip.errors import JobStop
 from hvdclip.models.compute import Compute
 from hvdclip.training.adamw import build_adamw
-from hvdclip.training.feed import MicroBatch
-from hvdclip.training.objective import Encoded, Objective
+from hvdclip.training.objectives.base import Encoded, Objective
+from hvdclip.training.objectives.trace import Trace, running_statistics
+from hvdclip.training.prefetcher import MicroBatch
 from hvdclip.training.stopwatch import Stopwatch
-from hvdclip.training.survey import Survey, running_statistics
 
 _MOST_OVERFLOWS = 40  # Each halves the scale, which starts at 2¹⁶.
 
@@ -39,17 +39,17 @@ class NonFinite(JobStop):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepOutput:
     loss: float | None = None
     grad_norm: float | None = None
     logit_scale: float | None = None
 
 
-class Stepper:
+class TrainStep:
     """Build it once the job has been joined. `config` has been through `with_presets`."""
 
     def __init__(
-        self, objective: Objective, survey: Survey, compute: Compute, config: OptimizerConfig
+        self, objective: Objective, survey: Trace, compute: Compute, config: OptimizerConfig
     ) -> None:
         self._objective, self._survey, self._compute = objective, survey, compute
         self._clip = config.grad_clip_norm
@@ -76,7 +76,7 @@ class Stepper:
         key: tuple[int, int],
         count: int,
         watch: Stopwatch,
-    ) -> Outcome:
+    ) -> StepOutput:
         """Every worker must call it, with or without micro-batches. `group` sums gradients.
 
         `key` is (seed, step), and `count` the sum of `Objective.count` over the global batch.
@@ -97,7 +97,7 @@ class Stepper:
             if math.isfinite(numbers[0]) and math.isfinite(numbers[1]):
                 self._update(parameters, norm, rate)
                 watch.lap("update")
-                return Outcome(*numbers)
+                return StepOutput(*numbers)
             summed.drop_gradients(self.optimizer)
             self._put_back(statistics)
             if not (self.scaler.is_enabled() and math.isfinite(numbers[0])):
@@ -148,8 +148,8 @@ class Stepper:
         arguments = self._objective.arguments()
         logit_scale = arguments.get("logit_scale", loss + math.nan).detach()
         graphs: dict[int, Encoded] = {}
-        slopes: list[dict[str, Tensor]] = [{} for _ in work]
-        owed: list[tuple[Tensor, Tensor]] = []
+        feature_grads: list[dict[str, Tensor]] = [{} for _ in work]
+        pending_backward: list[tuple[Tensor, Tensor]] = []
         if self._survey.no_features:
             with torch.no_grad():
                 features = {i: self._encode(work[i], key).features for i in passes[1:]}
@@ -158,20 +158,22 @@ class Stepper:
                 features[kept] = graphs[kept].features
             watch.lap("encode")
             in_order = [features.pop(i) for i in range(len(work))]
-            loss, slopes, owed = self._global_term(group, in_order, arguments)
+            loss, feature_grads, pending_backward = self._global_term(group, in_order, arguments)
             watch.lap("loss")
         sample_term = torch.zeros_like(loss)
         for i in passes:
             with self._statistics_left_alone(i not in graphs and bool(self._survey.no_features)):
                 encoded = graphs.pop(i, None) or self._encode(work[i], key)
-                owed += [(encoded.features[name], slope) for name, slope in slopes[i].items()]
+                pending_backward += [
+                    (encoded.features[name], slope) for name, slope in feature_grads[i].items()
+                ]
                 if encoded.sample_term is not None:
                     part = encoded.sample_term / count
-                    owed.append((self.scaler.scale(part), torch.ones_like(part)))
+                    pending_backward.append((self.scaler.scale(part), torch.ones_like(part)))
                     sample_term += part.detach()
                 # The arguments' gradients ride along: Horovod counts the passes of a parameter.
-                _backward(owed)
-        _backward(owed)
+                _backward(pending_backward)
+        _backward(pending_backward)
         watch.lap("encode")
         if self._survey.has_sample_term:
             loss = loss + group.reduce(sample_term[None], "step.sample_term")[0]
@@ -195,8 +197,14 @@ class Stepper:
             for name in found
             if name not in arguments and features
         }
-        slopes = [{name: parts[i] for name, parts in cut.items()} for i in range(len(features))]
-        return loss.detach(), slopes, [(x, found[k]) for k, x in arguments.items() if k in found]
+        feature_grads = [
+            {name: parts[i] for name, parts in cut.items()} for i in range(len(features))
+        ]
+        return (
+            loss.detach(),
+            feature_grads,
+            [(x, found[k]) for k, x in arguments.items() if k in found],
+        )
 
     def _encode(self, micro_batch: MicroBatch, key: tuple[int, int]) -> Encoded:
         digest = hashlib.blake2b(repr((*key, micro_batch.start)).encode(), digest_size=8).digest()
@@ -231,9 +239,11 @@ class _Visits:
             node.register_hook(lambda *_, table=table: self.seen.add(table))
 
 
-def _backward(owed: list[tuple[Tensor, Tensor]]) -> None:
+def _backward(pending_backward: list[tuple[Tensor, Tensor]]) -> None:
     """One pass for all (output, slope) pairs, which it takes out of the list."""
-    pairs = [pair for pair in owed if pair[0].requires_grad]  # A locked tower's need none.
-    owed.clear()
+    pairs = [
+        pair for pair in pending_backward if pair[0].requires_grad
+    ]  # A locked tower's need none.
+    pending_backward.clear()
     if pairs:
         torch.autograd.backward([x for x, _ in pairs], [slope for _, slope in pairs])

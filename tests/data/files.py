@@ -8,15 +8,15 @@ import numpy as np
 from PIL import Image
 
 from hvdclip.config.data import ReadConfig
-from hvdclip.data.opening import open_source
+from hvdclip.data.dataset import Dataset, DatasetInfo
+from hvdclip.data.opening import open_dataset
 from hvdclip.data.sample import BadSample, Sample
-from hvdclip.data.source import Source, SourceInfo
 
 
-class Counting(Source):
+class Counting(Dataset):
     """Any number of samples, each the text of its own number."""
 
-    info = SourceInfo(layout="numbers", modality="text", fingerprint="")
+    info = DatasetInfo(layout="numbers", modality="text", fingerprint="")
 
     def __init__(self, size):
         self.size = size
@@ -87,7 +87,7 @@ def write_table(folder, pairs, name="pairs.csv", **dialect):
 
 
 def opened(spec, split=None, modality=None, **config):
-    return open_source(str(spec), ReadConfig(**config), split=split, modality=modality)
+    return open_dataset(str(spec), ReadConfig(**config), split=split, modality=modality)
 
 
 def samples_of(source):

@@ -10,7 +10,7 @@ from collections import Counter
 
 import pytest
 
-from hvdclip.data import remote
+from hvdclip.data.io import remote
 from tests.jobs import require
 
 TIMEOUT = 1.0

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from hvdclip.data.images import Augmentation, PrepareImage, decode_image
+from hvdclip.data.modalities.image import Augmentation, ImageTransform, decode_image
 from hvdclip.data.sample import BadSample
 from hvdclip.errors import UserError
 from tests.data.files import encode, noise
@@ -27,7 +27,7 @@ def test_evaluation_equals_open_clip(interpolation, mode):
 
     for size in [(32, 32), (24, 40), (33, 17)]:
         theirs = image_transform(size, False, (0, 0, 0), (1, 1, 1), mode, interpolation, 77)
-        ours = PrepareImage(size, interpolation, mode, 77)
+        ours = ImageTransform(size, interpolation, mode, 77)
         for shape in [(28, 28), (101, 64), (64, 103), (300, 31), (32, 32), (7, 9)]:
             for image in (noise(1, shape), noise(1, shape).convert("L")):
                 expected = (theirs(image) * 255).round().permute(1, 2, 0).numpy()
@@ -66,7 +66,7 @@ def test_pictures_are_turned_upright(orientation, kind):
     upright = ImageOps.exif_transpose(stored)
     assert distance(decode_image(content), upright) < 3
     # The JPEG is decoded at an eighth of its size, and must show the same crop.
-    prepare = PrepareImage((24, 24), augmentation=Augmentation(scale=(0.5, 1)))
+    prepare = ImageTransform((24, 24), augmentation=Augmentation(scale=(0.5, 1)))
     assert distance(prepare(content, Random(3)), prepare.transform(upright, Random(3))) < 3
 
 
@@ -89,9 +89,9 @@ def test_every_mode_gives_what_a_person_sees():
         "webp": (encode(colour, "WEBP", lossless=True), colour),
     }
     for name, (content, expected) in cases.items():
-        found = PrepareImage((40, 48))(content, None)
+        found = ImageTransform((40, 48))(content, None)
         assert distance(found, expected.convert("RGB")) < 9, name
-        assert PrepareImage((8, 9))(content, Random(0)).shape == (8, 9, 3)
+        assert ImageTransform((8, 9))(content, Random(0)).shape == (8, 9, 3)
 
 
 def claiming(width, height):
@@ -114,20 +114,20 @@ def test_broken_pictures_are_bad_samples(random):
         (claiming(100_000, 100_000), "over 150,000,000 pixels"),
     ]:
         with pytest.raises(BadSample, match=reason):
-            PrepareImage((16, 16))(content, random)
+            ImageTransform((16, 16))(content, random)
 
 
 def test_a_long_strip_is_cropped_before_it_is_scaled():
     strip = Image.new("L", (1, 60_000))
     strip.paste(200, (0, 29_000, 1, 31_000))
-    assert (PrepareImage((224, 224))(encode(strip, "PNG"), None) == 200).all()
+    assert (ImageTransform((224, 224))(encode(strip, "PNG"), None) == 200).all()
 
 
 def test_colour_augmentation():
     content, words = encode(smooth((40, 40))), ["scale=(1, 1)", "ratio=(1,", "1)"]
 
     def draw(*more):
-        return PrepareImage((40, 40), augmentation=Augmentation.parse([*words, *more]))(
+        return ImageTransform((40, 40), augmentation=Augmentation.parse([*words, *more]))(
             content, Random(1)
         )
 

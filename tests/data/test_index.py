@@ -6,7 +6,9 @@ from pathlib import Path
 import filelock
 import pytest
 
-from hvdclip.data import catalog, index, shards
+from hvdclip.data.formats import shards
+from hvdclip.data.index import cache as index
+from hvdclip.data.index import catalog
 from hvdclip.errors import DataUnavailable, UserError
 from tests.data.files import members_of, opened, pairs_of, write_shards, write_tar
 from tests.jobs import Job, run
@@ -114,7 +116,7 @@ def test_version_1_opens_and_a_newer_one_is_refused(tmp_path):
 def test_what_a_killed_indexer_left_is_cleared_but_not_a_living_ones_file(tmp_path, pairs, cache):
     program = """
 import os, sys
-from hvdclip.data import shards
+from hvdclip.data.formats import shards
 from tests.data.files import opened
 shards.ShardScanner.__call__ = lambda *_: os.kill(os.getpid(), 9)
 opened(sys.argv[1])

@@ -9,15 +9,15 @@ import numpy as np
 import psutil
 import pytest
 
-from hvdclip.data import storage
-from hvdclip.data.images import PrepareImage
+from hvdclip.data.io import storage
 from hvdclip.data.loader import Loader
-from hvdclip.data.texts import PrepareText
+from hvdclip.data.modalities.image import ImageTransform
+from hvdclip.data.modalities.text import TextTransform
 from hvdclip.errors import DataUnavailable
 from tests.data.files import Counting, opened, write_shards, write_table
 from tests.jobs import Job, run
 
-PREPARE = PrepareImage((16, 16))
+PREPARE = ImageTransform((16, 16))
 
 
 def load(source, ids, prepare=PREPARE, hard_negatives=None, **key):
@@ -56,15 +56,15 @@ def test_crops_and_captions_follow_seed_epoch_and_id_alone(tmp_path, pairs):
     for key in [{"seed": 1, "epoch": 0}, {"seed": 0, "epoch": 1}, {}]:
         assert not np.array_equal(crops, load(source, range(8), **key).inputs)
     drawn = {
-        load(Counting(9), [4], PrepareText(), seed=0, epoch=x).samples[0].texts for x in range(30)
+        load(Counting(9), [4], TextTransform(), seed=0, epoch=x).samples[0].texts for x in range(30)
     }
     assert drawn == {("a",), ("b",), ("c",)}
-    assert load(Counting(9), [4], PrepareText()).samples[0].texts == ("a", "b", "c")
+    assert load(Counting(9), [4], TextTransform()).samples[0].texts == ("a", "b", "c")
 
 
 def test_hard_negatives_are_cut_or_refilled_from_themselves():
     def negatives(count, **key):
-        rows = load(Counting(4), range(4), PrepareText(), count, **key)
+        rows = load(Counting(4), range(4), TextTransform(), count, **key)
         return ["".join(sample.negatives) for sample in rows.samples]
 
     assert negatives(None, seed=0, epoch=0) == ["", "x", "xy", "xyz"]
@@ -112,7 +112,7 @@ def test_cancelled_work_is_dropped_and_close_does_not_wait():
             gate.wait(30)
             return super().read(index)
 
-    loader = Loader(Slow(9), PrepareText(), workers=1)
+    loader = Loader(Slow(9), TextTransform(), workers=1)
     dropped = [loader.submit([0, 1]), loader.submit([2])]
     entered.wait(30)
     assert all(future.cancel() for future in dropped)
@@ -129,12 +129,12 @@ def test_cancelled_work_is_dropped_and_close_does_not_wait():
 WORKER = """
 import signal, sys, time
 from hvdclip.data.loader import Loader
-from hvdclip.data.texts import PrepareText
+from hvdclip.data.modalities.text import TextTransform
 from tests.data.files import Counting
 def go_on(*_):
     print("then", loader.submit([2, 3]).result().inputs, flush=True)
 signal.signal(signal.SIGTERM, go_on)
-loader = Loader(Counting(9), PrepareText(), workers=2, processes=True)
+loader = Loader(Counting(9), TextTransform(), workers=2, processes=True)
 print("first", loader.submit([0, 1]).result().inputs, flush=True)
 time.sleep(60)
 """
@@ -157,7 +157,7 @@ def test_processes_ignore_signals_and_die_with_their_worker():
 
 def test_a_killed_process_is_an_error_and_no_hang():
     before = set(psutil.Process().children())
-    with Loader(Counting(9), PrepareText(), workers=1, processes=True) as loader:
+    with Loader(Counting(9), TextTransform(), workers=1, processes=True) as loader:
         (child,) = set(psutil.Process().children()) - before
         child.kill()
         with pytest.raises(ChildProcessError, match="code -9"):
@@ -165,5 +165,5 @@ def test_a_killed_process_is_an_error_and_no_hang():
 
 
 def test_the_data_package_needs_no_torch():
-    modules = "import hvdclip.data.opening, hvdclip.data.order, hvdclip.data.survey"
+    modules = "import hvdclip.data.opening, hvdclip.data.sampler, hvdclip.data.check.summary"
     run(sys.executable, "-c", f"{modules}, sys; assert 'torch' not in sys.modules")

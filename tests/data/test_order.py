@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdclip.data.mixture import Mixture
-from hvdclip.data.order import Order
 from hvdclip.data.permutation import permute
+from hvdclip.data.sampler import Sampler
 from hvdclip.errors import UserError
 from tests.data.files import Counting
 
@@ -29,14 +29,14 @@ def test_small_permutations_are_uniform():
 
 @given(st.integers(400, 20_000), st.sampled_from([200, 256, 399]), st.sampled_from([1, 2, 5]))
 def test_an_epoch_repeats_no_sample(size, batch, block):
-    ids = one_pass(Order(Counting(size), seed=1, batch_size=batch, block=block))
+    ids = one_pass(Sampler(Counting(size), seed=1, batch_size=batch, block=block))
     assert ids.dtype == np.int64 and ids.min() >= 0 and ids.max() < size
     assert len(np.unique(ids)) == size - size % batch
 
 
 def test_stored_runs_keep_their_order():
     def first(source, **options):
-        order = Order(source, seed=7, batch_size=4, **options)
+        order = Sampler(source, seed=7, batch_size=4, **options)
         return [order.batch(0, 0).tolist(), order.batch(3, order.steps_per_epoch - 1).tolist()]
 
     found = [
@@ -62,22 +62,22 @@ def test_stored_runs_keep_their_order():
 
 @pytest.mark.parametrize("block", [1, 4])
 def test_the_samples_left_over_differ_each_epoch(block):
-    order = Order(Counting(8195), seed=0, batch_size=128, block=block)
+    order = Sampler(Counting(8195), seed=0, batch_size=128, block=block)
     left = [frozenset(range(8195)) - set(one_pass(order, epoch).flat) for epoch in range(3)]
     assert len(set(left)) == 3 and not frozenset.intersection(*left)
 
 
 def test_short_and_long_epochs_run_on_through_the_same_batches():
-    whole = Order(Counting(103), seed=2, batch_size=10)
+    whole = Sampler(Counting(103), seed=2, batch_size=10)
     expected = np.concatenate([one_pass(whole, epoch) for epoch in range(6)])
     for samples, epochs in [(35, 20), (150, 4)]:
-        order = Order(Counting(103), seed=2, batch_size=10, epoch_samples=samples)
+        order = Sampler(Counting(103), seed=2, batch_size=10, epoch_samples=samples)
         assert (np.concatenate([one_pass(order, x) for x in range(epochs)]) == expected).all()
 
 
 @pytest.mark.parametrize("size", [60_000, 10**9])
 def test_data_sorted_by_class_gives_mixed_batches(size):
-    order = Order(Counting(size), seed=0, batch_size=256)
+    order = Sampler(Counting(size), seed=0, batch_size=256)
     counts = np.stack(
         [np.bincount(order.batch(0, x) * 10 // size, minlength=10) for x in range(99)]
     )
@@ -86,7 +86,7 @@ def test_data_sorted_by_class_gives_mixed_batches(size):
 
 
 def test_large_data_is_read_in_blocks_steadily_and_each_by_one_worker():
-    order = Order(Counting(10**9), seed=0, batch_size=512)
+    order = Sampler(Counting(10**9), seed=0, batch_size=512)
     blocks = np.stack([order.batch(0, step) for step in range(1000, 1400)]) // 64
     assert all(len(set(batch)) == 512 for batch in blocks)
     shares = [set(share.flat) for share in np.array_split(blocks, 3, axis=1)]
@@ -100,7 +100,7 @@ def test_large_data_is_read_in_blocks_steadily_and_each_by_one_worker():
 @pytest.mark.parametrize("block", [1, 8])
 def test_factors_set_how_often_each_source_is_seen(block):
     mixture = Mixture([Counting(100), Counting(301), Counting(50)], [2.5, 0.5, 0], block)
-    order = Order(mixture, seed=0, batch_size=100)
+    order = Sampler(mixture, seed=0, batch_size=100)
     passes = [np.bincount(one_pass(order, epoch).flat, minlength=451) for epoch in range(20)]
     for counts in passes:
         assert set(counts[:100]) == {2, 3} and counts[:100].sum() == 250
@@ -110,6 +110,6 @@ def test_factors_set_how_often_each_source_is_seen(block):
 
 def test_less_than_one_batch_is_refused():
     with pytest.raises(UserError, match="7 samples, fewer than one batch of 8"):
-        Order(Counting(7), seed=0, batch_size=8)
+        Sampler(Counting(7), seed=0, batch_size=8)
     with pytest.raises(UserError, match="--train-num-samples is 5"):
-        Order(Counting(100), seed=0, batch_size=8, epoch_samples=5)
+        Sampler(Counting(100), seed=0, batch_size=8, epoch_samples=5)

@@ -2,10 +2,10 @@ import itertools
 
 import pytest
 
-from hvdclip.data import remote
-from hvdclip.data.images import PrepareImage
+from hvdclip.data.io import remote
+from hvdclip.data.io.readahead import BlockCache
 from hvdclip.data.loader import Loader
-from hvdclip.data.readahead import BlockCache
+from hvdclip.data.modalities.image import ImageTransform
 from hvdclip.errors import DataUnavailable, UserError
 from tests.data.files import (
     members_of,
@@ -37,11 +37,11 @@ def test_remote_shards_equal_local_ones_and_are_read_in_blocks(
         server.faults = iter(["cut", "stall", "busy", "error"])
         assert uncached.read(5).content == pairs[5][0] and next(server.faults, None) is None
         assert server.reads[-1] < 5000
-        with Loader(uncached, PrepareImage((8, 8)), workers=1, processes=True) as loader:
+        with Loader(uncached, ImageTransform((8, 8)), workers=1, processes=True) as loader:
             assert loader.submit(range(9)).result().ids == list(range(9))
 
         server.faults = itertools.repeat("busy")
-        with Loader(uncached, PrepareImage((8, 8)), workers=0) as loader:
+        with Loader(uncached, ImageTransform((8, 8)), workers=0) as loader:
             assert isinstance(loader.submit([0]).exception(), DataUnavailable)
         with pytest.raises(DataUnavailable):
             opened(spec, remote_timeout=TIMEOUT)

@@ -11,8 +11,8 @@ import pytest
 
 from hvdclip.config.data import ReadConfig, TrainDataConfig
 from hvdclip.data import sample
-from hvdclip.data.opening import open_training_source
-from hvdclip.data.order import Order
+from hvdclip.data.opening import open_training_dataset
+from hvdclip.data.sampler import Sampler
 from hvdclip.errors import UserError
 from tests.data.files import (
     members_of,
@@ -223,10 +223,10 @@ def test_sources_of_different_layouts_mix_by_their_factors(tmp_path, pairs):
 
     def source(factors):
         data = TrainDataConfig(train_data=spec, train_data_upsampling_factors=factors)
-        return open_training_source(data, ReadConfig())
+        return open_training_dataset(data, ReadConfig())
 
     assert pairs_of(source(None)) == pairs and source(None).locate(4)[1] == "line 2"
-    counts = np.bincount(Order(source("3::1"), seed=0, batch_size=32).batch(0, 0))
+    counts = np.bincount(Sampler(source("3::1"), seed=0, batch_size=32).batch(0, 0))
     assert counts.tolist() == [3] * 4 + [1] * 20
     for wrong in ["1", "1::x", "0::0", "1::-1", "1::nan"]:
         with pytest.raises(UserError, match="needs 2 number"):

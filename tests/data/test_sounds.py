@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 import soundfile
 
-from hvdclip.data.audio import PrepareAudio
+from hvdclip.data.modalities.audio import AudioTransform
+from hvdclip.data.modalities.audio_augmentation import AudioAugmentation
 from hvdclip.data.sample import BadSample
-from hvdclip.data.sound_augmentation import SoundAugmentation
 from hvdclip.errors import UserError
 from tests.data.files import opened, samples_of, sound, tone, write_files, write_tar
 
@@ -19,14 +19,14 @@ from tests.data.files import opened, samples_of, sound, tone, write_files, write
 def test_any_rate_and_a_silent_channel_give_the_same_waveform(rate):
     stereo = np.stack([tone(rate, 1), np.zeros(rate)], axis=1)
     for kind in ("WAV", "FLAC"):
-        found = PrepareAudio(48_000, 1)(sound(stereo, rate, kind), None)
+        found = AudioTransform(48_000, 1)(sound(stereo, rate, kind), None)
         assert found.dtype == np.float32 and found.shape == (48_000,)
         assert np.abs(found - tone(48_000, 1) / 2)[2000:-2000].max() < 1e-3
 
 
 @pytest.mark.parametrize("kind", ["OGG", "MP3"])
 def test_lossy_formats_keep_their_pitch(kind):
-    found = PrepareAudio(16_000, 1)(sound(tone(44_100, 3), 44_100, kind), None)
+    found = AudioTransform(16_000, 1)(sound(tone(44_100, 3), 44_100, kind), None)
     assert np.abs(np.fft.rfft(found)).argmax() == 440
 
 
@@ -37,13 +37,13 @@ def test_short_clips_are_filled():
         "repeat": "12312312",
         "repeatpad": "12312300",
     }.items():
-        assert (PrepareAudio(8000, 0.001, fill)(content, None) * 8).tolist() == list(
+        assert (AudioTransform(8000, 0.001, fill)(content, None) * 8).tolist() == list(
             map(int, expected)
         )
 
 
 def test_long_clips_are_cropped_at_random_in_training_and_in_the_middle_otherwise():
-    content, prepare = sound(np.arange(12) / 16, 8000, "FLAC"), PrepareAudio(8000, 0.001)
+    content, prepare = sound(np.arange(12) / 16, 8000, "FLAC"), AudioTransform(8000, 0.001)
     assert (prepare(content, None) * 16).tolist() == list(range(2, 10))
     crops = {tuple(prepare(content, Random(seed)) * 16) for seed in range(40)}
     assert crops == {tuple(range(start, start + 8)) for start in range(5)}
@@ -60,7 +60,7 @@ def test_broken_sounds_are_bad_samples():
         (nan.getvalue(), "not finite"),
     ]:
         with pytest.raises(BadSample, match=reason):
-            PrepareAudio(8000, 5)(content, None)
+            AudioTransform(8000, 5)(content, None)
 
 
 def test_clap_shards_have_captions_and_tags(tmp_path):
@@ -90,13 +90,13 @@ def test_tables_and_class_folders_of_sounds(tmp_path):
 
 
 def test_augmentation_is_keyed_and_only_for_training():
-    augmentation = SoundAugmentation.parse(["speed=(1.25,", "1.25)", "time_mask=0.5"])
-    content, prepare = sound(tone(8000, 3), 8000), PrepareAudio(8000, 1, "pad", augmentation)
-    assert np.array_equal(prepare(content, None), PrepareAudio(8000, 1, "pad")(content, None))
+    augmentation = AudioAugmentation.parse(["speed=(1.25,", "1.25)", "time_mask=0.5"])
+    content, prepare = sound(tone(8000, 3), 8000), AudioTransform(8000, 1, "pad", augmentation)
+    assert np.array_equal(prepare(content, None), AudioTransform(8000, 1, "pad")(content, None))
     found = [prepare(content, Random(seed)) for seed in (0, 0, *range(1, 20))]
     assert np.array_equal(found[0], found[1])
     assert {np.abs(np.fft.rfft(x)).argmax() for x in found} == {550}
     assert 0.3 < max((x == 0).mean() for x in found) <= 0.5
     for word in ("speed=2", "speed=(1, 9)", "time_mask=1", "time_mask=lots"):
         with pytest.raises(UserError, match="needs a value like"):
-            SoundAugmentation.parse([word])
+            AudioAugmentation.parse([word])

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdclip.config.data import ReadConfig, TrainDataConfig
-from hvdclip.data.columns import ColumnNames
-from hvdclip.data.delimited import read_delimited
-from hvdclip.data.opening import open_training_source
+from hvdclip.data.formats.tables.columns import ColumnNames
+from hvdclip.data.formats.tables.delimited import read_delimited
+from hvdclip.data.opening import open_training_dataset
 from hvdclip.errors import UserError
 from hvdclip.textfiles import read_lines
 from tests.data.files import opened, pairs_of, samples_of, write_files, write_table
@@ -214,7 +214,7 @@ def test_label_tables(table):
 def test_a_pair_without_a_label_is_bad_in_evaluation_but_trains(tmp_path, table):
     assert "label is empty" in captions(table("filepath,title,label\n0.jpg,a,x\n1.jpg,b,\n"))[1]
     data = TrainDataConfig(train_data=str(tmp_path / "t.csv"))
-    assert captions(open_training_source(data, ReadConfig())) == ["a", "b"]
+    assert captions(open_training_dataset(data, ReadConfig())) == ["a", "b"]
 
 
 def test_hugging_face_parquet_has_splits_and_class_names(tmp_path, pairs):

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hvdclip.data.images import Augmentation, PrepareImage
+from hvdclip.data.modalities.image import Augmentation, ImageTransform
+from hvdclip.data.modalities.video import VideoTransform
 from hvdclip.data.sample import BadSample
-from hvdclip.data.video import PrepareVideo
 from tests.data.files import encode, noise, opened, sound, video, write_files, write_tar
 
-FRAME = PrepareImage((8, 12))
+FRAME = ImageTransform((8, 12))
 
 
 def counter(count):
@@ -36,27 +36,27 @@ def test_views_take_evenly_spaced_frames(form):
             frames = [frame.to_image() for frame in container.decode(video=0)]
     played = np.stack([FRAME.transform(frame, None) for frame in frames])
     assert len(played) == 48 and len(np.unique(played, axis=0)) > 30
-    clips = PrepareVideo(FRAME, frames=4, views=2)(content, None)
+    clips = VideoTransform(FRAME, frames=4, views=2)(content, None)
     assert clips.dtype == np.uint8
     assert np.array_equal(clips, played[np.array([[3, 15, 27, 39], [9, 21, 33, 45]])])
-    assert np.array_equal(PrepareVideo(FRAME, frames=48)(content, None)[0], played)
+    assert np.array_equal(VideoTransform(FRAME, frames=48)(content, None)[0], played)
 
 
 def test_training_draws_a_frame_from_each_segment():
     content = video(counter(48))
     drawn = np.array(
-        [numbers(PrepareVideo(FRAME, 4)(content, Random(seed)))[0] for seed in range(12)]
+        [numbers(VideoTransform(FRAME, 4)(content, Random(seed)))[0] for seed in range(12)]
     )
     assert (drawn // 12 == range(4)).all() and len(np.unique(drawn)) > 20
 
 
 def test_a_short_video_repeats_its_frames():
-    assert numbers(PrepareVideo(FRAME, frames=4)(video(counter(2)), None)) == [[0, 0, 1, 1]]
+    assert numbers(VideoTransform(FRAME, frames=4)(video(counter(2)), None)) == [[0, 0, 1, 1]]
 
 
 def test_the_frames_of_a_view_share_their_crop():
-    frame = PrepareImage((8, 8), augmentation=Augmentation(scale=(0.2, 0.5)))
-    first, second = PrepareVideo(frame, frames=3, views=2)((encode(noise(0)),) * 6, Random(0))
+    frame = ImageTransform((8, 8), augmentation=Augmentation(scale=(0.2, 0.5)))
+    first, second = VideoTransform(frame, frames=3, views=2)((encode(noise(0)),) * 6, Random(0))
     assert (first == first[0]).all() and (first != second).any()
 
 
@@ -71,7 +71,7 @@ def test_broken_videos_are_bad_samples(tmp_path):
         (sound(np.zeros(99), 8000), "cannot be decoded"),
     ]:
         with pytest.raises(BadSample, match=reason):
-            PrepareVideo(FRAME)(content, None)
+            VideoTransform(FRAME)(content, None)
 
 
 def test_video_files_and_frame_folders_in_every_layout(tmp_path):

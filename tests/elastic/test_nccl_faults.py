@@ -21,7 +21,7 @@ def differs(folder, reference):
     return weight_distance(folder, reference) > 1e-7
 
 
-@pytest.mark.parametrize("without", [[], ["hvdclip.distributed.horovod_group:confirm"]], ids=len)
+@pytest.mark.parametrize("without", [[], ["hvdclip.distributed.horovod.group:confirm"]], ids=len)
 def test_a_sum_that_comes_back_unreduced_is_not_applied(training, tmp_path, without):
     # As on a GPU, no embedding table has a collective of its own after the gradients'.
     folder, flags = tmp_path / "run", (*SHORT, "--lock-text")

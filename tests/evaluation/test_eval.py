@@ -15,14 +15,14 @@ from sklearn.metrics import average_precision_score
 from hvdclip.config.data import ReadConfig
 from hvdclip.config.evaluation import TaskConfig
 from hvdclip.config.model import ModelConfig
-from hvdclip.data.source import SourceInfo
+from hvdclip.data.dataset import DatasetInfo
 from hvdclip.errors import UserError
-from hvdclip.evaluation import encoder
-from hvdclip.evaluation.features import Features
-from hvdclip.evaluation.prompts import choose_prompts
+from hvdclip.evaluation.features import encoder
+from hvdclip.evaluation.features.table import Features
 from hvdclip.evaluation.suite import read_suite
-from hvdclip.models.builder import build_model
-from hvdclip.models.open_clip_towers import ImageTower
+from hvdclip.evaluation.tasks.prompts import choose_prompts
+from hvdclip.models.open_clip.towers import ImageTower
+from hvdclip.models.registry import build_model
 from tests.data.files import write_tar
 from tests.evaluation.labelled import CLASSES, command, read_result, rows_of, write_table
 
@@ -138,7 +138,7 @@ def test_the_cache_serves_only_what_is_unchanged(run, model, data, tmp_path):
 
     def encoded(*more):
         with mock.patch.object(
-            ImageTower, "pack", autospec=True, side_effect=ImageTower.pack
+            ImageTower, "pack", autospec=True, side_effect=ImageTower.collate
         ) as spy:
             result = zeroshot(run, data, table, *more)
         return sum(len(call.args[1]) for call in spy.call_args_list), result
@@ -175,7 +175,7 @@ def prompts(tmp_path, classes, names=None):
         (tmp_path / "names.txt").write_text("\n".join(names))
     config = TaskConfig(reading=ReadConfig(), classnames=names and tmp_path / "names.txt")
     return choose_prompts(
-        config, SourceInfo(layout="", modality="image", fingerprint="", classes=classes)
+        config, DatasetInfo(layout="", modality="image", fingerprint="", classes=classes)
     )
 
 

@@ -72,7 +72,7 @@ def test_a_suite_gives_the_same_at_any_worker_count(suite, data, tmp_path, worke
 def test_a_suite_gives_the_same_through_deaths_in_extraction_and_fine_tuning(suite, data, tmp_path):
     faults = Faults(
         tmp_path / "faults",
-        fault("hvdclip.models.open_clip_towers:ImageTower.encode", rank=0, call=2),
+        fault("hvdclip.models.open_clip.towers:ImageTower.encode", rank=0, call=2),
         fault("synchronize", rank=0, call=100, after=0),
         fault("compare", "alter_weights", rank=0, call=2, after=1),  # The job's sync comes first.
     )

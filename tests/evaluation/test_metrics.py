@@ -12,11 +12,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, confusion_matrix, top_k_accuracy_score
 
 from hvdclip.elastic.sharing import SharedWork
-from hvdclip.evaluation import intervals, logistic, ranking
-from hvdclip.evaluation.classification import Verdicts
-from hvdclip.evaluation.logistic import Labelled
-from hvdclip.evaluation.retrieval import rank_both_ways
-from hvdclip.evaluation.splitting import split_rows
+from hvdclip.evaluation.metrics import intervals, ranking
+from hvdclip.evaluation.metrics.classification import Verdicts
+from hvdclip.evaluation.probe import logistic
+from hvdclip.evaluation.probe.logistic import Labelled
+from hvdclip.evaluation.probe.splitting import split_rows
+from hvdclip.evaluation.tasks.retrieval import rank_both_ways
 from tests.losses import cases, dense
 
 CPU = torch.device("cpu")

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from hvdclip.errors import JobStop
-from hvdclip.evaluation import embedding, results
-from hvdclip.evaluation.encoder import Encoder
+from hvdclip.evaluation import results
+from hvdclip.evaluation.features import embedding
+from hvdclip.evaluation.features.encoder import Encoder
 from tests.evaluation.labelled import command, read_result
 from tests.faults import Faults, fault
 from tests.jobs import HVDCLIP, Job, require
@@ -82,9 +83,9 @@ def test_a_worker_that_opens_the_data_during_an_outage_is_replaced(model, data, 
     faults = Faults(
         tmp_path / "faults",
         fault("start", gates[0], rank=0),
-        fault("hvdclip.evaluation.encoder:Encoder.open", gates[1], rank=1),
+        fault("hvdclip.evaluation.features.encoder:Encoder.open", gates[1], rank=1),
         fault("start", 0, rank=1),
-        without=["hvdclip.training.census:replace_text"],  # As if each had a cache of its own.
+        without=["hvdclip.training.file_counts:replace_text"],  # As if each had a cache of its own.
     )
     words = ["embed", "--model", model, "--data", work / "test.csv", "--max-bad-fraction", 1]
     launch = [*HVDCLIP, "launch", "-np", 2, "--"]

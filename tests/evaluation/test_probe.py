@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from sklearn.linear_model import LogisticRegression
 
 from hvdclip.errors import UserError
-from hvdclip.evaluation.head import build_head
+from hvdclip.evaluation.probe.head import build_head
 from tests.evaluation.labelled import CLASSES, command, rows_of, write_table
 from tests.evaluation.test_eval import SAMPLES
 

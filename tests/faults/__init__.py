@@ -5,20 +5,20 @@ from pathlib import Path
 
 # Each place is a function, and perhaps a string that must be among its arguments.
 PLACES = {
-    "encode": ["hvdclip.training.step:Stepper._encode"],
-    "loss": ["hvdclip.distributed.horovod_group:HorovodGroup.reduce_scatter"],
+    "encode": ["hvdclip.training.step:TrainStep._encode"],
+    "loss": ["hvdclip.distributed.horovod.group:HorovodGroup.reduce_scatter"],
     "backward": ["horovod.torch.optimizer:allreduce_async_", "ln_final.weight"],
-    "synchronize": ["hvdclip.distributed.horovod_group:await_handle", "the sum of gradients"],
+    "synchronize": ["hvdclip.distributed.horovod.group:await_handle", "the sum of gradients"],
     "summed": ["horovod.torch.optimizer:synchronize"],
-    "update": ["hvdclip.distributed.optimizer:step_synchronized"],
+    "update": ["hvdclip.distributed.horovod.optimizer:step_synchronized"],
     "records": ["hvdclip.runs.writer:RunWriter.flush_journal"],
     "checkpoint": ["hvdclip.runs.checkpoints:flush_to_disk"],
-    "sync": ["hvdclip.distributed.horovod_group:HorovodGroup.broadcast", "transfer.bytes"],
+    "sync": ["hvdclip.distributed.horovod.group:HorovodGroup.broadcast", "transfer.bytes"],
     "compare": ["hvdclip.elastic.state:ElasticState.sync"],
     "init": ["horovod.torch:init"],
     "connect": ["hvdclip.elastic.membership:_start_gloo"],
     "start": ["hvdclip.elastic.membership:init"],
-    "shared work": ["hvdclip.distributed.horovod_group:HorovodGroup.gather", "shared.pieces"],
+    "shared work": ["hvdclip.distributed.horovod.group:HorovodGroup.gather", "shared.pieces"],
 }
 
 

@@ -74,7 +74,7 @@ def block_horovod(_):
 
 def lose_the_storage(_):
     """As a stale mount on this worker's host alone."""
-    from hvdclip.data import storage
+    from hvdclip.data.io import storage
 
     def fail(path, *_, **__):
         raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), path)

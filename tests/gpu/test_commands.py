@@ -7,8 +7,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from hvdclip.training.loop import Trainer
-from hvdclip.training.step import Stepper
+from hvdclip.training.step import TrainStep
+from hvdclip.training.trainer import Trainer
 from tests.evaluation.labelled import command, read_result
 from tests.gpu import device
 from tests.gpu.models import KINDS, Cases
@@ -56,7 +56,7 @@ def run_commands(lines):
         return [command(*words) for words in lines]
     from tests.gpu.simulation import operations, waits
 
-    step, attempt, in_step = Trainer._step, Stepper._find_gradients, collections.Counter()
+    step, attempt, in_step = Trainer._step, TrainStep._find_gradients, collections.Counter()
 
     def counted_step(*arguments):
         waits.clear()
@@ -72,7 +72,7 @@ def run_commands(lines):
     reports = []
     with (
         mock.patch.object(Trainer, "_step", counted_step),
-        mock.patch.object(Stepper, "_find_gradients", counted_attempt),
+        mock.patch.object(TrainStep, "_find_gradients", counted_attempt),
     ):
         for words in lines:
             operations.clear(), in_step.clear()
@@ -160,7 +160,7 @@ def test_dropout_draws_the_same_after_a_resume(tmp_path):
 
 def second_pass_errors(lines):
     """How far each micro-batch's features are from those of its first pass."""
-    encode, first, errors = Stepper._encode, {}, []
+    encode, first, errors = TrainStep._encode, {}, []
 
     def compared(stepper, micro_batch, key):
         encoded = encode(stepper, micro_batch, key)
@@ -170,7 +170,7 @@ def second_pass_errors(lines):
                 errors.append(float((found - wanted).norm()))
         return encoded
 
-    with mock.patch.object(Stepper, "_encode", compared):
+    with mock.patch.object(TrainStep, "_encode", compared):
         for words in lines:
             first.clear()
             command(*words)

@@ -3,7 +3,7 @@ import torch
 
 import hvdclip
 from hvdclip.errors import UserError
-from hvdclip.losses.base import LabelRange, Takes
+from hvdclip.losses.base import LabelRange, LossSignature
 from tests.losses import cases
 
 X = torch.eye(3)
@@ -21,10 +21,10 @@ def unregistered(left, right, logit_scale, negatives=None, power=2):
 def test_a_users_function_takes_options_and_states_its_inputs():
     for name in ("test_hinge", f"{__name__}:hinge"):
         loss = hvdclip.get_loss(name, margin=3)
-        assert loss.takes == Takes(("a", "b", "labels"), labels=LabelRange(0, 5))
+        assert loss.takes == LossSignature(("a", "b", "labels"), labels=LabelRange(0, 5))
         assert loss(X, X, stars=torch.ones(3)) == 2
     found = hvdclip.get_loss(f"{__name__}:unregistered")
-    assert found.takes == Takes(("a", "b", "logit_scale"), ("negatives",))
+    assert found.takes == LossSignature(("a", "b", "logit_scale"), ("negatives",))
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,14 @@ import torch.distributed as dist
 
 import hvdclip
 from hvdclip.distributed.discovery import current_group
-from hvdclip.distributed.patience import Stalled
-from hvdclip.distributed.tables import sum_used_rows
+from hvdclip.distributed.sparse_allreduce import sum_used_rows
+from hvdclip.distributed.timeouts import Stalled
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
-from hvdclip.evaluation import ranking
-from hvdclip.evaluation.retrieval import rank_both_ways
-from hvdclip.evaluation.similarity import correlations
-from hvdclip.evaluation.text_retrieval import infonce_metrics
+from hvdclip.evaluation.metrics import ranking
+from hvdclip.evaluation.tasks.retrieval import rank_both_ways
+from hvdclip.evaluation.tasks.similarity import correlations
+from hvdclip.evaluation.tasks.text_retrieval import infonce_metrics
 from hvdclip.losses import tiles
 from tests.losses import cases, dense
 
@@ -124,9 +124,9 @@ def check_collectives(job):
     ranks = torch.tensor([job.rank]).bfloat16()
     results = [job.reduce(ranks, "ranks", op).item() for op in ("min", "max", "sum")]
     assert results == [0, job.size - 1, sum(range(job.size))]
-    assert job.decide(lambda: {"rank": job.rank}, "decision") == {"rank": 0}
+    assert job.run_on_rank0(lambda: {"rank": job.rank}, "decision") == {"rank": 0}
     with pytest.raises(UserError, match="unknown loss"):
-        job.decide(lambda: hvdclip.get_loss("none"), "decision")
+        job.run_on_rank0(lambda: hvdclip.get_loss("none"), "decision")
 
 
 def check_tables(job):

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 from hvdclip import UserError, load_model
-from hvdclip.models.log_mel import LogMel
+from hvdclip.models.hf.log_mel import LogMel
 from tests import jobs
 from tests.data.files import sound, write_files
 from tests.models.folders import PITCHES, command, train, train_words

@@ -11,7 +11,7 @@ from transformers.integrations import hub_kernels
 
 from hvdclip import UserError, load_model
 from hvdclip.config.model import ModelConfig
-from hvdclip.models.builder import build_model
+from hvdclip.models.registry import build_model
 from tests.models.folders import write_open_clip_with_bert
 
 

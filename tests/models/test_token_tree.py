@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hvdclip.config.model import ModelConfig
-from hvdclip.models import accumulating
-from hvdclip.models.builder import build_model
-from hvdclip.models.token_tree import pack_tokens
+from hvdclip.models.open_clip.fast_path import accumulating
+from hvdclip.models.open_clip.fast_path.token_tree import pack_tokens
+from hvdclip.models.registry import build_model
 from tests.datasets import write_model
 
 CAPTIONS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=5), min_size=1, max_size=8)
@@ -48,7 +48,7 @@ def test_the_gradient_of_a_token_that_all_share_is_summed_in_float32(
     if not in_float32:
         monkeypatch.setattr(accumulating, "repeat_rows", lambda rows, x: rows.index_select(0, x))
     model = build_model(ModelConfig(model=write_model(tmp_path)))
-    packed = model.b.pack([f"a photo of {n % 50} and {n // 50}" for n in range(2048)])
+    packed = model.b.collate([f"a photo of {n % 50} and {n // 50}" for n in range(2048)])
     table, gradients = model.network.positional_embedding, []
     for dtype in (torch.float32, torch.float64):
         model.network.to(dtype)

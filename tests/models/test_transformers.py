@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from hvdclip import UserError, load_model
 from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import ModelConfig, TowerConfig
-from hvdclip.models.builder import build_model
+from hvdclip.models.registry import build_model
 from tests.models.folders import command, train, write_open_clip_with_bert
 from tests.runs import last_checkpoint, records, weight_distance
 

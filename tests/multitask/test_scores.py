@@ -6,9 +6,9 @@ import math
 import pytest
 import torch
 
-from hvdclip.evaluation.beam_search import beam_search
-from hvdclip.evaluation.captioning import score_captions, words_of
-from hvdclip.evaluation.vqa import accuracy, normalise
+from hvdclip.evaluation.tasks.beam_search import beam_search
+from hvdclip.evaluation.tasks.captioning import score_captions, words_of
+from hvdclip.evaluation.tasks.vqa import accuracy, normalise
 from tests.jobs import require
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from hvdclip.errors import UserError
-from hvdclip.evaluation.captioning import score_captions
+from hvdclip.evaluation.tasks.captioning import score_captions
 from tests.evaluation.labelled import command, read_result, write_table
 from tests.faults import Faults, fault
 from tests.jobs import HVDCLIP, elastic_horovodrun, horovodrun, require, run
@@ -134,7 +134,7 @@ def test_captions_are_those_of_open_clips_forward_a_token_at_a_time(suite, peer)
 def test_the_suite_is_the_same_on_three_workers(suite, corpus, tmp_path, deaths):
     plan = [
         fault("hvdclip.models.video_tower:VideoTower.embed_views", rank=0, call=2),
-        fault("hvdclip.models.coca:CaptionDecoder.next_logits", rank=1, call=9, after=0),
+        fault("hvdclip.models.open_clip.coca:CaptionDecoder.next_logits", rank=1, call=9, after=0),
     ]
     faults = Faults(tmp_path / "faults", *plan * deaths)
     start = elastic_horovodrun(3) if deaths else horovodrun(3)

@@ -10,12 +10,12 @@ from hvdclip.config.data import ReadConfig
 from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import ModelConfig
 from hvdclip.data.loader import Loader
-from hvdclip.data.opening import open_source
+from hvdclip.data.opening import open_dataset
 from hvdclip.distributed.group import SingleProcess
 from hvdclip.errors import UserError
-from hvdclip.models.builder import build_model
-from hvdclip.training import objective_captions
-from hvdclip.training.objective_choice import build_objective
+from hvdclip.models.registry import build_model
+from hvdclip.training.objectives import captions
+from hvdclip.training.objectives.choice import build_objective
 from tests.datasets import write_model
 from tests.evaluation.labelled import command, read_result
 from tests.jobs import HVDCLIP, horovodrun, run
@@ -33,11 +33,11 @@ def test_the_objective_is_open_clips_own_forward_with_dense_losses(
     corpus, tmp_path, tokens_at_once, settings
 ):
     model = build_model(ModelConfig(model=write_coca(tmp_path, **settings)))
-    network, source = model.network.double(), open_source(str(corpus / "stills.csv"), ReadConfig())
+    network, source = model.network.double(), open_dataset(str(corpus / "stills.csv"), ReadConfig())
     objective = build_objective(LossConfig(coca_contrastive_loss_weight=0.5), model, source)
-    rows = Loader(source, model.a.preparation(), workers=0).submit(range(6)).result()
-    batch = objective.pack(rows)
-    with mock.patch.object(objective_captions, "_TOKENS_AT_ONCE", tokens_at_once):
+    rows = Loader(source, model.a.transform(), workers=0).submit(range(6)).result()
+    batch = objective.collate(rows)
+    with mock.patch.object(captions, "_TOKENS_AT_ONCE", tokens_at_once):
         encoded = objective.encode(batch)
     ours = objective.global_term(encoded.features | objective.arguments(), SingleProcess())
     ours = ours + encoded.sample_term / objective.count(batch)

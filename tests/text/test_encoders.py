@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from hvdclip.config.model import ModelConfig, TowerConfig
 from hvdclip.errors import UserError
-from hvdclip.models.builder import build_model
+from hvdclip.models.registry import build_model
 from tests.jobs import require
 from tests.text.encoders import triplets, write_encoder
 
@@ -36,7 +36,7 @@ def assert_same_vectors(model, folder):
     for tower, encode in [(model.a, peer.encode_query), (model.b, peer.encode_document)]:
         theirs = encode(TEXTS, convert_to_tensor=True, normalize_embeddings=True)
         with torch.no_grad():
-            torch.testing.assert_close(tower.embed(tower.pack(TEXTS)), theirs, atol=1e-5, rtol=0)
+            torch.testing.assert_close(tower.embed(tower.collate(TEXTS)), theirs, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -78,18 +78,18 @@ def test_a_vector_does_not_depend_on_its_batch(tmp_path, kind, pooling, length):
     model = built(write_encoder(tmp_path, kind))
     assert (model.recipe.pooling, model.recipe.max_length) == ((pooling,), length)
     tower = model.a
-    packed = tower.pack(TEXTS)
+    packed = tower.collate(TEXTS)
     masks = [x for name, x in packed.items() if name.startswith("real")]
     assert len(masks) > 1 and all(mask[:, -1].any() for mask in masks), "padding is not cut"
     with torch.no_grad():
-        alone = torch.cat([tower.embed(tower.pack([text])) for text in TEXTS])
+        alone = torch.cat([tower.embed(tower.collate([text])) for text in TEXTS])
         torch.testing.assert_close(tower.embed(packed), alone, atol=1e-5, rtol=0)
 
 
 def test_flags_replace_the_models_own_settings(encoder, tmp_path):
     require("sentence_transformers")
     model = built(encoder, pooling="cls", query_prompt="query: ", max_length=8)
-    assert model.a.pack(["ban " * 20])["tokens.0"].tolist() == [[2, 5, 7, 8, 8, 8, 8, 3]]
+    assert model.a.collate(["ban " * 20])["tokens.0"].tolist() == [[2, 5, 7, 8, 8, 8, 8, 3]]
     model.save_pretrained(tmp_path)
     assert_same_vectors(model, tmp_path)
     assert built(tmp_path, query_prompt="").a.prompt == ""

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from hvdclip.config.model import ModelConfig
 from hvdclip.errors import UserError
-from hvdclip.models.builder import build_model
+from hvdclip.models.registry import build_model
 from tests.evaluation.labelled import command
 from tests.faults import Faults, fault
 from tests.jobs import HVDCLIP, elastic_horovodrun, run

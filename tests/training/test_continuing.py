@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from hvdclip.errors import UserError
-from tests.cluster.test_launcher import launch
 from tests.datasets import write_model
 from tests.jobs import run
+from tests.launcher.test_launcher import launch
 from tests.runs import assert_same_run, records
 
 

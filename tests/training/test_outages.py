@@ -11,13 +11,14 @@ import time
 import pytest
 
 from hvdclip import outages
-from hvdclip.data import catalog, storage
+from hvdclip.data.index import catalog
+from hvdclip.data.io import storage
 from hvdclip.data.sample import BadSample
 from hvdclip.elastic import environment
 from hvdclip.errors import JobStop
 from hvdclip.runs import checkpoints
 from hvdclip.training.keeper import Keeper
-from hvdclip.training.loop import Trainer
+from hvdclip.training.trainer import Trainer
 from tests.data.files import encode, members_of, noise, opened, write_files, write_shards, write_tar
 from tests.evaluation.labelled import write_table
 from tests.faults import Faults, fault
@@ -253,7 +254,7 @@ def test_a_run_folder_that_is_away(training, tmp_path, monkeypatch, strike, leav
     assert_one_curve(folder)
 
 
-@pytest.mark.parametrize("moment", ["take_lease", "newest_whole", "verify", "read_state"])
+@pytest.mark.parametrize("moment", ["take_lease", "newest_intact", "verify", "read_state"])
 def test_a_run_folder_that_is_away_while_a_job_opens_it(
     training, tmp_path, monkeypatch, strike, moment
 ):

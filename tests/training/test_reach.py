@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from hvdclip.config.data import ReadConfig
 from hvdclip.config.training import OptimizerConfig
-from hvdclip.data.opening import open_source
-from hvdclip.data.order import Order
+from hvdclip.data.opening import open_dataset
+from hvdclip.data.sampler import Sampler
 from hvdclip.errors import JobStop
 from hvdclip.runs import checkpoints
 from hvdclip.training import adamw
@@ -44,7 +44,9 @@ def weights(run):
 
 def train_densely(network, folder):
     """Returns the gradient norms, and the steps that AdamW has made with each parameter."""
-    order = Order(open_source(str(folder / "pairs.jsonl"), ReadConfig()), seed=0, batch_size=BATCH)
+    order = Sampler(
+        open_dataset(str(folder / "pairs.jsonl"), ReadConfig()), seed=0, batch_size=BATCH
+    )
     parameters, norms = list(network.double().parameters()), []
     groups = [{"params": [x], "weight_decay": 0.2 * (x.ndim > 1)} for x in parameters]
     optimizer = torch.optim.AdamW(groups, lr=0.01)

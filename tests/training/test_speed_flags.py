@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hvdclip.errors import UserError
-from hvdclip.training.step import Stepper
+from hvdclip.training.step import TrainStep
 from hvdclip.training.stopwatch import PHASES
 from tests.jobs import HVDCLIP, horovodrun, run
 from tests.runs import assert_same_run, records, weight_distance
@@ -48,7 +48,7 @@ def test_float16_gradients_stay_near_the_run_but_leave_it(training, tmp_path):
 
 
 def test_running_out_of_memory_names_a_batch_size_that_works(training, tmp_path, monkeypatch):
-    encode = Stepper._encode
+    encode = TrainStep._encode
 
     def on_a_small_device(self, micro_batch, key):
         if len(micro_batch.ids) > 25:
@@ -56,7 +56,7 @@ def test_running_out_of_memory_names_a_batch_size_that_works(training, tmp_path,
         return encode(self, micro_batch, key)
 
     reference, folder = training.reference(), tmp_path / "run"
-    monkeypatch.setattr(Stepper, "_encode", on_a_small_device)
+    monkeypatch.setattr(TrainStep, "_encode", on_a_small_device)
     advice = "--batch-size 25 --global-batch-size 50"
     with pytest.raises(UserError, match=advice):
         training.here(folder)

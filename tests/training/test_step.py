@@ -16,18 +16,18 @@ from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import ModelConfig, TowerConfig
 from hvdclip.config.training import OptimizerConfig, ScheduleConfig
 from hvdclip.data.loader import Loader
-from hvdclip.data.opening import open_source
+from hvdclip.data.opening import open_dataset
 from hvdclip.distributed.group import SingleProcess
-from hvdclip.models.builder import build_model
 from hvdclip.models.compute import Compute
+from hvdclip.models.registry import build_model
 from hvdclip.training.adamw import build_adamw, with_presets
-from hvdclip.training.feed import MicroBatch
-from hvdclip.training.objective_choice import build_objective
+from hvdclip.training.objectives.choice import build_objective
+from hvdclip.training.objectives.trace import trace_objective
 from hvdclip.training.plan import micro_batches
+from hvdclip.training.prefetcher import MicroBatch
 from hvdclip.training.schedule import Schedule
-from hvdclip.training.step import Stepper
+from hvdclip.training.step import TrainStep
 from hvdclip.training.stopwatch import Stopwatch
-from hvdclip.training.survey import survey
 from tests.datasets import write_model
 
 RESNET = {
@@ -90,9 +90,9 @@ def test_gradients_are_those_of_one_dense_pass(training, tmp_path, case):
     compute.place(model.network)
     assert model.b.fast == (case != "no fast path")
     assert model.a.fast == (case not in ("no fast path", "batch norm"))
-    source = open_source(str(training.data), ReadConfig())
+    source = open_dataset(str(training.data), ReadConfig())
     objective = build_objective(LossConfig(**loss), model, source)
-    loader = Loader(source, model.a.preparation(), workers=0)
+    loader = Loader(source, model.a.transform(), workers=0)
     ids = np.array([0, 84, 1, 2, 86, 170, 3, 4, 5, 6])  # Ids 84 apart have the same caption.
     pieces = [loader.submit(ids[list(cut)], seed=0, epoch=0).result() for cut in CUTS]
 
@@ -101,14 +101,15 @@ def test_gradients_are_those_of_one_dense_pass(training, tmp_path, case):
     expected_loss.backward()
     expected = {k: x.grad for k, x in dense.named_parameters() if x.grad is not None}
 
-    surveyed = survey(objective, compute, loader, len(source))
-    stepper = Stepper(objective, surveyed, compute, with_presets(OptimizerConfig(), None))
+    surveyed = trace_objective(objective, compute, loader, len(source))
+    stepper = TrainStep(objective, surveyed, compute, with_presets(OptimizerConfig(), None))
     found = {}
     stepper.optimizer.register_step_pre_hook(
         lambda *_: found.update({k: x.grad.clone() for k, x in surveyed.parameters.items()})
     )
     work = [
-        MicroBatch(c.start, x.ids, [], objective.pack(x)) for c, x in zip(CUTS, pieces, strict=True)
+        MicroBatch(c.start, x.ids, [], objective.collate(x))
+        for c, x in zip(CUTS, pieces, strict=True)
     ]
     group = SingleProcess(sums_gradients=True)
     outcome = stepper.step(group, work, rate=0.0, key=(0, 0), count=0, watch=Stopwatch())

@@ -1,0 +1,100 @@
+"""COCO's caption annotations and VQA v2's questions, as rows."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from hvdclip.data.formats.tables.columns import ColumnNames, Row
+from hvdclip.data.formats.tables.files import index_rows, read_json
+from hvdclip.data.index.cache import IndexWriter
+from hvdclip.data.index.stats import DatasetStats
+from hvdclip.data.io.storage import File, Storage
+from hvdclip.errors import UserError
+from hvdclip.textfiles import decode_text
+
+
+def is_annotation_file(storage: Storage, file: File) -> bool:
+    """Whether a `.json` is one object of sections, and not a list or a line for each row."""
+    head = decode_text(storage.read_range(file, 0, min(file.size, 1 << 16)))
+    return head.lstrip().startswith("{") and not re.search(r"\}[ \t]*\n\{", head)
+
+
+def vqa_partner(storage: Storage, file: File) -> File | None:
+    """The file of answers for one of questions, and the other way round."""
+    folder, name = posixpath.split(file.path)
+    if "questions" in name:
+        names = [name.replace("OpenEnded_", "").replace("questions", "annotations")]
+    elif "annotations" in name:
+        renamed = name.replace("annotations", "questions")
+        names = [renamed.replace("mscoco", "OpenEnded_mscoco"), renamed]
+    else:
+        return None
+    return next(filter(None, (storage.find(f"{folder}/{name}") for name in names)), None)
+
+
+@dataclass(frozen=True)
+class AnnotationScanner:
+    storage: Storage = field(repr=False)
+    partner: File | None
+
+    def __call__(self, file: File, writer: IndexWriter) -> DatasetStats:
+        sections = read_json(self.storage, file)
+        if self.partner:
+            sections = read_json(self.storage, self.partner) | sections
+        facts = DatasetStats()
+        subset = re.search(
+            r"(train|val|test)(-dev)?(\d{4})",
+            sections.get("data_subtype") or file.path.rpartition("/")[2],
+        )
+        folder = subset[1] + subset[3] if subset else "images"
+        facts.details["folders"] = [
+            above + x for above in ("", "../") for x in (folder, f"images/{folder}", "images")
+        ]
+        try:
+            if "questions" in sections:
+                facts.details |= {"format": "VQA annotations", "unit": "question"}
+                rows = list(_questions(sections, folder))
+            else:
+                facts.details |= {"format": "COCO captions", "unit": "image"}
+                rows = list(_captions(sections))
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{file.path} is neither COCO captions (images, and annotations with a caption) "
+                f"nor VQA questions: {error} is missing or malformed. Give captions_*.json, or "
+                "*_questions.json with its *_annotations.json beside it."
+            ) from None
+        index_rows(rows, file.path, ColumnNames(), writer, facts)
+        facts.details.pop("columns", None)
+        return facts
+
+
+def _captions(sections: dict[str, Any]) -> Iterator[tuple[int, Row]]:
+    if "annotations" not in sections and sections["images"]:  # A test set withholds them.
+        yield from ((image["id"], {"filepath": image["file_name"]}) for image in sections["images"])
+        return
+    captions = defaultdict(list)
+    for annotation in sections["annotations"]:
+        captions[str(annotation["image_id"])].append(annotation["caption"])
+    for image in sections["images"]:
+        yield image["id"], {"filepath": image["file_name"], "title": captions[str(image["id"])]}
+
+
+def _questions(sections: dict[str, Any], subset: str) -> Iterator[tuple[int, Row]]:
+    answers = {x["question_id"]: x["answers"] for x in sections.get("annotations", ())}
+    prefix = f"COCO_{subset}_" if subset.endswith(("2014", "2015")) else ""
+    for question in sections["questions"]:
+        number = question["question_id"]
+        yield (
+            number,
+            {
+                "filepath": f"{prefix}{int(question['image_id']):012d}.jpg",
+                "question": question["question"],
+                "question_id": number,
+                "answers": answers.get(number),
+            },
+        )

@@ -1,0 +1,53 @@
+"""The small files that describe a data set, as CLIP_benchmark names them."""
+
+from __future__ import annotations
+
+import posixpath
+from dataclasses import dataclass
+
+from hvdclip.config.data import ReadConfig
+from hvdclip.data.formats.sidecars import Sidecars
+from hvdclip.data.formats.splits import split_of
+from hvdclip.data.io.storage import Storage
+from hvdclip.textfiles import decode_text, split_lines
+
+
+@dataclass(frozen=True)
+class Companions:
+    classes: tuple[str, ...] = ()
+    templates: tuple[str, ...] = ()
+    task: str = ""
+    benchmark: bool = False
+
+    def sidecars(self, config: ReadConfig) -> Sidecars:
+        return Sidecars(
+            caption_key=config.csv_caption_key,
+            label_key=config.csv_label_key,
+            caption_per_line=self.benchmark,
+            multi_hot=self.task == "multilabel",
+        )
+
+
+def read_list(storage: Storage, path: str) -> tuple[str, ...]:
+    """The file's entries, or none where there is no such file."""
+    file = storage.find(path)
+    if file is None or file.is_folder:
+        return ()
+    return tuple(split_lines(decode_text(storage.read_range(file, 0, file.size))))
+
+
+def find_companions(storage: Storage, folder: str) -> Companions:
+    """Those in the data's folder or, where that is one split of several, in the folder above."""
+    above, name = posixpath.split(folder)
+    folders = [folder, above] if split_of(name) else [folder]
+
+    def read(name: str) -> tuple[str, ...]:
+        return next(filter(None, (read_list(storage, f"{x}/{name}") for x in folders)), ())
+
+    task = "".join(read("dataset_type.txt")).lower()
+    return Companions(
+        classes=read("classnames.txt"),
+        templates=read("zeroshot_classification_templates.txt"),
+        task=task,
+        benchmark=bool(task or read_list(storage, f"{folder}/nshards.txt")),
+    )

@@ -1,0 +1,177 @@
+"""From what the user typed to the files that it means."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Sequence
+
+from braceexpand import braceexpand
+
+from hvdclip.data.formats import splits
+from hvdclip.data.formats.companions import read_list
+from hvdclip.data.formats.tables.files import TABLES
+from hvdclip.data.index.spot_checks import map_waiting
+from hvdclip.data.index.stats import natural_key
+from hvdclip.data.io.retries import NoSuchData, is_lasting
+from hvdclip.data.io.storage import File, Storage, is_url
+from hvdclip.data.modalities.suffixes import is_litter, modality_of, split_suffix
+from hvdclip.errors import UserError
+
+_MAX_FILES = 2_000_000
+_SHARD = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)(\?.*)?$", re.IGNORECASE)
+_ANNOTATIONS = re.compile(r"(captions.*|.*questions)\.json$")
+
+
+def is_shard(name: str) -> bool:
+    return bool(_SHARD.search(name))
+
+
+def absolute(spec: str) -> str:
+    spec = spec.removeprefix("file://")
+    return spec.rstrip("/") if is_url(spec) else os.path.abspath(os.path.expanduser(spec))
+
+
+def find_files(storage: Storage, spec: str, split: str | None, dataset_type: str) -> list[File]:
+    """Shards, tables, or folders of loose files."""
+    named = _expand(storage, spec)
+    return [
+        found
+        for file in named
+        for found in (
+            _in_folder(storage, file.path, split, dataset_type) if file.is_folder else [file]
+        )
+    ]
+
+
+def _expand(storage: Storage, spec: str) -> list[File]:
+    wild = re.search(r"[*\[]" if is_url(spec) else r"[*?\[]", spec)
+    if not (wild or "{" in spec) or (not storage.remote and os.path.exists(spec)):
+        if storage.remote and not storage.find(spec) and _has_shard_count(storage, spec):
+            return [File(spec, 0, "", is_folder=True)]  # Not every server lists its folders.
+        return _stat_all(storage, [spec])
+    paths = _expand_braces(spec)
+    if wild:
+        paths = [x for pattern in paths for x in sorted(storage.glob(pattern), key=natural_key)]
+        paths = [x for x in paths if not is_litter(x.rpartition("/")[2])]
+        paths = [x for x in paths if is_shard(x)] or paths
+        if not paths:
+            raise NoSuchData(f"no file matches {spec}. Check the pattern.")
+    return _stat_all(storage, paths)
+
+
+def _expand_braces(spec: str) -> list[str]:
+    too_many = UserError(f"{spec} names over {_MAX_FILES:,} files. Check its range.")
+    # braceexpand holds each range in memory before it yields the first name.
+    if any(abs(int(b) - int(a)) > _MAX_FILES for a, b in re.findall(r"(-?\d+)\.\.(-?\d+)", spec)):
+        raise too_many
+    try:
+        paths = list(itertools.islice(braceexpand(spec, escape=False), _MAX_FILES + 1))
+    except ValueError:
+        raise UserError(f"the braces of {spec} do not match. Write {{00000..00099}}.tar.") from None
+    if len(paths) > _MAX_FILES:
+        raise too_many
+    return paths
+
+
+def _has_shard_count(storage: Storage, folder: str) -> bool:
+    return any(storage.find(f"{folder}/{x}nshards.txt") for x in ("", "train/", "test/"))
+
+
+def _stat_all(storage: Storage, paths: Sequence[str]) -> list[File]:
+    def stat(path: str) -> File:
+        try:
+            return storage.stat(path)
+        except OSError as error:
+            if not is_lasting(error):
+                raise
+            if isinstance(error, PermissionError):
+                raise NoSuchData(f"access to {path} is refused. Check the permissions.") from None
+            remedy = (
+                "Check the path." if len(paths) == 1 else "Fetch it, or leave it out of the list."
+            )
+            raise NoSuchData(f"there is no file or folder {path}. {remedy}") from None
+
+    return map_waiting(stat, paths, storage.remote)
+
+
+def _list(storage: Storage, folder: str) -> tuple[list[str], list[str]]:
+    try:
+        return storage.list_folder(folder)
+    except OSError as error:
+        if not is_lasting(error):
+            raise
+        if known := [
+            x for x in ("train", "val", "test") if storage.find(f"{folder}/{x}/nshards.txt")
+        ]:
+            return known, []
+        raise NoSuchData(
+            f"cannot list {folder}. Check its permissions, or name its files."
+        ) from None
+
+
+def _in_folder(storage: Storage, folder: str, split: str | None, dataset_type: str) -> list[File]:
+    if count := read_list(storage, f"{folder}/nshards.txt"):
+        if not count[0].isdecimal() or not 0 < int(count[0]) <= _MAX_FILES:
+            raise UserError(f"{folder}/nshards.txt holds {count[0]!r}. Write the number of shards.")
+        return _stat_all(storage, [f"{folder}/{n}.tar" for n in range(int(count[0]))])
+    folders, files = _list(storage, folder)
+    names = _listed_data(storage, folder, folders, files, dataset_type)
+    by_split = {name: x for name in names if (x := splits.split_in(name.rpartition("/")[2]))}
+    if names and len(by_split) == len(names):
+        lone = len(set(by_split.values())) == 1
+        names = splits.choose(by_split, None if lone else split, folder)
+    elif by_split := splits.split_folders(folders):
+        name = splits.choose(by_split, split, folder)[0]
+        return _in_folder(storage, f"{folder}/{name}", None, dataset_type)
+    if not names:
+        return _in_subfolders(storage, folder, folders, split, dataset_type)
+    alike = len({re.sub(r"-[0-9a-f]{16}|\d+", "", name) for name in names}) == 1
+    if not is_shard(names[0]) and len(names) > 1 and (not alike or names[0].endswith(".json")):
+        raise UserError(
+            f"{folder} holds several tables: {', '.join(names[:10])}. Give the path of one, "
+            "or pass --dataset-type folder to read the loose files."
+        )
+    return _stat_all(storage, [f"{folder}/{name}" for name in sorted(names, key=natural_key)])
+
+
+def _listed_data(
+    storage: Storage, folder: str, folders: list[str], files: list[str], dataset_type: str
+) -> list[str]:
+    """The shards, annotation files or tables that a folder holds."""
+    if dataset_type in ("auto", "webdataset") and (shards := list(filter(is_shard, files))):
+        # A shard that was unpacked beside its compressed self counts once.
+        return [
+            x for x in shards if x.lower().endswith(".tar") or _SHARD.sub(".tar", x) not in shards
+        ]
+    if dataset_type not in ("auto", "csv"):
+        return []
+    if "annotations" in folders:
+        files = files + [f"annotations/{x}" for x in _list(storage, f"{folder}/annotations")[1]]
+    annotations = [x for x in files if _ANNOTATIONS.match(x.rpartition("/")[2])]
+    # img2dataset writes a table of metadata beside each folder.
+    stems = {x: split_suffix(x) for x in files if "/" not in x}
+    return annotations or [
+        name
+        for name, (stem, suffix) in stems.items()
+        if suffix in TABLES
+        and not (stem.isdecimal() and f"{stem}_stats.json" in stems)
+        and not (stem.isdecimal() and stem in folders)
+    ]
+
+
+def _in_subfolders(
+    storage: Storage, folder: str, folders: list[str], split: str | None, dataset_type: str
+) -> list[File]:
+    """Shards or tables one level down, or else the folder itself, for its loose files."""
+    if folders and dataset_type != "folder":
+        first = _list(storage, f"{folder}/{folders[0]}")[1]
+        packed = any(is_shard(x) or x.endswith(".parquet") for x in first)
+        if packed and not any(map(modality_of, first)):
+            found = (_in_folder(storage, f"{folder}/{x}", split, "auto") for x in folders)
+            return [file for files in found for file in files if not file.is_folder]
+    if dataset_type in ("csv", "webdataset"):
+        what = "table" if dataset_type == "csv" else ".tar shard"
+        raise UserError(f"{folder} holds no {what}. Check the path, or drop --dataset-type.")
+    return [File(folder, 0, "", is_folder=True)]

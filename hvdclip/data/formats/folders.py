@@ -1,0 +1,207 @@
+"""Loose files: class folders, and pictures with captions beside them as img2dataset writes them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import posixpath
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from hvdclip.config.data import ReadConfig
+from hvdclip.data.dataset import Dataset
+from hvdclip.data.formats.companions import Companions
+from hvdclip.data.formats.frame_folders import frame_paths, read_frames
+from hvdclip.data.formats.sidecars import (
+    SIDECARS,
+    Sidecars,
+    assemble,
+    check_sidecar_size,
+    has_texts,
+    split_member,
+)
+from hvdclip.data.formats.splits import split_folders, split_of
+from hvdclip.data.index.cache import IndexWriter, digest_of
+from hvdclip.data.index.catalog import Catalog
+from hvdclip.data.index.inventory import Inventory, unreadable_file
+from hvdclip.data.index.spot_checks import content_digest
+from hvdclip.data.index.stats import DatasetStats, number_classes, sorted_classes
+from hvdclip.data.io.storage import File, Storage
+from hvdclip.data.modalities.suffixes import NOUNS, modality_of, split_suffix
+from hvdclip.data.sample import Content, Modality, Sample
+from hvdclip.outages import Result
+
+Entry = tuple[str, dict[str, str]]  # A sample's path, and its sidecars' paths by suffix.
+
+
+@dataclass(frozen=True)
+class FolderScanner:
+    """A record is an `Entry`, relative to the folder. A frame folder's path ends in a slash."""
+
+    storage: Storage = field(repr=False)
+    sidecars: Sidecars
+    wanted: Modality | None
+
+    def __call__(self, file: File, writer: IndexWriter) -> DatasetStats:
+        modality, frames = self._survey(file.path)
+        facts, folders = DatasetStats(), set[str]()
+        for name, beside in self._entries(file.path, modality, frames):
+            facts.counts[modality] += 1
+            folders.add(_top_folder(name))
+            needed = {suffix: beside[suffix] for suffix in self.sidecars.needed(beside)}
+            read = functools.partial(_scan_sidecar, self.storage, file.path, needed)
+            self.sidecars.tally(facts, needed, read)
+            writer.add([name, needed])
+        facts.details["folders"] = sorted(folders)
+        return facts
+
+    def _survey(self, root: str) -> tuple[Modality, bool]:
+        """The modality to read, and whether its videos are folders of frames."""
+        files, captioned = Counter[Modality](), Counter[Modality]()
+        for _, names in self.storage.walk(root):
+            beside = _sidecars_by_key("", names)
+            for name in names:
+                if modality := modality_of(name):
+                    if modality == self.wanted:
+                        return modality, False
+                    files[modality] += 1
+                    captioned[modality] += split_suffix(name)[0] in beside
+        if self.wanted == "video" and files["image"]:
+            return "video", True
+        return max(NOUNS, key=lambda x: (captioned[x], files[x])), False
+
+    def _entries(self, root: str, modality: Modality, frames: bool) -> Iterator[Entry]:
+        above: dict[str, dict[str, str]] = {}
+        for prefix, names in self.storage.walk(root):
+            beside = _sidecars_by_key(prefix, names)
+            if frames:
+                above |= beside
+                if prefix and any(modality_of(name) == "image" for name in names):
+                    yield prefix, above.pop(prefix[:-1], {})
+                continue
+            for name in names:
+                if modality_of(name) == modality:
+                    yield prefix + name, beside.get(prefix + split_suffix(name)[0], {})
+
+
+def _sidecars_by_key(prefix: str, names: list[str]) -> dict[str, dict[str, str]]:
+    beside: dict[str, dict[str, str]] = {}
+    for name in names:
+        key, suffix = split_member(name)
+        if suffix in SIDECARS:
+            beside.setdefault(prefix + key, {})[suffix] = prefix + name
+    return beside
+
+
+def _top_folder(name: str) -> str:
+    folder, slash, _ = name.rstrip("/").partition("/")
+    return folder if slash else ""
+
+
+def _scan_sidecar(storage: Storage, root: str, names: dict[str, str], suffix: str) -> bytes:
+    try:
+        return _read_sidecar(storage, f"{root}/{names[suffix]}")
+    except OSError as error:
+        raise unreadable_file(names[suffix], error) from None
+
+
+def _read_sidecar(storage: Storage, path: str) -> bytes:
+    content = storage.read_whole(path)
+    check_sidecar_size(len(content))
+    return content
+
+
+def _read_whole(storage: Storage, path: str) -> Content:
+    return storage.read_whole(path)
+
+
+def _folders_are_classes(facts: DatasetStats, samples: int) -> bool:
+    folders = facts.details["folders"]
+    if facts.labels or not any(folders):
+        return False
+    if not has_texts(facts, samples, labelled=len(folders) > 1):
+        return True
+    # Captioned files are often kept in one folder, or in numbered ones, for tidiness alone.
+    return len(folders) > 1 and all(folders) and not all(map(str.isdecimal, folders))
+
+
+class FolderDataset(Dataset):
+    def __init__(
+        self,
+        storage: Storage,
+        root: str,
+        companions: Companions,
+        config: ReadConfig,
+        modality: Modality | None,
+    ) -> None:
+        self.remote, self._storage, self._root = storage.remote, storage, root
+        self._sidecars = companions.sidecars(config)
+        folder, scanner = storage.folder(root), FolderScanner(storage, self._sidecars, modality)
+        self._catalog = Catalog([folder], scanner)
+        if not self.remote and (now := storage.folder(root)) != folder:
+            self._catalog = Catalog([now], scanner)  # A part may have been away during the scan.
+        facts = self._catalog.facts
+        folders = [name for name in facts.details["folders"] if name]
+        self._by_folder = _folders_are_classes(facts, len(self))
+        if self._by_folder:
+            classes, self._numbers = self._folder_classes(folders, companions)
+        else:
+            classes, self._numbers = number_classes(facts.labels, companions.classes, root)
+        texts = has_texts(facts, len(self), bool(classes))
+        kind = "class folders" if self._by_folder else "a folder"
+        self.info = facts.info(
+            layout=f"{kind} of {NOUNS[facts.modality(modality)]}s{' with captions' * texts}",
+            modality=facts.modality(modality),
+            fingerprint="",
+            has_texts=texts,
+            classes=classes,
+            templates=companions.templates,
+            listed_files=len(self),
+        )
+        key = self._catalog.fingerprint, root
+        self._inventory = Inventory(key, None if self.remote else self._paths, all_listed=True)
+        fingerprint = digest_of(self._catalog.fingerprint, classes, content_digest(self))
+        missing = self._inventory.missing
+        self.info = dataclasses.replace(self.info, fingerprint=fingerprint, missing_files=missing)
+
+    def _folder_classes(
+        self, folders: list[str], companions: Companions
+    ) -> tuple[tuple[str, ...], dict[str, int]]:
+        """The classes of all the splits together, so that each split numbers them alike."""
+        names = set(folders)
+        above, own = posixpath.split(self._root)
+        if split_of(own):
+            for split in split_folders(self._storage.list_folder(above)[0]):
+                theirs = self._storage.list_folder(f"{above}/{split}")[0]
+                if names.intersection(theirs):  # An unlabelled test split may have test/images.
+                    names.update(theirs)
+        ordered = sorted_classes(names)
+        if names <= set(companions.classes):
+            ordered = list(companions.classes)
+        renamed = companions.classes if len(companions.classes) == len(ordered) else ordered
+        return tuple(renamed), {name: number for number, name in enumerate(ordered)}
+
+    def __len__(self) -> int:
+        return len(self._catalog)
+
+    def locate(self, index: int) -> tuple[str, str]:
+        return self._root, self._catalog.read(index)[1][0]
+
+    def _paths(self) -> Iterator[str]:
+        for _, (name, beside), _ in map(self._catalog.read, range(len(self))):
+            path = f"{self._root}/{name}"
+            yield from frame_paths(self._storage, path[:-1]) if name.endswith("/") else [path]
+            yield from (f"{self._root}/{x}" for x in beside.values())
+
+    def _read_file(self, name: str, read: Callable[[Storage, str], Result]) -> Result:
+        path = f"{self._root}/{name}".rstrip("/")
+        return self._inventory.read(path, lambda: read(self._storage, path))
+
+    def read(self, index: int) -> Sample:
+        name, beside = self._catalog.read(index)[1]
+        content = self._read_file(name, read_frames if name.endswith("/") else _read_whole)
+        notes = self._sidecars.parse({x: self._read_file(beside[x], _read_sidecar) for x in beside})
+        if self._by_folder:
+            notes = notes._replace(labels=(_top_folder(name),))
+        return assemble(name.rstrip("/"), content, notes, self.info, self._numbers)

@@ -1,0 +1,28 @@
+"""A video that is kept as a folder of pictures."""
+
+from __future__ import annotations
+
+import errno
+
+from hvdclip.data.index.stats import natural_key
+from hvdclip.data.io.storage import Storage
+from hvdclip.data.modalities.suffixes import modality_of
+
+
+def frame_paths(storage: Storage, folder: str) -> list[str]:
+    """In the order of their numbers. A folder without any names one that is not there."""
+    try:
+        return _listed(storage, folder)
+    except OSError as error:
+        return [error.filename or folder]
+
+
+def read_frames(storage: Storage, folder: str) -> tuple[bytes, ...]:
+    return tuple(map(storage.read_whole, _listed(storage, folder)))
+
+
+def _listed(storage: Storage, folder: str) -> list[str]:
+    names = [x for x in storage.list_folder(folder)[1] if modality_of(x) == "image"]
+    if not names:
+        raise FileNotFoundError(errno.ENOENT, "it has no frames", f"{folder}/*.jpg")
+    return [f"{folder}/{name}" for name in sorted(names, key=natural_key)]

@@ -1,0 +1,221 @@
+"""Tar shards, read in place: webdataset, img2dataset, MetaCLIP, CLAP and CLIP_benchmark."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hvdclip.config.data import ReadConfig
+from hvdclip.data.dataset import BLOCK, Dataset
+from hvdclip.data.formats.companions import Companions
+from hvdclip.data.formats.sidecars import (
+    MAX_SIDECAR_BYTES,
+    SIDECARS,
+    Sidecars,
+    assemble,
+    check_sidecar_size,
+    has_texts,
+    split_member,
+)
+from hvdclip.data.index.cache import IndexWriter, digest_of
+from hvdclip.data.index.catalog import Catalog
+from hvdclip.data.index.stats import DatasetStats, number_classes
+from hvdclip.data.io import tar
+from hvdclip.data.io.readahead import BlockCache
+from hvdclip.data.io.storage import File, Storage
+from hvdclip.data.modalities.suffixes import MEDIA, NOUNS, is_litter
+from hvdclip.data.sample import MAX_FILE_BYTES, BadSample, Modality, Sample, check_file_size
+from hvdclip.errors import UserError
+
+_WITNESS_BYTES = 1 << 16  # So much of each picture, sound or video enters the fingerprint.
+_MAX_GAP = 1 << 16  # Members further apart than this are read one by one.
+_MAX_BLOCK_BYTES = MAX_FILE_BYTES // 4
+
+Span = Sequence[int]  # A member's offset and size.
+
+
+@dataclass
+class _Group:
+    """The members that share a key."""
+
+    key: str
+    spans: dict[str, Span] = field(default_factory=dict)
+    sidecars: dict[str, bytes] = field(default_factory=dict)
+
+    @property
+    def roles(self) -> set[str]:
+        return {MEDIA.get(suffix, suffix) for suffix in self.spans}
+
+    @property
+    def has_media(self) -> bool:
+        return any(suffix in MEDIA for suffix in self.spans)
+
+
+@dataclass(frozen=True)
+class ShardScanner:
+    """A record is [key, {suffix: [offset, size]}]."""
+
+    storage: Storage = field(repr=False)
+    sidecars: Sidecars
+
+    def __call__(self, file: File, writer: IndexWriter) -> DatasetStats:
+        facts, groups = DatasetStats(), list[_Group]()
+        try:
+            self._gather(file, groups, writer)
+        except tar.TarCut as cut:
+            groups = _whole_ones(groups, split_member(cut.name)[0])
+            facts.warnings.append(
+                f"{file.path} is cut short or damaged at byte {cut.position:,}: only its first "
+                f"{len(groups):,} samples are used. Copy or download it again."
+            )
+        for group in _join_by_prefix(groups):
+            for modality in {MEDIA[x] for x in group.spans if x in MEDIA}:
+                facts.counts[modality] += 1
+            self.sidecars.tally(facts, group.sidecars, group.sidecars.__getitem__)
+            needed = self.sidecars.needed(group.spans)
+            writer.add(
+                [group.key, {x: y for x, y in group.spans.items() if x in MEDIA or x in needed}]
+            )
+        return facts
+
+    def _gather(self, file: File, groups: list[_Group], writer: IndexWriter) -> None:
+        open_groups: dict[str, _Group] = {}
+        with self.storage.open(file) as stream:
+            for name, offset, size in tar.members(stream, file):
+                key, suffix = split_member(name)
+                if not (suffix in MEDIA or suffix in SIDECARS) or is_litter(name):
+                    continue
+                if suffix == "npy" and not self.sidecars.multi_hot:
+                    continue
+                group = open_groups.get(key)
+                if group is None or suffix in group.spans:  # A key may come twice.
+                    group = open_groups[key] = _Group(key)
+                    groups.append(group)
+                group.spans[suffix] = offset, size
+                keep = suffix in SIDECARS and size <= MAX_SIDECAR_BYTES
+                stream.seek(offset)
+                writer.witness(content := stream.read(size if keep else min(size, _WITNESS_BYTES)))
+                if keep:
+                    group.sidecars[suffix] = content
+
+
+def _whole_ones(groups: list[_Group], cut_key: str) -> list[_Group]:
+    """Without the samples that lost a member to the cut, as far as the first one tells."""
+    usual = groups[0].roles if len(groups) > 1 else set()
+    whole = [group for group in groups if group.key != cut_key]
+    while whole and (whole[-1].roles < usual or len(whole[-1].spans) == len(groups) == 1):
+        whole.pop()
+    return whole
+
+
+def _join_by_prefix(groups: list[_Group]) -> list[_Group]:
+    """Joins `7.caption.txt` to `7.image.jpg`, as webdataset does, where neither has a partner."""
+
+    def prefix(group: _Group) -> str:
+        folder, slash, name = group.key.rpartition("/")
+        return folder + slash + name.partition(".")[0]
+
+    orphans = [group for group in groups if not group.has_media]
+    if not orphans:
+        return groups
+    bare = {prefix(x): x for x in reversed(groups) if not x.sidecars and x.has_media}
+    for orphan in orphans:
+        if (owner := bare.get(prefix(orphan))) and not owner.spans.keys() & orphan.spans.keys():
+            owner.spans |= orphan.spans
+            owner.sidecars |= orphan.sidecars
+            orphan.spans = {}
+    return [group for group in groups if group.spans]
+
+
+class ShardDataset(Dataset):
+    def __init__(
+        self,
+        storage: Storage,
+        files: Sequence[File],
+        companions: Companions,
+        config: ReadConfig,
+        modality: Modality | None,
+    ) -> None:
+        self.remote = storage.remote
+        self._sidecars = companions.sidecars(config)
+        self._catalog = Catalog(files, ShardScanner(storage, self._sidecars))
+        self._cache = BlockCache(config.remote_cache_mb << 20)
+        facts = self._catalog.facts
+        modality = facts.modality(modality)
+        if len(self) and not facts.counts[modality]:
+            raise UserError(
+                f"{files[0].path} holds no pictures, sounds or videos. A sample is a member such "
+                "as 0001.jpg, 0001.flac or 0001.mp4, with 0001.txt, 0001.json or 0001.cls."
+            )
+        # Labels that only a few samples have are some other field of their metadata.
+        labelled = facts.counts["labels"] > len(self) // 2 or not facts.counts["texts"]
+        classes, self._numbers = number_classes(
+            facts.labels if labelled else (), companions.classes, files[0].path
+        )
+        self.info = facts.info(
+            layout=f"{len(files):,} {'CLIP_benchmark' if companions.benchmark else 'tar'} shard(s)",
+            modality=modality,
+            fingerprint=digest_of(
+                self._catalog.fingerprint, modality, repr(self._sidecars), classes
+            ),
+            has_texts=has_texts(facts, len(self), bool(classes)),
+            classes=classes,
+            multi_label=bool(classes and facts.counts["multi_label"]),
+            templates=companions.templates,
+            listed_files=len(files),
+        )
+
+    def __len__(self) -> int:
+        return len(self._catalog)
+
+    def locate(self, index: int) -> tuple[str, str]:
+        file, (key, _), _ = self._catalog.read(index)
+        return file.path, key
+
+    def share_memory(self, sharers: int) -> None:
+        self._cache.capacity //= sharers
+
+    def read(self, index: int) -> Sample:
+        _, (key, spans), _ = self._catalog.read(index)
+        media = next((x for x in spans if MEDIA.get(x) == self.info.modality), None)
+        if media is None:
+            noun = NOUNS[self.info.modality]
+            raise BadSample(f"no {noun} has this name. Add one, or remove the other members.")
+        check_file_size(spans[media][1])
+        wanted = {suffix: span for suffix, span in spans.items() if suffix not in MEDIA}
+        for _, size in wanted.values():
+            check_sidecar_size(size)
+        contents = self._read_members(index, wanted | {media: spans[media]})
+        content = contents.pop(media)
+        return assemble(key, content, self._sidecars.parse(contents), self.info, self._numbers)
+
+    def _read_members(self, index: int, spans: dict[str, Span]) -> dict[str, bytes]:
+        start, end = _extent(spans.values())
+        at, data = self._block(index) if self.remote else (0, b"")
+        if not at <= start <= end <= at + len(data):
+            if end - start > sum(size for _, size in spans.values()) + _MAX_GAP:
+                return {x: self._catalog.read_range(index, *span) for x, span in spans.items()}
+            at, data = start, self._catalog.read_range(index, start, end - start)
+        return {x: data[offset - at : offset - at + size] for x, (offset, size) in spans.items()}
+
+    def _block(self, index: int) -> tuple[int, bytes]:
+        """The offset and bytes of the run of neighbours that the shuffle uses close together."""
+        catalog, part = self._catalog, self._catalog.part_of(index)
+        first = max(index - index % BLOCK, catalog.starts[part])
+        last = min(index - index % BLOCK + BLOCK, catalog.starts[part + 1]) - 1
+        start, end = _extent([x for i in (first, last) for x in catalog.read(i)[1][1].values()])
+        if end - start > _MAX_BLOCK_BYTES:
+            return 0, b""
+        block = self._cache.get(
+            first,
+            end - start,
+            last + 1 - first,
+            lambda: catalog.read_range(index, start, end - start),
+        )
+        return start, block or b""
+
+
+def _extent(spans: Any) -> tuple[int, int]:
+    starts, ends = [x[0] for x in spans], [x[0] + x[1] for x in spans]
+    return min(starts, default=0), max(ends, default=0)

@@ -1,0 +1,130 @@
+"""Captions and labels in the files that share a picture's name, in a shard or in a folder."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from hvdclip.data.dataset import DatasetInfo
+from hvdclip.data.formats.tables.cells import as_captions, as_labels
+from hvdclip.data.index.stats import DatasetStats
+from hvdclip.data.modalities.suffixes import MEDIA, split_suffix
+from hvdclip.data.sample import BadSample, Content, Sample
+from hvdclip.textfiles import decode_text
+
+SIDECARS = ("txt", "json", "cls", "npy")
+MAX_SIDECAR_BYTES = 16 << 20
+_CAPTION_KEYS = ("caption", "captions", "text", "texts", "title")
+_LABEL_KEYS = ("tag", "label", "labels")
+# Tux Paint follows a caption with its translations.
+_TRANSLATIONS = re.compile(r"\n[\w@-]+\.utf8=.*", re.DOTALL)
+
+
+def split_member(name: str) -> tuple[str, str]:
+    """The sample's key and the member's suffix. `a.txt` and `a.jpg.txt` both go with `a.jpg`."""
+    key, suffix = split_suffix(name)
+    if suffix in SIDECARS and "." in key:
+        stem, inner = split_suffix(key)
+        if inner in MEDIA:
+            return stem, suffix
+    return key, suffix
+
+
+class Notes(NamedTuple):
+    texts: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    several_labels: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sidecars:
+    """A data set's conventions."""
+
+    caption_key: str | None = None
+    label_key: str | None = None
+    caption_per_line: bool = False
+    multi_hot: bool = False
+    """Whether a `.npy` holds labels. Elsewhere it is some embedding, and is passed over."""
+
+    def needed(self, suffixes: Collection[str]) -> list[str]:
+        """Those worth reading. A `.json` beside a `.txt` or a `.cls` is metadata unless named."""
+        named = self.caption_key or self.label_key
+        skip_json = not named and ("txt" in suffixes or "cls" in suffixes)
+        skipped = {"json": skip_json, "npy": not self.multi_hot}
+        return [x for x in SIDECARS if x in suffixes and not skipped.get(x)]
+
+    def parse(self, contents: Mapping[str, bytes]) -> Notes:
+        texts, labels, several = (
+            self._from_json(contents["json"]) if "json" in contents else Notes()
+        )
+        if "txt" in contents and not texts:
+            text = _TRANSLATIONS.sub("", decode_text(contents["txt"]))
+            texts = as_captions(text.split("\n") if self.caption_per_line else [text])
+        if "cls" in contents:
+            labels, several = as_labels(decode_text(contents["cls"]))
+        elif "npy" in contents:
+            labels, several = _from_multi_hot(contents["npy"]), True
+        return Notes(texts, labels, several)
+
+    def tally(
+        self, facts: DatasetStats, suffixes: Collection[str], read: Callable[[str], bytes]
+    ) -> None:
+        """Count one sample's captions and labels, without opening its `.txt`."""
+        try:
+            notes = self.parse({x: read(x) for x in self.needed(suffixes) if x != "txt"})
+        except BadSample:
+            notes = Notes()
+        facts.counts["texts"] += "txt" in suffixes or bool(notes.texts)
+        if notes.labels or notes.several_labels:
+            facts.add_labels(notes.labels, notes.several_labels)
+
+    def _from_json(self, raw: bytes) -> Notes:
+        try:
+            fields = json.loads(decode_text(raw))
+        except (ValueError, RecursionError) as error:
+            raise BadSample(f"its .json is not valid JSON ({error}). Write it again.") from None
+        if not isinstance(fields, dict):
+            return Notes(as_captions(fields))
+        caption = _first(fields, self.caption_key, _CAPTION_KEYS)
+        label = _first(fields, self.label_key, _LABEL_KEYS)
+        return Notes(as_captions(caption), *as_labels(label))
+
+
+def _first(fields: dict[str, Any], named: str | None, usual: tuple[str, ...]) -> Any:
+    keys = [named] if named in fields else usual
+    return next((fields[key] for key in keys if key and fields.get(key) is not None), None)
+
+
+def _from_multi_hot(raw: bytes) -> tuple[str, ...]:
+    import numpy as np
+
+    try:
+        return tuple(map(str, np.flatnonzero(np.load(io.BytesIO(raw), allow_pickle=False) > 0)))
+    except (ValueError, EOFError, TypeError, OSError, MemoryError) as error:
+        raise BadSample(f"its .npy is not an array of 0 and 1 ({error}). Write it again.") from None
+
+
+def check_sidecar_size(size: int) -> None:
+    if size > MAX_SIDECAR_BYTES:
+        raise BadSample(f"its caption or label file is over {MAX_SIDECAR_BYTES >> 20} MB. Cut it.")
+
+
+def has_texts(facts: DatasetStats, samples: int, labelled: bool) -> bool:
+    """A few stray notes do not turn a labelled data set into one that lacks most captions."""
+    return facts.counts["texts"] > (samples // 2 if labelled else 0)
+
+
+def assemble(
+    key: str, content: Content, notes: Notes, info: DatasetInfo, numbers: Mapping[str, int]
+) -> Sample:
+    """A sample needs whatever its data set as a whole has: a caption, a label, or both."""
+    if info.has_texts and not notes.texts:
+        raise BadSample("the caption is empty or missing. Write one, or remove the sample.")
+    labels = tuple(numbers[x] for x in notes.labels if x in numbers and info.classes)
+    if info.classes and not info.multi_label and not labels:
+        raise BadSample("the label is empty or missing. Give it one, or remove the sample.")
+    return Sample(key, content, notes.texts if info.has_texts else (), labels=labels)

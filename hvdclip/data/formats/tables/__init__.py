@@ -1,0 +1,1 @@
+"""CSV, TSV, JSON lines and Parquet: a row for each sample."""

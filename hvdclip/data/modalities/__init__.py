@@ -1,0 +1,1 @@
+"""Images, audio, video and text: how each is recognised, decoded and augmented."""

@@ -1,0 +1,115 @@
+"""Decodes a sound into a mono waveform of the rate and length that a tower reads."""
+
+from __future__ import annotations
+
+import io
+import math
+from dataclasses import dataclass, field
+from random import Random
+
+import numpy as np
+
+from hvdclip.data.modalities.audio_augmentation import AudioAugmentation
+from hvdclip.data.sample import BadSample, Content, decoding
+from hvdclip.errors import unknown_name
+
+FILLS = ("pad", "repeat", "repeatpad")
+MAX_VALUES = 1 << 29  # Channels times frames: an hour and a half of stereo at 48 kHz.
+# Seeking in these lands on the exact frame, so a long recording is decoded only where it is used.
+_SEEKABLE = ("WAV", "WAVEX", "FLAC", "AIFF")
+_CHUNK_FRAMES = 1 << 16
+
+
+@dataclass(frozen=True)
+class AudioTransform:
+    """Gives float32 [round(rate * seconds)].
+
+    A longer clip is cropped at random in training, and in the middle otherwise. A shorter one is
+    followed by silence (`pad`), repeated to the end (`repeat`), or repeated as many whole times
+    as fit and then padded (`repeatpad`).
+    """
+
+    rate: int
+    seconds: float
+    fill: str = "repeatpad"
+    augmentation: AudioAugmentation = field(default_factory=AudioAugmentation)
+
+    def __post_init__(self) -> None:
+        if self.fill not in FILLS:
+            raise unknown_name("way to fill a short sound", self.fill, FILLS)
+
+    def __call__(self, content: Content, random: Random | None) -> np.ndarray:
+        assert isinstance(content, bytes)
+        place, speed = self._draw(random)
+        waveform, rate = _decode(content, self.seconds * speed, place)
+        return self._fit(waveform, rate * speed, random)
+
+    def transform(self, waveform: np.ndarray, rate: int, random: Random | None) -> np.ndarray:
+        """The same for a waveform that is already decoded: [frames] or [frames, channels]."""
+        place, speed = self._draw(random)
+        window = _window(len(waveform), rate, self.seconds * speed, place)
+        return self._fit(waveform[window], rate * speed, random)
+
+    def _draw(self, random: Random | None) -> tuple[float, float]:
+        """The crop's place, and the speed."""
+        return (random.random(), random.uniform(*self.augmentation.speed)) if random else (0.5, 1)
+
+    def _fit(self, waveform: np.ndarray, rate: float, random: Random | None) -> np.ndarray:
+        import soxr
+
+        waveform = np.asarray(waveform, np.float32)
+        mono = waveform.mean(axis=1) if waveform.ndim == 2 else waveform
+        length = round(self.rate * self.seconds)
+        mono = _checked(mono if rate == self.rate else soxr.resample(mono, rate, self.rate))
+        mono = self.augmentation.masked(mono[:length], random)
+        if self.fill != "pad":
+            whole = length // len(mono)
+            mono = np.tile(mono, whole + (self.fill == "repeat"))[:length]
+        return np.pad(mono, (0, length - len(mono)))
+
+
+def measure_sound(content: bytes) -> dict[str, float]:
+    """Decodes all of it."""
+    waveform, rate = _decode(content, MAX_VALUES, 0)
+    _checked(waveform)
+    frames, channels = waveform.shape
+    return {"seconds": round(frames / rate, 2), "sample_rate": rate, "channels": channels}
+
+
+def _checked(waveform: np.ndarray) -> np.ndarray:
+    if not len(waveform):
+        raise BadSample("the sound has no length. Record it again, or remove the sample.")
+    if not np.isfinite(waveform).all():
+        raise BadSample("the sound holds values that are not finite. Export it again.")
+    return waveform
+
+
+def _window(frames: int, rate: int, seconds: float, place: float) -> slice:
+    """The frames that are used; `place` in [0, 1) moves them from the start to the end."""
+    length = min(frames, math.ceil(rate * seconds))
+    start = int(place * (frames - length + 1))
+    return slice(start, start + length)
+
+
+def _decode(content: bytes, seconds: float, place: float) -> tuple[np.ndarray, int]:
+    """The window as [frames, channels], and its rate."""
+    import soundfile
+
+    with decoding("sound", content), soundfile.SoundFile(io.BytesIO(content)) as file:
+        if file.format in _SEEKABLE and file.frames < MAX_VALUES:
+            window = _window(file.frames, file.samplerate, seconds, place)
+            _check_length((window.stop - window.start) * file.channels)
+            file.seek(window.start)
+            return file.read(window.stop - window.start, "float32", always_2d=True), file.samplerate
+        # The length in the header of an MP3, or of a stream that was cut, is a guess.
+        chunks = [np.empty((0, file.channels), np.float32)]
+        while len(chunk := file.read(_CHUNK_FRAMES, "float32", always_2d=True)):
+            _check_length(len(chunks) * _CHUNK_FRAMES * file.channels)
+            chunks.append(chunk)
+        waveform = np.concatenate(chunks)
+        return waveform[_window(len(waveform), file.samplerate, seconds, place)], file.samplerate
+
+
+def _check_length(values: int) -> None:
+    if values > MAX_VALUES:
+        raise BadSample(f"the sound has over {MAX_VALUES:,} values. Split it into clips.")

@@ -1,0 +1,176 @@
+"""Decodes a picture into what a person sees, at the size that a tower reads."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from dataclasses import dataclass, field
+from random import Random
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from hvdclip.data.modalities.image_augmentation import Augmentation, Box
+from hvdclip.data.sample import BadSample, Content, decoding
+from hvdclip.errors import unknown_name
+
+MAX_PIXELS = 150_000_000
+_TOO_LARGE = f"the picture has over {MAX_PIXELS:,} pixels. Scale it down."
+# Pillow knows more, but some of those run other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+_FILTERS = {
+    "bicubic": Image.Resampling.BICUBIC,
+    "bilinear": Image.Resampling.BILINEAR,
+    "nearest": Image.Resampling.NEAREST,
+    "lanczos": Image.Resampling.LANCZOS,
+    "random": Image.Resampling.BICUBIC,  # As in open_clip without timm.
+}
+_RESIZE_MODES = ("shortest", "longest", "squash")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_MAX_UNCROPPED = 64  # A strip so many times as long as its crop is cropped before it is scaled.
+
+
+@dataclass(frozen=True)
+class ImageTransform:
+    """Gives uint8 [h, w, 3]: a random crop in training, and open_clip's transform otherwise."""
+
+    size: tuple[int, int]
+    """Height and width."""
+    interpolation: str = "bicubic"
+    resize_mode: str = "shortest"
+    fill: int = 0
+    augmentation: Augmentation = field(default_factory=Augmentation)
+
+    def __post_init__(self) -> None:
+        if self.interpolation not in _FILTERS:
+            raise unknown_name("interpolation", self.interpolation, _FILTERS)
+        if self.resize_mode not in _RESIZE_MODES:
+            raise unknown_name("resize mode", self.resize_mode, _RESIZE_MODES)
+
+    def __call__(self, content: Content, random: Random | None) -> np.ndarray:
+        assert isinstance(content, bytes)
+        if random is None:
+            return self.transform(decode_image(content), None)
+        with decoding("picture", content):
+            image, orientation = _open(content)
+            width, height = image.size[::-1] if orientation >= 5 else image.size
+            left, top, right, bottom = self.augmentation.crop(width, height, random)
+            spare = min((right - left) / self.size[1], (bottom - top) / self.size[0])
+            scale = _decode_smaller(image, spare)
+            image = as_seen(image, orientation)
+        # A reduced JPEG ends in a partial pixel, which mirroring brings to the front.
+        x = image.width - width * scale if orientation in (2, 3, 6, 7) else 0
+        y = image.height - height * scale if orientation in (3, 4, 7, 8) else 0
+        box = x + left * scale, y + top * scale, x + right * scale, y + bottom * scale
+        return self._augment(image, box, random)
+
+    def transform(self, image: Image.Image, random: Random | None) -> np.ndarray:
+        """The same for a picture that is already decoded, in mode RGB or L."""
+        if random is None:
+            return _pixels(self._fit(image))
+        return self._augment(image, self.augmentation.crop(*image.size, random), random)
+
+    def _augment(self, image: Image.Image, box: Box, random: Random) -> np.ndarray:
+        image = image.resize(self.size[::-1], _FILTERS[self.interpolation], box)
+        return _pixels(self.augmentation.recolour(_rgb(image), random))
+
+    def _fit(self, image: Image.Image) -> Image.Image:
+        height, width = self.size
+        w, h = self._scaled_size(*image.size)
+        left, top = _centred(w, width), _centred(h, height)
+        resample = _FILTERS[self.interpolation]
+        if w * h > _MAX_UNCROPPED * width * height:
+            x, y = image.width / w, image.height / h
+            right, bottom = (
+                min((left + width) * x, image.width),
+                min((top + height) * y, image.height),
+            )
+            return image.resize((width, height), resample, (left * x, top * y, right, bottom))
+        image = image.resize((w, h), resample)
+        if w >= width and h >= height:
+            return image.crop((left, top, left + width, top + height))
+        canvas = Image.new("RGB", (width, height), (self.fill,) * 3)
+        canvas.paste(image, (-left, -top))
+        return canvas
+
+    def _scaled_size(self, w: int, h: int) -> tuple[int, int]:
+        height, width = self.size
+        if self.resize_mode == "squash":
+            return width, height
+        if self.resize_mode == "shortest" and width == height:  # torchvision rounds down here.
+            return (width, int(width * h / w)) if w <= h else (int(width * w / h), height)
+        ratio = (max if self.resize_mode == "longest" else min)(h / height, w / width)
+        return max(1, round(w / ratio)), max(1, round(h / ratio))
+
+
+def decode_image(content: bytes) -> Image.Image:
+    """The upright picture in mode RGB or L, on white where it is transparent."""
+    with decoding("picture", content):
+        return as_seen(*_open(content))
+
+
+def _centred(have: int, want: int) -> int:
+    return round((have - want) / 2) if have >= want else -((want - have) // 2)
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    return np.array(_rgb(image))
+
+
+def check_pixels(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise BadSample(_TOO_LARGE)
+
+
+def _open(content: bytes) -> tuple[Image.Image, int]:
+    """The picture with only its header read, and its EXIF orientation."""
+    Image.preinit()
+    common = content.startswith((b"\xff\xd8", b"\x89PNG"))
+    if not common:
+        Image.init()
+    formats = [name for name in _FORMATS if name in Image.OPEN]
+    try:
+        image = Image.open(io.BytesIO(content), formats=formats)
+    except Image.DecompressionBombError:
+        raise BadSample(_TOO_LARGE) from None
+    check_pixels(*image.size)
+    orientation = 1
+    if "exif" in image.info:  # A TIFF has none there, and Pillow turns it by itself.
+        with contextlib.suppress(Exception):  # Damaged metadata does not spoil the pixels.
+            orientation = int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image, orientation if orientation in _TURNS else 1
+
+
+def _decode_smaller(image: Image.Image, spare: float) -> float:
+    """Has a JPEG decode at 1/2, 1/4 or 1/8 of its size, for much less work. Returns that scale."""
+    width, height = image.size
+    reduced = spare >= 2 and image.draft(None, (int(width / spare) or 1, int(height / spare) or 1))
+    return reduced[1][2] / width if reduced else 1
+
+
+def as_seen(image: Image.Image, orientation: int) -> Image.Image:
+    image.load()
+    if image.mode.startswith("I") or image.mode == "F":
+        levels = np.nan_to_num(np.asarray(image, np.float32))
+        white = (
+            1 if image.mode == "F" and levels.max() <= 1 else 255 if image.mode == "F" else 65535
+        )
+        image = Image.fromarray((levels * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    elif image.has_transparency_data:
+        white_page = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white_page, image.convert("RGBA"))
+    if image.mode not in ("RGB", "L"):
+        image = image.convert("RGB")
+    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image

@@ -1,0 +1,146 @@
+"""An optimiser whose gradients are summed over workers, with or without Horovod."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Collection, Container, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hvdclip.distributed.discovery import horovod_is_running
+from hvdclip.distributed.group import Group
+from hvdclip.distributed.horovod.gpu_sharing import sharing_transport
+from hvdclip.errors import UserError
+
+
+def sum_over_workers(
+    optimizer: Optimizer,
+    parameters: Mapping[str, nn.Parameter],
+    *,
+    left_out: Collection[nn.Parameter] = (),
+    as_float16: bool = False,
+) -> Optimizer:
+    """The caller sums those `left_out`. Wrapping drops the optimiser's state, so load it later."""
+    if not horovod_is_running():
+        return optimizer
+    import horovod.torch as hvd
+
+    compression = hvd.Compression.fp16 if as_float16 else hvd.Compression.none
+    if sharing_transport() == "gloo":
+        compression = _ThroughHost(compression)
+    elif any(parameter.is_cuda for parameter in parameters.values()) and not hvd.cuda_built():
+        raise UserError(
+            "this Horovod was built without CUDA. Run `hvdclip install-horovod --nccl`, "
+            "or pass --device cpu."
+        )
+    # Averaging would need a factor of the worker count inside the towers. `groups=` would fuse
+    # better, but it broadcasts in the constructor, where a joiner waits for ever.
+    for parameter in left_out:  # Horovod hooks whatever needs a gradient at this moment.
+        parameter.requires_grad_(False)
+    wrapped = hvd.DistributedOptimizer(optimizer, parameters.items(), compression, op=hvd.Sum)
+    for parameter in left_out:
+        parameter.requires_grad_(True)
+    guard_sums(wrapped)
+    return wrapped
+
+
+class _ThroughHost:
+    """A Horovod compression that hands Gloo a copy of each gradient on the CPU."""
+
+    def __init__(self, compression: Any) -> None:
+        self._compression = compression
+
+    def compress(self, gradient: Tensor) -> tuple[Tensor, Any]:
+        compressed, context = self._compression.compress(gradient)
+        return compressed.cpu(), (gradient.device, context)
+
+    def decompress(self, summed: Tensor, context: Any) -> Tensor:
+        return self._compression.decompress(summed.to(context[0]), context[1])
+
+
+def guard_sums(optimizer: Any) -> None:
+    """From now on its `synchronize`, which its `step` calls too, waits no longer than our own
+    collectives do, and returns only once all workers are known to hold the true sums."""
+    if not hasattr(optimizer, "process_set") or "synchronize" in vars(optimizer):
+        return
+    import horovod.torch as hvd
+
+    from hvdclip.distributed.horovod import group
+
+    if optimizer.process_set is not hvd.global_process_set:
+        return
+    unguarded = optimizer.synchronize
+
+    def guarded() -> None:
+        if optimizer._groups is None:  # Horovod would send the rest itself, but then spin.
+            _send_unsent(optimizer, optimizer._requires_update)
+            for handle, _ in optimizer._handles.values():
+                if not callable(handle):  # As that of a sparse gradient is.
+                    group.await_handle(handle, "the sum of gradients")
+        unguarded()
+        group.confirm("gradients")
+
+    optimizer.synchronize = guarded
+
+
+def _is_distributed(optimizer: Any) -> bool:
+    return hasattr(optimizer, "skip_synchronize")
+
+
+def expect_passes(optimizer: Any, passes: int) -> None:
+    """Horovod sends each gradient as soon as its last backward pass of this step has made it."""
+    if _is_distributed(optimizer):
+        optimizer.set_backward_passes_per_step(max(1, passes))
+
+
+def synchronize(optimizer: Any, group: Group, reached: Container[Tensor]) -> set[Tensor]:
+    """Wait for the summed gradients. Every worker must call it, even after no backward pass.
+
+    `reached` holds the parameters that this worker's passes gave a gradient. It returns those that
+    any worker's did. The others are not sent and keep no gradient, as in one process, where
+    Horovod would give them zeros and so weight decay and momentum.
+    """
+    parameters = [x for settings in optimizer.param_groups for x in settings["params"]]
+    hooked = optimizer._requires_update if _is_distributed(optimizer) else set()
+    flags = [x in reached for x in parameters]
+    if group.size > 1:
+        # These travel while the workers compare, so that an ordinary step waits no longer.
+        _send_unsent(optimizer, (x for x in parameters if x in hooked and x in reached))
+        flags = group.reduce(torch.tensor(flags, dtype=torch.int32), "reached", "max").tolist()
+    anywhere = set(itertools.compress(parameters, flags))
+    if _is_distributed(optimizer):
+        optimizer._requires_update = hooked & anywhere
+        try:
+            optimizer.synchronize()
+        finally:
+            optimizer._requires_update = hooked
+    for parameter in parameters:
+        if parameter not in anywhere:
+            parameter.grad = None
+        elif parameter.grad is None:  # One that the caller sums.
+            parameter.grad = torch.zeros_like(parameter)
+    return anywhere
+
+
+def _send_unsent(optimizer: Any, parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters:
+        if optimizer._handles.get(parameter, [None])[0] is None:
+            optimizer._handles[parameter] = optimizer._allreduce_grad_async(parameter)
+
+
+def step_synchronized(optimizer: Any) -> None:
+    with optimizer.skip_synchronize() if _is_distributed(optimizer) else contextlib.nullcontext():
+        optimizer.step()
+
+
+def drop_gradients(optimizer: Any) -> None:
+    """Also after a failure, whose leftover handles and pass counts would break the next step."""
+    if _is_distributed(optimizer):
+        optimizer._handles.clear()
+        optimizer._synchronized = False
+        optimizer.set_backward_passes_per_step(optimizer.backward_passes_per_step)
+    optimizer.zero_grad()

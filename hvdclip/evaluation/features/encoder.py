@@ -1,0 +1,266 @@
+"""The one path from data to features: shared among workers, elastic and cached.
+
+Batches are cut at multiples of the batch size at any worker count, so each sample is encoded once
+and among the same neighbours. Every worker must call each method that takes a `SharedWork`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from hvdclip.config.data import ReadConfig
+from hvdclip.config.evaluation import EncoderConfig
+from hvdclip.data.batch import LoadedBatch
+from hvdclip.data.dataset import Dataset
+from hvdclip.data.index.cache import digest_of
+from hvdclip.data.loader import Loader
+from hvdclip.data.opening import open_dataset
+from hvdclip.data.sample import BadRecord
+from hvdclip.elastic.data_outage import DataDiffers, require_same_files
+from hvdclip.elastic.sharing import SharedWork
+from hvdclip.errors import UserError
+from hvdclip.evaluation.features.cache import FeatureCache, model_digest
+from hvdclip.evaluation.features.table import Features, Parcel, join_columns
+from hvdclip.models.base import Tower, TwoTowerModel
+from hvdclip.models.compute import Compute
+from hvdclip.models.modalities import other_modalities, reader_of
+from hvdclip.models.registry import build_model
+from hvdclip.training.file_counts import FileCounts
+
+log = logging.getLogger(__name__)
+
+# About this many rows make one file of the cache, and are all that `stream` holds at once.
+CHUNK_ROWS = 1 << 16
+_BATCHES_AHEAD = 3
+_SECONDS_BETWEEN_LINES = 30
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Another use of the model than its first tower's vectors, such as a loss or a caption."""
+
+    name: str
+    columns: Callable[[LoadedBatch], dict[str, Tensor]]
+    """Tensors with one row a sample. It is called without gradients, under autocast."""
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """`model` is in eval mode at each call. `weights` tells its weights from any others."""
+
+    model: TwoTowerModel
+    compute: Compute
+    batch_size: int
+    loaders: int
+    weights: str
+    cache: FeatureCache | None = None
+    max_bad_fraction: float = 1
+    file_counts: FileCounts | None = None
+
+    @classmethod
+    def build(
+        cls, config: EncoderConfig, loaders: int, file_counts: FileCounts | None = None
+    ) -> Encoder:
+        compute, model = Compute.claim(config.compute), build_model(config.model)
+        weights = model_digest(model)
+        compute.place(model.network)
+        model.network.eval()
+        cache = FeatureCache(config.feature_cache_gb) if config.feature_cache_gb else None
+        return cls(
+            model, compute, config.batch_size, loaders, weights, cache, file_counts=file_counts
+        )
+
+    def open(self, spec: str, config: ReadConfig, split: str | None) -> tuple[Encoder, Dataset]:
+        """Data of any modality that the model can read, and the encoder that reads it."""
+        own, others = self.model.a.modality, other_modalities(self.model, texts=True)
+        opener = functools.partial(
+            open_dataset, spec, config, split=split, modality=own, others=others
+        )
+        source = (
+            self.file_counts.open(f"{split} {spec}", spec, opener) if self.file_counts else opener()
+        )
+        model = reader_of(self.model, source.info.modality, config)
+        return replace(self, model=model, max_bad_fraction=config.max_bad_fraction), source
+
+    def open_loader(self, source: Dataset) -> Loader:
+        on_gpu = self.compute.device.type == "cuda"
+        return Loader(source, self.model.a.transform(), workers=self.loaders, processes=on_gpu)
+
+    def extract(self, work: SharedWork, source: Dataset, how: str | Pass = "projected") -> Features:
+        """`how` is "projected" for unit vectors, "pooled" for those before the projection."""
+        return Features.join(self.stream(work, source, how))
+
+    def stream(self, work: SharedWork, source: Dataset, how: str | Pass) -> Iterator[Features]:
+        """The same, a chunk at a time."""
+        if isinstance(how, str):
+            tower, name = self.model.a, how
+            how = Pass(name, lambda rows: {"vectors": self._encode(tower, rows.inputs, name)})
+        data = how.name, repr(self.model.a.transform()), source.info.fingerprint
+        require_same_files(work.group, source.info.missing_files)
+        bad, first_bad, progress = 0, list[BadRecord](), _Progress(work, len(source))
+        with contextlib.ExitStack() as stack:
+            loader = functools.cache(lambda: stack.enter_context(self.open_loader(source)))
+            for batches in self._chunks(len(source)):
+                parcel = self._fetch_or_compute(
+                    work,
+                    self._key(*data, batches[0].start),
+                    batches,
+                    lambda mine: self._encode_rows(loader(), mine, how, progress),
+                    join=lambda parts: Features.join(map(Features.from_parcel, parts)).parcel(),
+                    is_current=lambda parcel: _still_bad(parcel, loader),
+                )
+                features = Features.from_parcel(parcel)
+                if "vectors" in features.columns:
+                    self._refuse_non_finite_samples(features, source)
+                bad, first_bad = bad + len(features.bad), first_bad or features.bad[:1]
+                self._refuse_too_many_bad(bad, len(source), first_bad)
+                yield features
+
+    def _refuse_too_many_bad(self, bad: int, total: int, first: list[BadRecord]) -> None:
+        if bad == total:
+            count, remedy = f"none of the {total:,} samples can be used", ""
+        elif bad > self.max_bad_fraction * total:
+            count = f"{bad:,} of {total:,} samples are bad, over --max-bad-fraction"
+            count, remedy = f"{count} {self.max_bad_fraction:g}", " Mend them, or raise the limit."
+        else:
+            return
+        raise UserError(
+            f"{count}. The first is {describe_bad(first[0])} `hvdclip check` lists them all."
+            + remedy
+        )
+
+    def _refuse_non_finite_samples(self, features: Features, source: Dataset) -> None:
+        def describe(row: int) -> str:
+            return ", ".join(source.locate(features.ids[row]))
+
+        _refuse_non_finite(features.vectors, self.model.a, describe)
+
+    def embed_texts(self, work: SharedWork, texts: Sequence[str], how: str = "projected") -> Tensor:
+        """[len(texts), d] from the second tower. Equal texts are encoded once."""
+        # Texts of like length share a batch, which is cut to its longest.
+        distinct = sorted(set(texts), key=lambda text: (len(text), text))
+
+        def encode(mine: list[range]) -> Iterator[Parcel]:
+            for rows in mine:
+                with torch.no_grad(), self.compute.autocast():
+                    vectors = self._encode(self.model.b, distinct[rows.start : rows.stop], how)
+                yield {"vectors": vectors.cpu()}
+
+        parts = []
+        for batches in self._chunks(len(distinct)):
+            key = self._key("texts", how, distinct[batches[0].start : batches[-1].stop])
+            parts.append(self._fetch_or_compute(work, key, batches, encode, join=join_columns))
+        vectors = join_columns(parts)["vectors"]
+        _refuse_non_finite(vectors, self.model.b, lambda row: repr(distinct[row][:200]))
+        places = {text: place for place, text in enumerate(distinct)}
+        return vectors[[places[text] for text in texts]]
+
+    def embed_alone(self, texts: Sequence[str]) -> Tensor:
+        """Unit vectors from the second tower, on this worker alone and not cached."""
+        batches = (texts[x.start : x.stop] for chunk in self._chunks(len(texts)) for x in chunk)
+        with torch.no_grad(), self.compute.autocast():
+            vectors = torch.cat([self._encode(self.model.b, x, "projected") for x in batches]).cpu()
+        _refuse_non_finite(vectors, self.model.b, lambda row: repr(texts[row][:200]))
+        return vectors
+
+    def _key(self, *facts: object) -> str:
+        return digest_of(self.weights, self.compute.precision, self.batch_size, *facts)
+
+    def _chunks(self, count: int) -> list[list[range]]:
+        size, step = self.batch_size, max(1, CHUNK_ROWS // self.batch_size)
+        batches = [range(start, min(start + size, count)) for start in range(0, count, size)]
+        return [batches[start : start + step] for start in range(0, len(batches), step)]
+
+    def _fetch_or_compute(
+        self,
+        work: SharedWork,
+        key: str,
+        batches: list[range],
+        encode: Callable[[list[range]], Iterator[Parcel]],
+        *,
+        join: Callable[[list[Parcel]], Parcel],
+        is_current: Callable[[Parcel], bool] = bool,
+    ) -> Parcel:
+        group, cache = work.group, self.cache
+        _require_agreement(work, key, "features.key")
+        if cache and (parcel := cache.fetch(group, key, is_current)) is not None:
+            return parcel
+        try:
+            parts = work.map(key, len(batches), lambda mine: encode([batches[x] for x in mine]))
+        except torch.OutOfMemoryError:
+            raise UserError(
+                f"{self.compute.device} ran out of memory in evaluation. Try a batch size of "
+                f"{max(1, self.batch_size // 2)}: --batch-size, or in training --eval-batch-size."
+            ) from None
+        parcel = join(parts)
+        if cache and cache.store(group, key, parcel):
+            work.forget(key)
+        return parcel
+
+    def _encode_rows(
+        self, loader: Loader, batches: list[range], how: Pass, progress: _Progress
+    ) -> Iterator[Parcel]:
+        requests = map(loader.submit, batches)
+        ahead = deque(itertools.islice(requests, _BATCHES_AHEAD))
+        for batch in batches:
+            rows = ahead.popleft().result()
+            ahead.extend(itertools.islice(requests, 1))
+            with torch.no_grad(), self.compute.autocast():
+                columns = {k: x.cpu() for k, x in how.columns(rows).items()} if rows.ids else {}
+            progress.reached(batch.stop)
+            yield Features(rows.ids, rows.samples, rows.bad, columns).parcel()
+
+    def _encode(self, tower: Tower, inputs: Sequence[object], how: str) -> Tensor:
+        packed = self.compute.send(tower.collate(inputs))
+        vectors = (
+            tower.embed(packed) if how == "projected" else tower.encode(packed, projected=False)
+        )
+        return vectors.to(self.compute.dtype)
+
+
+class _Progress:
+    def __init__(self, work: SharedWork, total: int) -> None:
+        self._speaks, self._total, self._spoken = work.group.rank == 0, total, time.monotonic()
+
+    def reached(self, count: int) -> None:
+        if self._speaks and time.monotonic() - self._spoken > _SECONDS_BETWEEN_LINES:
+            self._spoken = time.monotonic()
+            log.info(f"Encoded {count:,} of {self._total:,} samples.")
+
+
+def describe_bad(record: BadRecord) -> str:
+    return f"{record.file}, {record.row}: {record.reason}"
+
+
+def _still_bad(parcel: Parcel, loader: Callable[[], Loader]) -> bool:
+    """Fetching a missing file again need not change the data's fingerprint."""
+    bad = [record.id for record in Features.from_parcel(parcel).bad]
+    return not bad or not loader().submit(bad).result().ids
+
+
+def _require_agreement(work: SharedWork, value: str, name: str) -> None:
+    if len(set(work.group.gather_values(value, name))) > 1:
+        raise DataDiffers(
+            "the workers have different data, weights or settings. "
+            "Give every host the same files and flags."
+        )
+
+
+def _refuse_non_finite(vectors: Tensor, tower: Tower, describe: Callable[[int], str]) -> None:
+    broken = (~vectors.flatten(1).sum(1).isfinite()).nonzero().flatten().tolist()
+    if broken:
+        raise UserError(
+            f"the {tower.modality} tower gives non-finite features for {len(broken):,} of "
+            f"{len(vectors):,} inputs, first for {describe(broken[0])}. Check that input and the "
+            "weights, or try --precision fp32."
+        )

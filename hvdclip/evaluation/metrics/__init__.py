@@ -1,0 +1,1 @@
+"""Scores and their confidence intervals, from features or predictions."""

@@ -1,0 +1,1 @@
+"""Linear probes, MLP heads and fine-tuning."""

@@ -1,0 +1,1 @@
+"""The tasks of `hvdclip eval`, one a module."""

@@ -1,0 +1,1 @@
+"""How a worker's process is started on its host."""

@@ -1,0 +1,1 @@
+"""`hvdclip drill`: the same run with and without faults, compared."""

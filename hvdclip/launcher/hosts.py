@@ -1,0 +1,143 @@
+"""Which hosts a job may use now, and which address reaches them."""
+
+from __future__ import annotations
+
+import logging
+import re
+import socket
+import subprocess
+import threading
+from collections.abc import Iterable
+
+import psutil
+
+from hvdclip.config.launcher import LaunchConfig
+from hvdclip.errors import UserError, unknown_name
+from hvdclip.textfiles import read_text
+
+log = logging.getLogger(__name__)
+
+# HOST, HOST:SLOTS, MPI's `HOST slots=N`, or a spreadsheet's two columns. No name opens with a dash,
+# which ssh would take for an option.
+_LINE = re.compile(
+    r"""["']?(\w[\w.@-]*)["']?(?:(?:\s*[:,;]\s*|\s+(?:slots\s*=\s*)?)["']?(\d+)["']?)?"""
+    r"(?:\s+max[_-]slots=\d+)?[\s,;]*",
+    re.ASCII | re.IGNORECASE,
+)
+_MOST_SLOTS = 1024
+_SCRIPT_SECONDS = 60
+
+
+def parse_hosts(lines: Iterable[str], default_slots: int, origin: str) -> dict[str, int]:
+    """Slots by host, in order. A host that is listed twice has the slots of both lines."""
+    hosts: dict[str, int] = {}
+    for number, line in enumerate(lines, 1):
+        if not (text := line.partition("#")[0].replace("\xa0", " ").strip(" \t,;")):
+            continue
+        match = _LINE.fullmatch(text)
+        if match is None or int(match[2] or 0) > _MOST_SLOTS:
+            raise UserError(
+                f"{origin}, entry {number}: {text[:80]!r} is not a host. Write HOST or HOST:SLOTS, "
+                f"with at most {_MOST_SLOTS} slots, and begin comments with #."
+            )
+        hosts[match[1]] = hosts.get(match[1], 0) + int(match[2] or default_slots)
+    return hosts
+
+
+class Discovery:
+    """`hosts` follows the file or script. A later failure of either keeps the last good list."""
+
+    def __init__(self, config: LaunchConfig) -> None:
+        self._config = config
+        self.changes = bool(config.hostfile or config.host_discovery_script)
+        self.hosts = self._look()
+        self._stopped = threading.Event()
+        if self.changes:
+            threading.Thread(target=self._follow, name="discovery", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _follow(self) -> None:
+        complaint, previous = None, self.hosts
+        while not self._stopped.wait(1):
+            try:
+                found, complaint = self._look(), None
+            except UserError as error:
+                if str(error) != complaint:
+                    log.warning("keeping the last list of hosts: %s", complaint := str(error))
+                continue
+            # A file that is caught while being rewritten must not drain the job.
+            if found == previous or all(found.get(x, 0) >= n for x, n in self.hosts.items()):
+                self.hosts = found
+            previous = found
+
+    def _look(self) -> dict[str, int]:
+        config = self._config
+        if config.hostfile:
+            lines = read_text(config.hostfile, "the host file").split("\n")
+            return parse_hosts(lines, config.slots, config.hostfile)
+        if script := config.host_discovery_script:
+            return parse_hosts(_output_of(script).splitlines(), config.slots, f"{script}'s output")
+        if config.hosts:
+            return parse_hosts(config.hosts.split(","), config.slots, "-H")
+        return {"localhost": config.max_np or config.num_proc or 1}
+
+
+def _output_of(script: str) -> str:
+    try:
+        # A command line, as for horovodrun. Its own session keeps Ctrl-C from it.
+        result = subprocess.run(
+            script,
+            shell=True,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_SCRIPT_SECONDS,
+            start_new_session=True,
+        )
+    except subprocess.TimeoutExpired:
+        raise UserError(f"{script} took over {_SCRIPT_SECONDS} s. Make it return.") from None
+    if result.returncode != 0:
+        said = result.stderr.decode(errors="replace").strip()[-300:]
+        raise UserError(f"{script} failed with exit code {result.returncode} ({said}). Mend it.")
+    return result.stdout.decode("utf-8-sig", errors="replace")
+
+
+def _own_addresses() -> dict[str, list[str]]:
+    found = {
+        name: [x.address for x in addresses if x.family == socket.AF_INET]
+        for name, addresses in psutil.net_if_addrs().items()
+    }
+    return {name: addresses for name, addresses in found.items() if addresses}
+
+
+def _resolve(host: str) -> str | None:
+    try:
+        return socket.gethostbyname(host.rpartition("@")[2])
+    except (OSError, UnicodeError):
+        return None
+
+
+def is_local(host: str) -> bool:
+    if host in ("localhost", socket.gethostname()):
+        return True
+    address = _resolve(host) or ""
+    return address.startswith("127.") or any(address in x for x in _own_addresses().values())
+
+
+def listening_address(hosts: Iterable[str], interface: str | None) -> str:
+    """Loopback, unless the job spans hosts or was given an interface so that it can."""
+    if interface is not None:
+        if interface not in (addresses := _own_addresses()):
+            raise unknown_name("--network-interface", interface, addresses)
+        return addresses[interface][0]
+    remote = [host for host in hosts if not is_local(host)]
+    for address in filter(None, map(_resolve, remote)):
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            if probe.connect_ex((address, 22)) == 0:  # It only asks for the route.
+                return probe.getsockname()[0]
+    if remote:
+        raise UserError(
+            f"no route leads to the host {remote[0]}. Check its name, or pass --network-interface."
+        )
+    return "127.0.0.1"

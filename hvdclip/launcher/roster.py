@@ -1,0 +1,110 @@
+"""What the launcher knows of its workers. The server's threads and the main loop share it."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass
+
+from hvdclip.clock import AwakeClock
+from hvdclip.launcher.backends.processes import WorkerProcess
+
+Slot = tuple[str, int]  # A host, and a place on it.
+
+
+@dataclass(eq=False)
+class Worker:
+    number: int
+    name: str
+    """Its host name to Horovod: new for each process, so that no death takes another along."""
+    slot: Slot
+    process: WorkerProcess
+    heard: float
+    """Like every time here, by the roster's clock."""
+    has_spoken: bool = False
+    asking_since: float | None = None
+    """It waits for a rank: a joiner that is warm, or a member between two groups."""
+    member: bool = False
+    step_at_joining: int = 0
+    leaving: bool = False
+    condemned: str | None = None
+    """Why the launcher killed it."""
+    stop_message: tuple[int, str] | None = None
+    """The exit code and message with which it stops the job."""
+    has_finished: bool = False
+
+    def __str__(self) -> str:
+        return f"worker {self.number} on {self.slot[0]}"
+
+
+class Roster:
+    """Hold `changed` to touch anything here."""
+
+    def __init__(self, beat_seconds: float) -> None:
+        self.changed = threading.Condition()
+        self.now = AwakeClock(longest_gap=0.25)
+        self.workers: dict[str, Worker] = {}
+        self.generation = 0
+        self.furthest_step = 0
+        self.hosts_changed = False
+        self.peer_lost = False
+        self.stopping = False
+        self.closed = False
+        self._beat_seconds = beat_seconds
+        self._edition = 0
+        self._published: object = None
+
+    @property
+    def members(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.member]
+
+    @property
+    def asking(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.asking_since is not None]
+
+    def publish(self) -> None:
+        """Wake the waiting requests if there is anything new for them."""
+        flags = self.generation, self.hosts_changed, self.peer_lost, self.stopping, self.closed
+        news = flags, [(name, worker.leaving) for name, worker in self.workers.items()]
+        if news != self._published:
+            self._published = news
+            self._edition += 1
+            self.changed.notify_all()
+
+    def heartbeat(self, name: str, seen: int, leaving: bool, step: int) -> dict[str, int] | None:
+        """Waits a while for news beyond edition `seen`. None for a worker that is not ours."""
+        with self.changed:
+            if (worker := self.workers.get(name)) is None:
+                return None
+            worker.heard, worker.has_spoken = self.now(), True
+            worker.leaving |= leaving
+            self.furthest_step = max(self.furthest_step, step)
+            self.changed.wait_for(lambda: self._edition != seen, self._beat_seconds)
+            return {
+                "edition": self._edition,
+                "generation": self.generation,
+                "member": worker.member,
+                "leave": worker.leaving,
+                "hosts_changed": self.hosts_changed,
+                "peer_lost": self.peer_lost,
+                "stopping": self.stopping,
+            }
+
+    def await_rank(self, name: str) -> bool:
+        """Whether this worker is in the next group. Blocks until that is known."""
+        with self.changed:
+            if (worker := self.workers.get(name)) is None:
+                return False
+            worker.asking_since = self.now()
+            self.changed.wait_for(
+                lambda: worker.asking_since is None or self.closed or name not in self.workers
+            )
+            return worker.asking_since is None
+
+    def on_stop_message(self, name: str, exit_code: int, message: str) -> None:
+        with self.changed:
+            if (worker := self.workers.get(name)) is None:
+                return
+            if exit_code == 0:
+                worker.has_finished = True
+            else:
+                worker.stop_message = exit_code, message

@@ -1,0 +1,204 @@
+"""Supervises one elastic job: decides when workers form a group, and when the job is over."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import logging
+import math
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hvdclip.config.launcher import LaunchConfig
+from hvdclip.errors import Interrupted, JobStop, UserError
+from hvdclip.launcher import hosts
+from hvdclip.launcher.pool import Pool
+from hvdclip.launcher.roster import Roster, Slot, Worker
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.02
+_SECONDS_TO_EXIT = {"finished": 60, "stopped": 5}
+
+
+class Launcher:
+    def __init__(
+        self,
+        config: LaunchConfig,
+        arguments: Sequence[str],
+        logs: Path,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        """Each worker runs Python with `arguments` and `env`, and logs to a new folder in `logs`.
+
+        The job has finished when one of them calls `stopping.announce_finish`.
+        """
+        if importlib.util.find_spec("horovod") is None:
+            raise UserError("Horovod is not installed. Run `hvdclip install-horovod`.")
+        self._config, self._arguments, self._env = config, arguments, env or {}
+        self._logs = logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        self.min_np = config.min_np
+        self.roster = Roster(beat_seconds=min(2, config.heartbeat_timeout / 5))
+        self._signals = 0
+        self._stop: JobStop | None = None
+        self._ends_at: float | None = None
+        self._short_since: float | None = None
+        self._idle_since: float | None = None
+
+    def run(self, each_tick: Callable[[], None] = lambda: None) -> None:
+        """Returns when the job has finished, or raises why not. No process outlives the call."""
+        from hvdclip.launcher.driver import Driver
+
+        config, roster = self._config, self.roster
+        with contextlib.ExitStack() as cleanup:
+            self._discovery = hosts.Discovery(config)
+            cleanup.callback(self._discovery.stop)
+            listed = sum(self._discovery.hosts.values())
+            if not self._discovery.changes and listed < (config.num_proc or config.min_np):
+                raise UserError(f"-H lists only {listed} slot(s). Add hosts, or lower the counts.")
+            address = hosts.listening_address(self._discovery.hosts, config.network_interface)
+            try:
+                self._logs.mkdir(parents=True)
+            except OSError as error:
+                raise UserError(f"cannot create {self._logs}: {error.strerror}.") from None
+            self._driver = Driver(roster, address)
+            cleanup.callback(self._driver.close)
+            rendezvous = address, self._driver.port
+            self._pool = Pool(config, self._arguments, self._env, roster, rendezvous, self._logs)
+            cleanup.enter_context(self._catching_signals())
+            cleanup.callback(self._dismiss_all)
+            while True:
+                with roster.changed:
+                    if self._tick():
+                        break
+                    each_tick()
+                    roster.publish()
+                time.sleep(_TICK_SECONDS)
+        if self._stop is not None:
+            raise self._stop
+
+    def _tick(self) -> bool:
+        """True when the job is over."""
+        roster, pool = self.roster, self._pool
+        pool.failures.note_progress(roster.furthest_step)
+        pool.kill_the_silent()
+        for worker in list(roster.workers.values()):
+            self._look_after(worker)
+        if self._signals and not roster.stopping:
+            log.info("Saving and stopping. A second Ctrl-C stops at once.")
+            self._begin_stopping(Interrupted("stopped by a signal. The same command continues."))
+        if roster.stopping or roster.closed:
+            for worker in [x for x in roster.workers.values() if not x.member]:
+                pool.dismiss(worker)
+            late = self._ends_at is not None and self.roster.now() > self._ends_at
+            if late or not roster.workers or self._signals > 1:
+                return True
+        if not roster.closed:
+            slots = pool.slots(self._discovery.hosts)
+            if not roster.stopping:
+                self._keep_up(slots)
+            self._form_group_if_ready(slots)
+        return False
+
+    def _look_after(self, worker: Worker) -> None:
+        roster, code = self.roster, worker.process.exit_code()
+        # What stops a joiner while others work may be wrong with its host alone.
+        if worker.stop_message and not roster.closed and (worker.member or not roster.members):
+            stop = JobStop(worker.stop_message[1].removeprefix("hvdclip: "))
+            stop.exit_code = worker.stop_message[0]
+            is_our_doing = roster.stopping and stop.exit_code == Interrupted.exit_code
+            self._close("stopped", self._stop if is_our_doing else stop)
+        if worker.has_finished and not roster.closed:
+            self._close("finished", None)
+        if code is not None and roster.closed:
+            self._pool.dismiss(worker)
+        elif code is not None:
+            self._pool.on_exit(worker, code)
+
+    def _keep_up(self, slots: list[Slot]) -> None:
+        config, failures, now = self._config, self._pool.failures, self.roster.now()
+        if failures.is_hopeless(slots, self.min_np):
+            reason = f"workers keep failing at the same point. The first: {failures.first_error}"
+            self._begin_stopping(JobStop(reason))
+            return
+        self._pool.fill(slots, config.max_np or config.num_proc or len(slots))
+        workers = self.roster.workers.values()
+        heard = [x for x in workers if x.has_spoken or not x.process.is_remote]
+        if len(heard) >= self.min_np:
+            self._short_since = None
+        elif self._short_since is None:
+            self._short_since = now
+            if self.roster.generation or len(slots) < self.min_np:
+                log.info("Waiting for workers: %d of at least %d.", len(heard), self.min_np)
+        elif now - self._short_since > config.elastic_timeout:
+            reason = f"fewer than {self.min_np} worker(s) for {config.elastic_timeout:g} s."
+            self._begin_stopping(JobStop(f"{reason} Check the hosts, and give the command again."))
+
+    def _form_group_if_ready(self, slots: list[Slot]) -> None:
+        roster = self.roster
+        members, asking = roster.members, roster.asking
+        must_save = roster.stopping or any(worker.leaving for worker in members)
+        if any(worker.asking_since is None for worker in members):
+            too_few = len(members) < self.min_np and not must_save
+            roster.hosts_changed = too_few or any(not worker.member for worker in asking)
+            return
+        if not asking or (len(asking) < self.min_np and not must_save):
+            return
+        if not members and self._more_are_coming(slots):
+            return
+        self._driver.assign(worker.name for worker in asking)
+        for worker in asking:
+            if not worker.member:
+                worker.step_at_joining = roster.furthest_step
+            worker.member, worker.asking_since = True, None
+        roster.generation += 1
+        roster.hosts_changed = roster.peer_lost = False
+        self._idle_since = None
+
+    def _more_are_coming(self, slots: list[Slot]) -> bool:
+        """With nobody at work, wait for all: the default global batch follows the first group."""
+        self._idle_since = self._idle_since or self.roster.now()
+        if self.roster.now() - self._idle_since > self._config.start_timeout:
+            return False
+        ready, wanted = len(self.roster.asking), self._config.num_proc or math.inf
+        unlisted = self.roster.generation == 0 and len(slots) < (self._config.num_proc or 0)
+        return ready < wanted and (ready < len(self.roster.workers) or unlisted)
+
+    def _begin_stopping(self, stop: JobStop) -> None:
+        """Members save at their next step boundary, and exit."""
+        self.roster.stopping = True
+        self._stop = stop if not self.roster.closed else self._stop
+
+    def _close(self, ending: str, stop: JobStop | None) -> None:
+        """Form no more groups, and give the members a while to exit by themselves."""
+        self.roster.closed, self._stop = True, stop
+        self._ends_at = self.roster.now() + _SECONDS_TO_EXIT[ending]
+
+    def _dismiss_all(self) -> None:
+        with self.roster.changed:
+            self.roster.closed = True
+            workers = list(self.roster.workers.values())
+            for worker in workers:
+                worker.process.kill()
+            for worker in workers:
+                self._pool.dismiss(worker)
+            self.roster.publish()
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        def count(number: int, frame: Any) -> None:
+            # Schedulers and `timeout` send SIGTERM more than once. Only a person can be impatient.
+            self._signals = self._signals + 1 if number == signal.SIGINT else max(1, self._signals)
+
+        numbers = [signal.SIGTERM, signal.SIGINT]
+        numbers += [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
+        before = {number: signal.signal(number, count) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)

@@ -1,0 +1,109 @@
+"""The interface that the trainer and the evaluators see of any model."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from hvdclip.config.model import TowerConfig
+from hvdclip.data.batch import Transform
+from hvdclip.data.sample import Modality
+from hvdclip.errors import UserError
+
+if TYPE_CHECKING:
+    from hvdclip.models.open_clip.coca import CaptionDecoder
+
+Collated = dict[str, Tensor]
+
+_MAX_LOG_SCALE = math.log(100)
+
+
+class Tower(ABC):
+    """One side of a model: from prepared inputs to vectors. Its weights are the model's."""
+
+    modality: Modality
+
+    @abstractmethod
+    def transform(self, aug_cfg: Sequence[str] = ()) -> Transform:
+        """What the loader applies to each sample for this tower."""
+
+    @abstractmethod
+    def collate(self, inputs: Sequence[Any]) -> Collated:
+        """Stack or tokenise one or more prepared inputs, on the CPU, in any thread."""
+
+    @abstractmethod
+    def encode(self, packed: Collated, *, projected: bool = True) -> Tensor:
+        """[rows, width] vectors, not normalised, from `packed` on the model's device."""
+
+    def embed(self, packed: Collated) -> Tensor:
+        """Unit vectors in the shared space, in float32 or better."""
+        return unit_vectors(self.encode(packed))
+
+    def embed_with_tokens(self, packed: Collated) -> tuple[Tensor, Tensor]:
+        """In a model with a `decoder`: also the [rows, tokens, width] that it attends to."""
+        raise NotImplementedError
+
+
+def unit_vectors(vectors: Tensor) -> Tensor:
+    wide = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
+    return nn.functional.normalize(wide, dim=-1)
+
+
+class TrainableModel(ABC):
+    """What the trainer needs of any model, a user's own module included."""
+
+    library: str
+    """Names the builder that reads what `save_architecture` wrote."""
+    network: nn.Module
+    """All weights, under the model library's own key names."""
+    vit_width: int | None = None
+    """The width of the first tower if it is a vision transformer. It picks the AdamW preset."""
+    default_loss = "clip"
+
+    @abstractmethod
+    def loss_parameters(self) -> dict[str, nn.Parameter]:
+        """Those of `logit_scale`, `logit_scale_t` (both stored as logs) and `logit_bias` it has."""
+
+    @abstractmethod
+    def configure_training(self, config: TowerConfig) -> None:
+        """Lock towers, and turn on gradient checkpointing and compilation."""
+
+    @abstractmethod
+    def save_architecture(self, folder: Path) -> None:
+        """Write all but the weights that rebuilding it needs: configs, tokenizer files."""
+
+    def loss_arguments(self) -> dict[str, Tensor]:
+        """The loss parameters as losses take them: scales exponentiated."""
+        return {
+            name: parameter.exp() if name.startswith("logit_scale") else parameter
+            for name, parameter in self.loss_parameters().items()
+        }
+
+    @torch.no_grad()
+    def clamp_temperatures(self) -> None:
+        parameters = self.loss_parameters()
+        # SigLIP's bias offsets a large scale, and its trained scales lie above 100.
+        highest = None if "logit_bias" in parameters else _MAX_LOG_SCALE
+        for name, parameter in parameters.items():
+            if name.startswith("logit_scale"):
+                parameter.clamp_(0, highest)
+
+
+class TwoTowerModel(TrainableModel):
+    """A model whose towers can be used one at a time, on data that hvdclip decodes."""
+
+    a: Tower
+    """Reads a sample's content."""
+    b: Tower
+    """Reads its texts."""
+    decoder: CaptionDecoder | None = None
+
+    def head_features(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
+        """`a_mlp` and `b_mlp`, which CLAP's four terms take, from the towers' unit vectors."""
+        raise UserError("this model has no MLP heads. Leave out --mlp-loss, or use an audio model.")

@@ -1,0 +1,1 @@
+"""Two-tower models from Hugging Face transformers, and timm towers beside them."""

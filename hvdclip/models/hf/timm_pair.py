@@ -1,0 +1,102 @@
+"""Starts a new model from a timm picture tower and a transformers text tower."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import timm
+import torch
+import transformers
+
+from hvdclip.config.loss import LossConfig
+from hvdclip.config.model import ModelConfig
+from hvdclip.errors import UserError, unknown_name
+from hvdclip.models.hf.model import TransformersModel, load_network, load_tokenizer
+from hvdclip.models.loading import explaining, hub_json, quiet_transformers
+from hvdclip.models.portable.timm_text import (
+    TimmTextConfig,
+    TimmTextModel,
+    encoder_of,
+    text_model_class,
+)
+
+log = logging.getLogger(__name__)
+
+_MOST_TOKENS = 512
+
+
+def build(name: str, config: ModelConfig, loss: LossConfig) -> TransformersModel:
+    """`name` is PICTURE_TOWER+hf:TEXT_TOWER."""
+    picture_name, _, text_name = name.partition("+hf:")
+    if not picture_name or not text_name:
+        raise UserError(
+            f"--model timm:{name} needs two towers, as in "
+            "timm:resnet18.a1_in1k+hf:distilbert/distilbert-base-uncased."
+        )
+    trunk, arguments = _picture_tower(picture_name)
+    text, tokenizer = _text_tower(text_name, config)
+    data = timm.data.resolve_model_data_config(trunk)
+    if size := arguments.get("img_size"):
+        data["input_size"] = (3, size, size) if isinstance(size, int) else (3, *size)
+    with quiet_transformers(), explaining(f"cannot pair {picture_name} with {text_name}"):
+        # A model's `num_features` is not always the width of what it pools.
+        with torch.no_grad():
+            width = trunk.eval()(torch.zeros(1, *data["input_size"])).shape[1]
+        settings = {k: x for k, x in text.config.to_dict().items() if k != "_name_or_path"}
+        network = TimmTextModel(
+            TimmTextConfig(
+                timm_architecture=trunk.pretrained_cfg["architecture"],
+                timm_arguments=arguments,
+                vision_width=width,
+                text_settings=settings,
+            )
+        )
+        network.vision_model.timm_model.load_state_dict(trunk.state_dict())
+        network.text_model.load_state_dict(encoder_of(text).state_dict())
+    return TransformersModel(network, _processor(data), tokenizer).start(config.pretrained, loss)
+
+
+def _picture_tower(name: str) -> tuple[Any, dict[str, Any]]:
+    """The tower, and the arguments with which its architecture is built."""
+    source, _, place = name.rpartition(":")
+    if not source and not timm.is_model(name):
+        raise unknown_name("timm model", name, timm.list_models())
+    if not (has_weights := bool(source) or "." in name):
+        log.info("timm's %s has no tag such as .a1_in1k, so it starts from random weights.", name)
+    with explaining(f"cannot build timm's {name}"):
+        trunk = timm.create_model(name, pretrained=has_weights, num_classes=0)
+    arguments = hub_json(place, "config.json").get("model_args") if source else None
+    return trunk, {k: x for k, x in (arguments or {}).items() if k != "num_classes"}
+
+
+def _text_tower(name: str, config: ModelConfig) -> tuple[Any, Any]:
+    content = hub_json(name, "config.json")
+    if content.get("model_type") not in transformers.CONFIG_MAPPING or "text_config" in content:
+        raise UserError(
+            f"hf:{name} is not a text model that transformers itself can build. Pair one such as "
+            "BERT, T5 or GPT-2."
+        )
+    with quiet_transformers(), explaining(f"cannot build {name}"):
+        settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if hasattr(settings, "use_cache"):
+            settings.use_cache = False
+        text = load_network(text_model_class(settings), name, settings, optional=("pooler.",))
+        tokenizer = load_tokenizer(name, settings, trust_remote_code=config.trust_remote_code)
+    tokenizer.model_max_length = min(tokenizer.model_max_length, _MOST_TOKENS)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return text, tokenizer
+
+
+def _processor(data: dict[str, Any]) -> Any:
+    """timm's evaluation transform, as a processor that transformers can load again."""
+    _, height, width = data["input_size"]
+    scaled = {"height": int(height / data["crop_pct"]), "width": int(width / data["crop_pct"])}
+    keeps_shape = height == width and data["crop_mode"] != "squash"
+    return transformers.CLIPImageProcessor(
+        size={"shortest_edge": scaled["height"]} if keeps_shape else scaled,
+        crop_size={"height": height, "width": width},
+        resample=2 if data["interpolation"] == "bilinear" else 3,
+        image_mean=list(data["mean"]),
+        image_std=list(data["std"]),
+    )

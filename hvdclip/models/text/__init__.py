@@ -1,0 +1,1 @@
+"""Text encoders, which serve as both towers."""

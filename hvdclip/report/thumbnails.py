@@ -1,0 +1,50 @@
+"""Thumbnails of the samples that an evaluation named."""
+
+from __future__ import annotations
+
+import io
+import logging
+from typing import Any
+
+from hvdclip.config import parsing
+from hvdclip.config.data import ReadConfig
+from hvdclip.data.dataset import Dataset
+from hvdclip.data.modalities.image import decode_image
+from hvdclip.data.opening import open_dataset
+from hvdclip.data.sample import BadSample
+from hvdclip.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_SIDE = 160
+
+
+class Thumbnails:
+    """A report can be written without the data; it then shows the samples' keys alone."""
+
+    def __init__(self, details: dict[str, Any], settings: dict[str, Any]) -> None:
+        names = {flag.name for flag in parsing.flags_of(ReadConfig)}
+        values = parsing.convert_values(ReadConfig, {k: settings[k] for k in names & set(settings)})
+        self._source: Dataset | None = None
+        try:
+            reading = parsing.build(ReadConfig, values)
+            self._source = open_dataset(details["data"], reading, split=details["split"])
+        except (UserError, OSError) as error:
+            log.warning("the report will have no pictures: %s", error)
+
+    def jpeg(self, item: dict[str, Any]) -> bytes | None:
+        source = self._source
+        if source is None or source.info.modality != "image" or item["id"] >= len(source):
+            return None
+        try:
+            sample = source.read(item["id"])
+            # The data may have changed since the evaluation.
+            if sample.key != item["key"] or not isinstance(sample.content, bytes):
+                return None
+            picture = decode_image(sample.content)
+        except (BadSample, OSError):
+            return None
+        picture.thumbnail((_SIDE, _SIDE))
+        encoded = io.BytesIO()
+        picture.save(encoded, "jpeg", quality=85)
+        return encoded.getvalue()

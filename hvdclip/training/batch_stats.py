@@ -1,0 +1,57 @@
+"""The small collective that opens each step: what did the workers really load?"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from hvdclip.distributed.group import Group
+from hvdclip.elastic.data_outage import stop_or_regroup
+from hvdclip.errors import DataUnavailable
+from hvdclip.training.objectives.base import Objective
+from hvdclip.training.prefetcher import MicroBatch, Prefetcher
+
+
+@dataclass(frozen=True)
+class BatchStats:
+    samples: int
+    digest: str
+    count: int
+    """The divisor of the per-sample term."""
+    bad: list[dict[str, Any]]
+    save_is_due: bool
+
+
+def gather_batch_stats(
+    group: Group, feed: Prefetcher, objective: Objective, *, save_is_due: bool
+) -> tuple[Sequence[MicroBatch], BatchStats]:
+    """With this worker's micro-batches. Every worker must call it.
+
+    A save is due for all if it is by any one's clock. None begins the step if one lacks its data.
+    """
+    try:
+        micro_batches, outage = feed.next(), None
+    except DataUnavailable as error:
+        micro_batches, outage = [], error
+    ids = [sample for micro_batch in micro_batches for sample in micro_batch.ids]
+    bad = [asdict(record) for micro_batch in micro_batches for record in micro_batch.bad]
+    count = sum(objective.count(x.batch) for x in micro_batches if x.ids)
+    mine = [len(ids), _digest(ids), count, len(bad), int(save_is_due), outage is not None]
+    answers = group.gather_integers(mine, "roll_call")
+    samples, digest, count, any_bad, due, outages = map(sum, zip(*answers, strict=True))
+    if outages:
+        stop_or_regroup(group, outage)
+    if any_bad:
+        bad = [record for part in group.gather_values(bad, "roll_call.bad") for record in part]
+    return micro_batches, BatchStats(samples, f"{digest % 2**64:016x}", count, bad, due > 0)
+
+
+def _digest(ids: list[int]) -> int:
+    """A sum of SplitMix64 hashes, so that neither order nor sharing matters."""
+    mixed = np.array(ids, dtype=np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return int(mixed.view(np.int64).sum())

@@ -1,0 +1,1 @@
+"""What the trainer minimises, one objective a module."""

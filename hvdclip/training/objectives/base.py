@@ -1,0 +1,62 @@
+"""What the trainer minimises. A modality or a loss is an objective, never a branch in the step."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+from torch import Tensor, nn
+
+from hvdclip.data.batch import LoadedBatch
+from hvdclip.data.dataset import Dataset
+from hvdclip.distributed.group import Group
+from hvdclip.models.base import Collated
+
+Batch = dict[str, Collated]
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """What one micro-batch gives."""
+
+    features: dict[str, Tensor] = field(default_factory=dict)
+    """For the global term. The names are the same for every batch, and row counts may differ."""
+    sample_term: Tensor | None = None
+    """The sum of a per-sample loss. The trainer divides it by the global `count`."""
+
+
+class Objective(ABC):
+    network: nn.Module
+    embeddings: Mapping[str, str] = MappingProxyType({})
+    """For messages: the features that come straight from a tower, each with its description."""
+
+    @abstractmethod
+    def collate(self, rows: LoadedBatch) -> Batch:
+        """One or more rows as CPU tensors. It runs in the background."""
+
+    @abstractmethod
+    def encode(self, batch: Batch) -> Encoded:
+        """Without gradients enabled, it may leave out the per-sample term."""
+
+    def check(self, source: Dataset, flag: str) -> None:  # noqa: B027
+        """Refuse data that it cannot use. `flag` is where the user named it."""
+
+    def count(self, batch: Batch) -> int:
+        """How many items this CPU batch adds to the per-sample term."""
+        return 0
+
+    def arguments(self) -> dict[str, Tensor]:
+        """Learned values that the global term takes besides features, such as `logit_scale`."""
+        return {}
+
+    def global_term(self, inputs: dict[str, Tensor], group: Group) -> Tensor:
+        """From this worker's features, perhaps of no rows, and the arguments. A collective.
+
+        It is not called if `encode` gives no features.
+        """
+        raise NotImplementedError
+
+    def after_update(self) -> None:  # noqa: B027
+        pass

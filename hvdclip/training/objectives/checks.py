@@ -1,0 +1,104 @@
+"""Whether a loss, a model and a data set fit together, found before any work starts."""
+
+from __future__ import annotations
+
+import contextlib
+
+from hvdclip.config.loss import LossConfig
+from hvdclip.data.dataset import Dataset
+from hvdclip.data.sample import BadSample
+from hvdclip.errors import UserError
+from hvdclip.losses.base import Loss, LossSignature
+from hvdclip.models.base import TwoTowerModel
+
+# What any model and any batch of pairs can give, or refuse by themselves.
+_OFFERED = (
+    *("a", "b", "a_mlp", "b_mlp", "negatives", "negative_counts"),
+    *("positive_ids", "negative_ids", "sample_keys", "labels"),
+)
+_ROWS_SEARCHED = 10_000
+
+
+def check_loss(name: str, loss: Loss, config: LossConfig, model: TwoTowerModel) -> None:
+    offered = [*_OFFERED, *model.loss_parameters()]
+    for missing in (x for x in loss.takes.required if x not in offered):
+        remedy = "Leave out --mlp-loss." if config.mlp_loss else "Choose another --loss."
+        raise UserError(
+            f"the loss {name} takes {missing}, but this model gives only {', '.join(offered)}. "
+            f"{remedy}"
+        )
+    for own, _ in loss.named_parameters():
+        raise UserError(
+            f"the loss {name} has a parameter of its own, {own.removeprefix('dense.')}, which "
+            "checkpoints would not hold. Take logit_scale or logit_bias as an argument instead."
+        )
+    for flag, needed, given in [
+        ("--mask-duplicates", "positive_ids", config.mask_duplicates),
+        ("--hard-negatives", "negatives", config.hard_negatives),
+    ]:
+        if given and needed not in loss.takes:
+            raise UserError(f"the loss {name} takes no {needed}. Leave out {flag}, or use infonce.")
+
+
+def check_data(
+    name: str,
+    takes: LossSignature,
+    config: LossConfig,
+    model: TwoTowerModel,
+    source: Dataset,
+    flag: str,
+) -> None:
+    info = source.info
+    if info.modality != model.a.modality or not info.has_texts:
+        partners = "positives" if model.a.modality == "text" else "captions"
+        raise UserError(
+            f"the model trains on {model.a.modality} with {partners}, but the data "
+            f"({info.layout}) is {info.modality}"
+            f"{'' if info.has_texts else f' without {partners}'}. Check {flag}."
+        )
+    if "labels" in takes.required and not info.has_scores:
+        raise UserError(
+            f"{_place(source, 0)} has no label, which the loss {name} needs. Add a column named "
+            f"score or label, or use --loss {model.default_loss}."
+        )
+    if not info.has_negatives and ("negatives" in takes.required or config.hard_negatives):
+        raise UserError(
+            f"{_place(source, 0)} has no negatives, and nor has any other row. Add them, or "
+            f"{'leave out --hard-negatives' if config.hard_negatives else 'choose another --loss'}."
+        )
+    if info.has_negatives and "negatives" not in takes and config.hard_negatives != 0:
+        raise UserError(
+            f"{_place(source, _first_with_negatives(source))} has negatives, which the loss {name} "
+            "cannot use. Use --loss infonce, or --hard-negatives 0 to leave them out."
+        )
+    _check_labels(name, takes, source)
+
+
+def _check_labels(name: str, takes: LossSignature, source: Dataset) -> None:
+    if (labels := takes.labels) is not None:
+        allowed = (labels.low, labels.high) if labels.ends_only else None
+        row = source.first_score_outside(labels.low, labels.high, allowed=allowed)
+        problem = f"needs labels {labels}. Rescale them, or choose another --loss."
+    else:
+        row = None if "labels" in takes else source.first_score_outside(1, 1)
+        problem = (
+            "takes every pair for a match. Use --loss cosine_similarity or contrastive, or keep "
+            "only the matching pairs."
+        )
+    if row is not None:
+        raise UserError(
+            f"{_place(source, row)} has the label {source.read(row).score:g}, but the loss {name} "
+            f"{problem}"
+        )
+
+
+def _first_with_negatives(source: Dataset) -> int | None:
+    for index in range(min(len(source), _ROWS_SEARCHED)):
+        with contextlib.suppress(BadSample):
+            if source.read(index).negatives:
+                return index
+    return None
+
+
+def _place(source: Dataset, index: int | None) -> str:
+    return "the data" if index is None else ", ".join(source.locate(index))

@@ -1,0 +1,103 @@
+"""What one trial pass over a few samples tells about an objective."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hvdclip.data.batch import LoadedBatch
+from hvdclip.data.loader import Loader
+from hvdclip.distributed.group import SingleProcess
+from hvdclip.errors import UserError
+from hvdclip.models.compute import Compute
+from hvdclip.training.objectives.base import Objective
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trace:
+    parameters: dict[str, nn.Parameter]
+    """Those that the trial reaches. Other samples, or train mode, may reach more."""
+    no_features: dict[str, Tensor]
+    """The features of an empty share, which towers cannot make."""
+    has_sample_term: bool
+
+
+def trace_objective(objective: Objective, compute: Compute, loader: Loader, samples: int) -> Trace:
+    """Changes neither weights nor statistics, calls no collective, and warms the worker up."""
+    batch = objective.collate(_some_rows(loader, samples))
+    objective.network.eval()
+    with torch.compiler.set_stance("force_eager"), compute.autocast():
+        encoded = objective.encode({name: compute.send(x) for name, x in batch.items()})
+    objective.network.train()
+    terms = [] if encoded.sample_term is None else [encoded.sample_term]
+    if encoded.features:
+        terms.append(
+            objective.global_term(encoded.features | objective.arguments(), SingleProcess())
+        )
+    reached = _leaves(terms)
+    parameters = {k: x for k, x in objective.network.named_parameters() if id(x) in reached}
+    if not parameters:
+        raise UserError("nothing is left to train. Lock fewer layers.")
+    no_features = {name: x.detach()[:0].clone() for name, x in encoded.features.items()}
+    return Trace(parameters, no_features, encoded.sample_term is not None)
+
+
+def first_reached(
+    network: nn.Module, given_weights: Callable[[], dict[str, Tensor]], trial: Callable[[], Trace]
+) -> dict[str, nn.Parameter]:
+    """What the trial reached when the run began. A router chooses by its weights."""
+    try:
+        given = given_weights()
+    except UserError:
+        log.warning(
+            "the model that the run began with has gone. If it has a router, the optimiser's "
+            "moments may now go to other experts than they came from."
+        )
+        return trial().parameters
+    now = {name: x.to("cpu", copy=True) for name, x in network.state_dict().items()}
+    network.load_state_dict(given)
+    try:
+        return trial().parameters
+    finally:
+        network.load_state_dict(now)
+
+
+def _some_rows(loader: Loader, samples: int) -> LoadedBatch:
+    for count in (2, 16, 128):
+        ids = np.linspace(0, samples - 1, min(count, samples), dtype=np.int64)
+        if (rows := loader.submit(ids, seed=0, epoch=0).result()).ids:
+            return rows
+    first = rows.bad[0]
+    raise UserError(
+        f"none of {len(rows.bad)} samples from all over the data can be used. The first is "
+        f"{first.file}, {first.row}: {first.reason} `hvdclip check` lists them all."
+    )
+
+
+def _leaves(outputs: list[Tensor]) -> set[int]:
+    waiting = [x.grad_fn for x in outputs if x.grad_fn is not None]
+    seen = set(waiting)
+    while waiting:
+        fresh = {x for x, _ in waiting.pop().next_functions if x is not None} - seen
+        seen |= fresh
+        waiting += fresh
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
+def running_statistics(network: nn.Module) -> list[Tensor]:
+    tracking = (x for x in network.modules() if getattr(x, "track_running_stats", False))
+    return [buffer for module in tracking for buffer in module.buffers(recurse=False)]
+
+
+def depends_on_cuts(network: nn.Module) -> bool:
+    """Whether it has dropout of some kind or batch norm."""
+    rates = ("p", "prob", "drop_prob", "dropout", "attention_dropout", "layerdrop")
+    found = (getattr(module, name, 0) for module in network.modules() for name in rates)
+    return bool(running_statistics(network)) or any(isinstance(x, float) and x > 0 for x in found)

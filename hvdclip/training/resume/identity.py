@@ -1,0 +1,96 @@
+"""What makes a run that run: the settings and data that cannot change when it is continued."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hvdclip.config.parsing import build, flags_of, flat_values
+from hvdclip.config.training import TrainConfig
+from hvdclip.data.dataset import Dataset
+from hvdclip.errors import UserError
+from hvdclip.runs.libraries import library_versions
+from hvdclip.training.defaults import FIRST_DEFAULTS, FIRST_PRESETS, defaults_of
+
+Identity = dict[str, Any]
+
+
+def with_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> TrainConfig:
+    typed = {name: tuple(x) if isinstance(x, list) else x for name, x in defaults.items()}
+    return build(TrainConfig, typed | dict(given))
+
+
+def run_folder(given: Mapping[str, Any]) -> Path:
+    """The default name depends on the given flags alone, so the same command finds its run again,
+    in any release."""
+    config = with_defaults(given, FIRST_DEFAULTS)
+    if config.run.name is not None:
+        return Path(config.run.logs) / config.run.name
+    values = flat_values(config)
+    shaping = ["train_data", "global_batch_size", "batch_size", "accum_freq", "epochs", "steps"]
+    chosen = _settings(config, FIRST_DEFAULTS) | {name: values[name] for name in shaping}
+    digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
+    model = re.sub(r"[^\w.-]+", "-", Path(config.model.model).name).strip("-.")
+    return Path(config.run.logs) / f"{model}-{digest}"
+
+
+def identify(
+    config: TrainConfig, source: Dataset, defaults: dict[str, Any], model_files: dict[str, Any]
+) -> Identity:
+    """All that is known before the workers have met."""
+    return {
+        "settings": _settings(config, defaults | dict.fromkeys(FIRST_PRESETS)),
+        "defaults": defaults,
+        "model_files": model_files,
+        "data": source.info.fingerprint,
+        "samples": len(source),
+        "libraries": library_versions(),
+    }
+
+
+def _settings(config: TrainConfig, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that shape the weights, and differ from `defaults`."""
+    values = flat_values(config)
+    names = (flag.name for flag in flags_of(TrainConfig) if flag.metadata["trajectory"])
+    settings = {name: values[name] for name in names if values[name] != defaults.get(name)}
+    if config.batch.fixed_micro_batches:
+        settings["batch_size"] = config.batch.batch_size
+    return settings
+
+
+def changed_settings(stored: Identity, current: Identity) -> list[str]:
+    """In words. A model's files may have moved."""
+    before, now = (defaults_of(x) | x["settings"] for x in (stored, current))
+    old_files = stored.get("model_files", {})
+    same_files = {k for k, x in current["model_files"].items() if x and old_files.get(k) == x}
+    return [
+        f"{flag.spelling} was {before.get(flag.name)}, and is {now.get(flag.name)} now"
+        for flag in flags_of(TrainConfig)
+        if flag.metadata["trajectory"] or (flag.name == "batch_size" and now["fixed_micro_batches"])
+        if before.get(flag.name) != now.get(flag.name) and flag.name not in same_files
+    ]
+
+
+def refuse_changes(stored: Identity, current: Identity, origin: Path) -> None:
+    """Compares what `current` holds. `origin` is the run or the checkpoint that has `stored`."""
+    changes = changed_settings(stored, current)
+    if stored["data"] != current["data"]:
+        changes.append(
+            f"the data has changed ({stored['samples']} samples, now {current['samples']})"
+        )
+    for name, words in [("global_batch_size", "--global-batch-size"), ("steps", "the step count")]:
+        if name in current and stored[name] != current[name]:
+            changes.append(f"{words} was {stored[name]}, and is {current[name]} now")
+    if changes:
+        raise refusal(changes, origin)
+
+
+def refusal(changes: list[str], origin: Path) -> UserError:
+    return UserError(
+        f"this would not continue the run in {origin}: {'; '.join(changes)}. Undo that, or start a "
+        f"new run from its weights: --model {origin} with a new --name, and without --resume."
+    )
