@@ -43,7 +43,7 @@ def digest_of(*things: Any) -> str:
 class IndexWriter:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._offsets = array("Q", [file.write(_HEADER.collate(_MAGIC, VERSION))])
+        self._offsets = array("Q", [file.write(_HEADER.pack(_MAGIC, VERSION))])
         self._digest = hashlib.sha256()
 
     def add(self, record: Any, attachment: bytes = b"") -> None:
@@ -62,7 +62,7 @@ class IndexWriter:
             self._offsets.byteswap()
         self._file.write(self._offsets)
         position = self._file.tell()
-        self._file.write(_encode(summary).encode() + _OFFSET.collate(position))
+        self._file.write(_encode(summary).encode() + _OFFSET.pack(position))
 
 
 def index_path(*identity: Any) -> Path:

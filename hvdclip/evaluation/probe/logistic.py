@@ -96,11 +96,11 @@ class Regression:
 
     def _objective(self, weights: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
         narrow = weights.to(self._pieces[0][0].dtype)
-        feature_grads, bias = narrow[:, :-1].contiguous(), narrow[:, -1:]
+        coefficients, bias = narrow[:, :-1].contiguous(), narrow[:, -1:]
         loss, gradient = weights.new_zeros(()), torch.zeros_like(weights)
         for vectors, labels in self._pieces:
             # Classes run down the columns: torch is slow to reduce short rows.
-            logits = torch.addmm(bias, feature_grads, vectors.T)
+            logits = torch.addmm(bias, coefficients, vectors.T)
             own = logits.sub_(logits.amax(0)).gather(0, labels)
             totals = logits.clamp_(min=_LOWEST_EXPONENT).exp_().sum(0)
             loss += (totals.log() - own).sum(dtype=torch.float64)

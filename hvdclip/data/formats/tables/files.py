@@ -32,7 +32,7 @@ _MAX_JSON_BYTES = 2 << 30
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _SOUNDS = (b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"FORM")
 
-LoadedBatch = Iterator[tuple[int, Row | BadSample]]
+NumberedRows = Iterator[tuple[int, Row | BadSample]]
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class TableScanner:
             index_rows(rows, file.path, self.names, writer, facts)
         return facts
 
-    def _rows(self, stream: BinaryIO, file: File, facts: DatasetStats) -> LoadedBatch:
+    def _rows(self, stream: BinaryIO, file: File, facts: DatasetStats) -> NumberedRows:
         head = stream.read(256)
         stream.seek(0)
         refuse_compressed(head, file.path)
@@ -148,7 +148,7 @@ def _as_row(value: Any) -> Row | BadSample:
     return BadSample('it is not a JSON object. Write each row as {"name": value, ...}.')
 
 
-def _jsonl_rows(stream: BinaryIO, path: str) -> LoadedBatch:
+def _jsonl_rows(stream: BinaryIO, path: str) -> NumberedRows:
     # Numbers stay as typed: 1e5 may be a caption.
     decode = json.JSONDecoder(parse_float=str, parse_int=str, strict=False).decode
     for number, line in numbered_lines(stream_text(stream), path):
@@ -160,7 +160,7 @@ def _jsonl_rows(stream: BinaryIO, path: str) -> LoadedBatch:
                 yield number, BadSample(f"it is not valid JSON ({cause}). Write one object a line.")
 
 
-def _parquet_rows(stream: BinaryIO, path: str, facts: DatasetStats) -> LoadedBatch:
+def _parquet_rows(stream: BinaryIO, path: str, facts: DatasetStats) -> NumberedRows:
     import pyarrow
     import pyarrow.parquet
 

@@ -67,13 +67,13 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, feature_grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor | None, ...]:
         (rows,), weight = ctx.saved_tensors, ctx.weight
-        of_rows = feature_grads @ weight.flatten(1) if ctx.needs_input_grad[0] else None
-        of_bias = feature_grads.sum(0) if ctx.needs_input_grad[2] else None
+        of_rows = output_grads @ weight.flatten(1) if ctx.needs_input_grad[0] else None
+        of_bias = output_grads.sum(0) if ctx.needs_input_grad[2] else None
         if weight.grad is None:
-            return of_rows, (feature_grads.T @ rows).view_as(weight), of_bias
-        weight.grad.view(len(weight), -1).addmm_(feature_grads.T, rows)
+            return of_rows, (output_grads.T @ rows).view_as(weight), of_bias
+        weight.grad.view(len(weight), -1).addmm_(output_grads.T, rows)
         return of_rows, None, of_bias
 
 
@@ -86,9 +86,9 @@ class _Embedding(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, feature_grads: Tensor) -> tuple[None, Tensor | None]:
+    def backward(ctx: Any, output_grads: Tensor) -> tuple[None, Tensor | None]:
         (ids,), weight = ctx.saved_tensors, ctx.weight
         if weight.grad is None:
-            return None, torch.zeros_like(weight).index_add_(0, ids, feature_grads)
-        weight.grad.index_add_(0, ids, feature_grads)
+            return None, torch.zeros_like(weight).index_add_(0, ids, output_grads)
+        weight.grad.index_add_(0, ids, output_grads)
         return None, None
