@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from hvdclip.atomic import flush_to_disk
 from hvdclip.config.model import ModelConfig
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation.tasks.base import Task, TaskOutput
-from hvdclip.runs.files import flush_to_disk, write_patiently
+from hvdclip.runs.files import write_patiently
 
 FORMAT_VERSION = 1
 _BAD_SAMPLES_LISTED = 100

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from hvdclip.atomic import atomic_path
 from hvdclip.cache import cache_folder
 from hvdclip.config.launcher import InstallConfig
 from hvdclip.errors import JobStop, UserError
@@ -143,9 +144,8 @@ def _build_wheel(build: Build, source: str | None, folder: Path, build_log: Path
         arguments = ["wheel", "-v", "--no-build-isolation", "--no-deps", "-w", name, str(tree)]
         _pip(arguments, build_log, "build", switches)
         wheel = next(scratch.glob("*.whl"))
-        # Another file system may hold the cache, and half a wheel must never look like a whole one.
-        shutil.copyfile(wheel, folder / "partial")
-        (folder / "partial").replace(folder / wheel.name)
+        with atomic_path(folder / wheel.name) as temporary:
+            shutil.copyfile(wheel, temporary)
 
 
 def _download(scratch: Path, build_log: Path) -> Path:

@@ -18,9 +18,10 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
+from hvdclip.atomic import atomic_path, flush_to_disk
 from hvdclip.distributed import trees
 from hvdclip.errors import JobStop, UserError
-from hvdclip.runs.files import flush_to_disk, read_versioned
+from hvdclip.runs.files import read_versioned
 from hvdclip.runs.layout import checkpoint_folders, step_of
 
 log = logging.getLogger(__name__)
@@ -47,8 +48,7 @@ class Content:
 
 def write(path: Path, content: Content, still_wanted: Callable[[], None]) -> None:
     """Raises OSError and leaves nothing behind. `still_wanted` may raise to prevent publishing."""
-    aside = path.with_name(f".{path.name}.{os.uname().nodename}.{os.getpid()}")
-    try:
+    with atomic_path(path, before_rename=still_wanted) as aside:
         for folder in (path.parent, aside, aside / ARCHITECTURE):
             folder.mkdir(exist_ok=True)  # Never the run folder, which may only be away.
         content.save_architecture(aside / ARCHITECTURE)
@@ -60,13 +60,7 @@ def write(path: Path, content: Content, still_wanted: Callable[[], None]) -> Non
         checksums = {x.relative_to(aside).as_posix(): _sha256(x) for x in files}
         manifest = {"format_version": FORMAT_VERSION, **content.facts, "checksums": checksums}
         (aside / MANIFEST).write_text(json.dumps(manifest, indent=2))
-        for written in [*aside.rglob("*"), aside]:
-            flush_to_disk(written)
-        still_wanted()
-        aside.rename(path)
-        flush_to_disk(path.parent)
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)
+    flush_to_disk(path.parent)
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:

@@ -1,10 +1,9 @@
-"""Writing files so that a crash leaves either the old content or the new."""
+"""Reads versioned files, and waits for the storage while writing."""
 
 from __future__ import annotations
 
 import errno
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,22 +12,6 @@ from hvdclip.errors import JobStop, UserError
 from hvdclip.outages import Result, wait_out
 
 _LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EPIPE, errno.ENAMETOOLONG)
-
-
-def flush_to_disk(path: Path) -> None:
-    """A file's content, or a folder's list of names."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def replace_text(path: Path, text: str) -> None:
-    aside = path.with_name(f".{path.name}.{os.getpid()}")
-    aside.write_text(text, encoding="utf-8")
-    flush_to_disk(aside)
-    aside.replace(path)
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:

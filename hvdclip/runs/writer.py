@@ -15,10 +15,11 @@ from pathlib import Path
 
 import psutil
 
+from hvdclip.atomic import atomic_path, flush_to_disk
 from hvdclip.config.training import RunConfig
 from hvdclip.distributed import trees
 from hvdclip.runs import checkpoints, layout, records, trackers
-from hvdclip.runs.files import flush_to_disk, write_patiently
+from hvdclip.runs.files import write_patiently
 from hvdclip.runs.lease import Lease, Superseded
 
 log = logging.getLogger(__name__)
@@ -80,10 +81,8 @@ class RunWriter:
 
     def mark_best(self, step: int) -> None:
         def write() -> None:
-            link = self._run / "checkpoints/.best"
-            link.unlink(missing_ok=True)
-            link.symlink_to(layout.checkpoint_path(self._run, step).name)
-            link.replace(link.with_name("best"))
+            with atomic_path(self._run / "checkpoints/best", fsync=False) as link:
+                link.symlink_to(layout.checkpoint_path(self._run, step).name)
 
         self._write(self._run / "checkpoints/best", write)
 
@@ -105,6 +104,8 @@ class RunWriter:
     def _clear_leftovers(self) -> None:
         for leftover in self._run.glob("checkpoints/.step_*"):
             shutil.rmtree(leftover, ignore_errors=True)
+        for link in self._run.glob("checkpoints/.best*"):
+            link.unlink(missing_ok=True)
 
     def _reconcile(self) -> None:
         """Bring the records and the curves level with the journal."""

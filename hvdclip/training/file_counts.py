@@ -9,13 +9,13 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from hvdclip.atomic import write_text
 from hvdclip.cache import cache_folder
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.io.retries import NoSuchData
 from hvdclip.elastic import environment
 from hvdclip.errors import DataUnavailable
 from hvdclip.outages import wait_out
-from hvdclip.runs.files import replace_text
 
 log = logging.getLogger(__name__)
 
@@ -76,4 +76,4 @@ def file_counts_of_the_job() -> Iterator[FileCounts]:
     )
     yield file_counts
     if path and not path.exists():
-        replace_text(path, json.dumps(file_counts.counts))
+        write_text(path, json.dumps(file_counts.counts))

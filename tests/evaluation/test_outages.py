@@ -85,7 +85,7 @@ def test_a_worker_that_opens_the_data_during_an_outage_is_replaced(model, data, 
         fault("start", gates[0], rank=0),
         fault("hvdclip.evaluation.features.encoder:Encoder.open", gates[1], rank=1),
         fault("start", 0, rank=1),
-        without=["hvdclip.training.file_counts:replace_text"],  # As if each had a cache of its own.
+        without=["hvdclip.training.file_counts:write_text"],  # As if each had a cache of its own.
     )
     words = ["embed", "--model", model, "--data", work / "test.csv", "--max-bad-fraction", 1]
     launch = [*HVDCLIP, "launch", "-np", 2, "--"]

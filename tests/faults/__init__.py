@@ -12,7 +12,7 @@ PLACES = {
     "summed": ["horovod.torch.optimizer:synchronize"],
     "update": ["hvdclip.distributed.horovod.optimizer:step_synchronized"],
     "records": ["hvdclip.runs.writer:RunWriter.flush_journal"],
-    "checkpoint": ["hvdclip.runs.checkpoints:flush_to_disk"],
+    "checkpoint": ["hvdclip.atomic:_flush_folder"],
     "sync": ["hvdclip.distributed.horovod.group:HorovodGroup.broadcast", "transfer.bytes"],
     "compare": ["hvdclip.elastic.state:ElasticState.sync"],
     "init": ["horovod.torch:init"],

@@ -14,13 +14,13 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 
+from hvdclip.atomic import flush_to_disk
 from hvdclip.cache import cache_folder
 from hvdclip.distributed import trees
 from hvdclip.distributed.group import Group
 from hvdclip.elastic.environment import local_slot
 from hvdclip.evaluation.features.table import Parcel
 from hvdclip.models.base import TwoTowerModel
-from hvdclip.runs.files import flush_to_disk
 
 log = logging.getLogger(__name__)
 

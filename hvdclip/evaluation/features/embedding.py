@@ -17,6 +17,7 @@ import numpy as np
 from numpy.lib import format as npy
 from torch import Tensor
 
+from hvdclip.atomic import flush_to_disk
 from hvdclip.config.evaluation import EmbedCommand
 from hvdclip.elastic.recovery import run_shared
 from hvdclip.elastic.sharing import SharedWork
@@ -24,7 +25,7 @@ from hvdclip.errors import UserError
 from hvdclip.evaluation import results
 from hvdclip.evaluation.features.encoder import Encoder
 from hvdclip.evaluation.features.table import Features
-from hvdclip.runs.files import flush_to_disk, write_patiently
+from hvdclip.runs.files import write_patiently
 from hvdclip.training.file_counts import file_counts_of_the_job
 
 log = logging.getLogger(__name__)

@@ -11,12 +11,13 @@ from typing import Any
 
 import yaml
 
+from hvdclip.atomic import write_text
 from hvdclip.config.parsing import flat_values
 from hvdclip.config.training import TrainConfig
 from hvdclip.data.dataset import Dataset
 from hvdclip.errors import UserError
 from hvdclip.runs import checkpoints, layout, trackers
-from hvdclip.runs.files import replace_text, write_patiently
+from hvdclip.runs.files import write_patiently
 from hvdclip.runs.lease import Lease
 from hvdclip.runs.libraries import describe_differences
 from hvdclip.training.course import Course
@@ -88,8 +89,8 @@ def _open_run(
     settings |= {"name": run.name, "allow_missing_files": False}
     version = {"format_version": layout.FORMAT_VERSION}
     checkpoints.set_aside_after(run, step)
-    replace_text(run / layout.IDENTITY, json.dumps(version | identity, indent=2))
-    replace_text(run / "config.yaml", yaml.safe_dump(version | settings, sort_keys=False))
+    write_text(run / layout.IDENTITY, json.dumps(version | identity, indent=2))
+    write_text(run / "config.yaml", yaml.safe_dump(version | settings, sort_keys=False))
     recorded = (layout.last_record(run, "metrics") or {"step": 0})["step"]
     return {
         "identity": identity,
