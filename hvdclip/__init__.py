@@ -23,7 +23,7 @@ _HOMES = {
     "init": "elastic.membership",
     "load_model": "models.inference",
     "register_loss": "losses.registry",
-    "register_task": "evaluation.tasks.registry",
+    "register_task": "evaluation.registry",
     "single_process_group": "distributed.discovery",
 }
 

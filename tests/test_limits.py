@@ -16,8 +16,8 @@ from hvdclip.config import parsing
 from hvdclip.config.evaluation import TaskConfig
 from hvdclip.config.model import ModelConfig
 from hvdclip.errors import UserError
+from hvdclip.evaluation.registry import find_task
 from hvdclip.evaluation.suite import read_suite
-from hvdclip.evaluation.tasks.registry import find_task
 from hvdclip.models.registry import build_model
 from hvdclip.runs.trackers import destinations
 from hvdclip.textfiles import read_lines

@@ -1,4 +1,4 @@
-"""Decode a data set as training would, and report what it holds and every bad sample.
+"""Decode a dataset as training would, and report what it holds and every bad sample.
 
 Exit 0 means that training could go ahead.
 
@@ -15,7 +15,7 @@ from typing import Any
 
 from hvdclip.cli.arguments import parse
 from hvdclip.config.data import CheckConfig
-from hvdclip.data.modalities.suffixes import NOUNS
+from hvdclip.data.modalities.registry import NOUNS
 from hvdclip.errors import UserError
 
 FORMAT_VERSION = 1
@@ -48,16 +48,16 @@ def _examine(config: CheckConfig) -> dict[str, Any]:
 
     side = config.image_size
     frame = ImageTransform((side, side), augmentation=Augmentation.parse(config.aug_cfg))
-    source = open_dataset(config.data, config.read, split=config.split)
-    info = source.info
+    dataset = open_dataset(config.data, config.read, split=config.split)
+    info = dataset.info
     if not (info.has_texts or info.classes or info.has_questions):
         raise UserError(
             f"{config.data} has no captions and no labels; it was read as: {info.layout}. "
             "Add a title or label column, a .txt beside each file, or a folder for each class."
         )
     if config.preview:
-        draw_preview(source, frame, config.preview)
-    return summarize(source, workers=config.read.workers, limit=config.limit)
+        draw_preview(dataset, frame, config.preview)
+    return summarize(dataset, workers=config.read.workers, limit=config.limit)
 
 
 def _describe(found: dict[str, Any]) -> Iterator[str]:

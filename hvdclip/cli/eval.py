@@ -20,8 +20,8 @@ def read_config(words: Sequence[str]) -> EvalCommand:
 
 def main(words: Sequence[str]) -> int:
     config = read_config(words)
+    from hvdclip.evaluation.registry import find_task
     from hvdclip.evaluation.suite import Entry, evaluate, read_suite
-    from hvdclip.evaluation.tasks.registry import find_task
 
     if config.suite:
         entries = read_suite(config.suite, config.settings)

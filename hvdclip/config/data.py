@@ -9,7 +9,7 @@ from hvdclip.config.fields import MAX_SECONDS, REQUIRED, flag
 
 @dataclass(frozen=True, kw_only=True)
 class ReadConfig:
-    """How any data set is read. Every command that reads data takes these."""
+    """How any dataset is read. Every command that reads data takes these."""
 
     dataset_type: str = flag(
         "auto",
@@ -92,5 +92,5 @@ class CheckConfig:
     )
     json: bool = flag(False, "Print the findings as JSON, with every bad sample.")
     preview: str | None = flag(None, "Draw a contact sheet, after augmentation, in this PNG file.")
-    image_size: int = flag(224, "The side of a picture in the sheet.", minimum=8, maximum=1024)
+    image_size: int = flag(224, "The side of an image in the sheet.", minimum=8, maximum=1024)
     aug_cfg: tuple[str, ...] = flag((), "The sheet's augmentation, as for `hvdclip train`.")

@@ -33,7 +33,7 @@ class DatasetConfig:
     """What every task takes."""
 
     reading: ReadConfig
-    name: str | None = flag(None, "The data set's name in the result.", unset="its path")
+    name: str | None = flag(None, "The dataset's name in the result.", unset="its path")
     language: str = flag("en", "The language to record in the result.")
 
 

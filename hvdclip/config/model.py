@@ -49,7 +49,7 @@ class ModelConfig:
 class TowerConfig:
     """What training does to the towers."""
 
-    lock_image: bool = flag(False, "Freeze the picture or audio tower.", trajectory=True)
+    lock_image: bool = flag(False, "Freeze the image or audio tower.", trajectory=True)
     lock_image_unlocked_groups: int = flag(
         0, "Leave this many top layer groups of it trainable.", minimum=0, trajectory=True
     )

@@ -1,1 +1,1 @@
-"""Random-access sources, the keyed sample order, decoding and loading."""
+"""Random-access datasets, the keyed sample order, decoding and loading."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from hvdclip.data.sample import BadSample, Modality, Sample
 
-# How many neighbours a large data set is shuffled by, and a remote shard is read by.
+# How many neighbours a large dataset is shuffled by, and a remote shard is read by.
 BLOCK = 64
 
 
@@ -28,7 +28,7 @@ class DatasetInfo:
     """Class names by label; empty where the data has no labels."""
     multi_label: bool = False
     templates: tuple[str, ...] = ()
-    """The data set's own zero-shot prompts, with `{c}` for the class."""
+    """The dataset's own zero-shot prompts, with `{c}` for the class."""
     has_questions: bool = False
     has_answers: bool = False
     score_bounds: tuple[float, float] | None = None
@@ -62,7 +62,7 @@ class Dataset(ABC):
         """The file, and the row or member, to name in a message."""
 
     def share_memory(self, sharers: int) -> None:  # noqa: B027
-        """Makes this one of so many sources or copies, which keep to one memory bound together."""
+        """Makes this one of so many datasets or copies, which keep to one memory bound together."""
 
     def first_score_outside(
         self,

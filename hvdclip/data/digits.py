@@ -1,4 +1,4 @@
-"""scikit-learn's handwritten digits as captioned pictures, for the demo."""
+"""scikit-learn's handwritten digits as captioned images, for the demo."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ TEMPLATES = ("a handwritten {c}.", "the digit {c}.", "a scan of the number {c}."
 
 
 def write_digits(folder: Path) -> None:
-    """Writes `train.csv` with captions and labels, and every fifth picture to `test.csv`."""
+    """Writes `train.csv` with captions and labels, and every fifth image to `test.csv`."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
@@ -21,8 +21,8 @@ def write_digits(folder: Path) -> None:
     tables: dict[str, list[list[str]]] = {"train": [], "test": []}
     for number, (pixels, label) in enumerate(zip(digits.images, digits.target, strict=True)):
         path = f"pictures/{number:04d}.png"
-        picture = Image.fromarray(np.uint8(pixels * 255 / 16))
-        picture.resize((28, 28), Image.Resampling.BICUBIC).save(folder / path)
+        image = Image.fromarray(np.uint8(pixels * 255 / 16))
+        image.resize((28, 28), Image.Resampling.BICUBIC).save(folder / path)
         caption = TEMPLATES[number % len(TEMPLATES)].format(c=NAMES[label])
         tables["train" if number % 5 else "test"].append([path, caption, NAMES[label]])
     for name, rows in tables.items():

@@ -29,8 +29,8 @@ Key = tuple[int, int] | None  # The seed and the epoch, in training.
 class _Load:
     """The work on one list of ids, wherever it runs."""
 
-    source: Dataset
-    prepare: Transform
+    dataset: Dataset
+    transform: Transform
     hard_negatives: int | None
 
     def __call__(self, ids: list[int], key: Key, dropped: Callable[[], bool] = bool) -> LoadedBatch:
@@ -43,9 +43,9 @@ class _Load:
                 try:
                     sample = read()
                     texts, negatives = _caption(sample, random), self._negatives(sample, random)
-                    rows.inputs.append(self.prepare(sample.content, random))
+                    rows.inputs.append(self.transform(sample.content, random))
                 except BadSample as defect:
-                    rows.bad.append(BadRecord(index, *self.source.locate(index), str(defect)))
+                    rows.bad.append(BadRecord(index, *self.dataset.locate(index), str(defect)))
                     continue
                 rows.ids.append(index)
                 kept = sample.content if isinstance(sample.content, str) else b""
@@ -56,12 +56,12 @@ class _Load:
 
     @contextlib.contextmanager
     def _readers(self, ids: list[int]) -> Iterator[list[Callable[[], Sample]]]:
-        if not self.source.remote:
-            yield [functools.partial(self.source.read, index) for index in ids]
+        if not self.dataset.remote:
+            yield [functools.partial(self.dataset.read, index) for index in ids]
             return
         threads = ThreadPoolExecutor(_REMOTE_READERS)
         try:
-            yield [threads.submit(self.source.read, index).result for index in ids]
+            yield [threads.submit(self.dataset.read, index).result for index in ids]
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
@@ -83,13 +83,13 @@ def _caption(sample: Sample, random: Random | None) -> tuple[str, ...]:
 
 @dataclass
 class _ChildLoad:
-    """A `_Load` that, on arriving in its process, takes only its share of the source's memory."""
+    """A `_Load` that, on arriving in its process, takes only its share of the dataset's memory."""
 
     load: _Load
     processes: int
 
     def __call__(self, ids: list[int], key: Key) -> LoadedBatch:
-        self.load.source.share_memory(self.processes)
+        self.load.dataset.share_memory(self.processes)
         self.processes = 1
         return self.load(ids, key)
 
@@ -133,14 +133,14 @@ class Loader:
 
     def __init__(
         self,
-        source: Dataset,
-        prepare: Transform,
+        dataset: Dataset,
+        transform: Transform,
         *,
         workers: int,
         processes: bool = False,
         hard_negatives: int | None = None,
     ) -> None:
-        self._load = _Load(source, prepare, hard_negatives)
+        self._load = _Load(dataset, transform, hard_negatives)
         self._children = [
             Child(_ChildLoad(self._load, workers)) for _ in range(workers * processes)
         ]

@@ -1,4 +1,4 @@
-"""Several sources as one."""
+"""Several datasets as one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Opens any data set as a `Dataset`. Each worker calls these on its own, in any order."""
+"""Opens any dataset as a `Dataset`. Each worker calls these on its own, in any order."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ from hvdclip.data.formats.tables.dataset import TableDataset
 from hvdclip.data.formats.tables.files import TableScanner
 from hvdclip.data.index.spot_checks import spread
 from hvdclip.data.io.retries import NoSuchData, readable
-from hvdclip.data.io.storage import File, Storage, storage_for
+from hvdclip.data.io.schemes import storage_for
+from hvdclip.data.io.storage import File, Storage
 from hvdclip.data.mixture import Mixture
-from hvdclip.data.modalities.suffixes import NOUNS, modality_of
+from hvdclip.data.modalities.registry import NOUNS, modality_of
 from hvdclip.data.sample import BadSample, Modality, OtherModality
 from hvdclip.errors import UserError
 
@@ -63,17 +64,17 @@ def open_training_dataset(
     return Mixture(parts, factors, data.shuffle_block)
 
 
-def _factors(text: str | None, sources: int) -> list[float] | None:
+def _factors(text: str | None, datasets: int) -> list[float] | None:
     if text is None:
         return None
     try:
         factors = [float(word) for word in text.split("::")]
     except ValueError:
         factors = []
-    if len(factors) != sources or not any(factors) or not all(0 <= x <= 1e6 for x in factors):
+    if len(factors) != datasets or not any(factors) or not all(0 <= x <= 1e6 for x in factors):
         raise UserError(
-            f"--train-data-upsampling-factors is {text!r}, but needs {sources} number(s) from 0 to "
-            "a million joined by ::, one for each source of --train-data and not all 0."
+            f"--train-data-upsampling-factors is {text!r}, but needs {datasets} number(s) from 0 to "
+            "a million joined by ::, one for each part of --train-data and not all 0."
         )
     return factors
 
@@ -105,11 +106,11 @@ def _open_readable(
     return parts
 
 
-def _holds_prose(source: Dataset) -> bool:
-    """A column of pictures' ids must not be classified as if it held sentences."""
-    for index in spread(len(source)):
+def _holds_prose(dataset: Dataset) -> bool:
+    """A column of images' ids must not be classified as if it held sentences."""
+    for index in spread(len(dataset)):
         with contextlib.suppress(BadSample):
-            text = str(source.read(index).content)
+            text = str(dataset.read(index).content)
             if " " in text or not text.isascii():
                 return True
     return False
@@ -125,22 +126,22 @@ def _open_parts(
         if text.startswith("pipe:"):
             raise UserError(f"{text} is a command. Give the shards' own s3:// or https:// address.")
         with readable(text):
-            source = _open_one(absolute(text), config, split, modality)
-        for warning in source.info.warnings:
+            dataset = _open_one(absolute(text), config, split, modality)
+        for warning in dataset.info.warnings:
             log.warning("%s", warning)
-        if not len(source):
+        if not len(dataset):
             raise NoSuchData(
                 f"{text} holds no samples. Give a table with a header and rows, tar shards, or a "
-                "folder of pictures, sounds or videos."
+                "folder of images, audio or videos."
             )
-        if modality not in (None, source.info.modality):
+        if modality not in (None, dataset.info.modality):
             assert modality is not None
             raise OtherModality(
-                f"{text} holds {NOUNS[source.info.modality]}s, but {NOUNS[modality]}s are needed. "
-                "Check that the data fits the model and the other sources."
+                f"{text} holds {NOUNS[dataset.info.modality]}s, but {NOUNS[modality]}s are needed. "
+                "Check that the data fits the model and the other datasets."
             )
-        modality = source.info.modality
-        parts.append(source)
+        modality = dataset.info.modality
+        parts.append(dataset)
     return parts
 
 
@@ -151,7 +152,7 @@ def _open_one(
     files = find_files(storage, spec, split, config.dataset_type)
     first = files[0]
     if any(file.is_folder != first.is_folder for file in files):
-        raise UserError(f"{spec} names both files and folders. Join different sources with ::.")
+        raise UserError(f"{spec} names both files and folders. Join different datasets with ::.")
     if first.is_folder:
         folders = [
             FolderDataset(storage, x.path, find_companions(storage, x.path), config, modality)

@@ -1,4 +1,4 @@
-"""What every source yields, whatever its layout and modality."""
+"""What every dataset yields, whatever its layout and modality."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hvdclip.errors import UserError
 
 Modality = Literal["image", "audio", "video", "text"]
 
-# An encoded picture, sound or video; a video's encoded frames; or a text.
+# An encoded image, audio clip or video; a video's encoded frames; or a text.
 Content = bytes | tuple[bytes, ...] | str
 
 # Past these, a sample is bad.
@@ -30,11 +30,11 @@ class Sample:
     """Its captions, or an anchor's positive."""
     negatives: tuple[str, ...] = ()
     labels: tuple[int, ...] = ()
-    """Indices into the source's `classes`."""
+    """Indices into the dataset's `classes`."""
     score: float | None = None
     """The target of a pair loss."""
     image_id: int | str | None = None
-    """What COCO's result files call the picture."""
+    """What COCO's result files call the image."""
     question: str = ""
     question_id: int | str | None = None
     answers: tuple[str, ...] = ()
@@ -46,7 +46,7 @@ class BadSample(Exception):
 
 
 class OtherModality(UserError):
-    """The data may be sound, but it is not of the modality asked for."""
+    """The data may be valid, but it is not of the modality asked for."""
 
 
 @contextlib.contextmanager

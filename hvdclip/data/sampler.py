@@ -24,12 +24,12 @@ class Sampler:
     """Goes through the data in passes, each shuffled anew and short of its last N mod B samples.
 
     An epoch is one pass, unless `epoch_samples` cuts the same sequence of batches differently.
-    `block` defaults to that of a source from `open_training_dataset`, and then to the data's size.
+    `block` defaults to that of a dataset from `open_training_dataset`, and then to the data's size.
     """
 
     def __init__(
         self,
-        source: Dataset,
+        dataset: Dataset,
         *,
         seed: int,
         batch_size: int,
@@ -37,10 +37,10 @@ class Sampler:
         block: int | None = None,
     ) -> None:
         self._seed, self._batch_size = seed, batch_size
-        self._sizes = self._quotas = [len(source)]
-        if isinstance(source, Mixture):
-            self._sizes, self._quotas = [len(part) for part in source.parts], source.quotas
-            block = block or source.shuffle_block
+        self._sizes = self._quotas = [len(dataset)]
+        if isinstance(dataset, Mixture):
+            self._sizes, self._quotas = [len(part) for part in dataset.parts], dataset.quotas
+            block = block or dataset.shuffle_block
         self._total = sum(self._quotas)
         self._block = block or (1 if self._total <= _FULL_SHUFFLE_UP_TO else BLOCK)
         if self._total < batch_size:
@@ -91,7 +91,7 @@ class Sampler:
         return chosen * block + (turn + draw(chosen, block, key_of(key, "start"))) % block
 
     def _weigh(self, places: np.ndarray, key: int) -> np.ndarray:
-        """A source fills its quota with whole copies of itself, then a part drawn each pass."""
+        """A dataset fills its quota with whole copies of itself, then a part drawn each pass."""
         ids = np.empty_like(places)
         ends = list(itertools.accumulate(self._quotas))
         parts = np.searchsorted(ends, places, side="right")

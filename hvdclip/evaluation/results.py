@@ -1,45 +1,21 @@
-"""Results as files, in CLIP_benchmark's shape, and as a table."""
+"""Writes the files that `eval`, `probe` and `embed` leave behind."""
 
 from __future__ import annotations
 
 import json
 import os
 import socket
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from hvdclip.atomic import flush_to_disk
-from hvdclip.config.model import ModelConfig
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
-from hvdclip.evaluation.tasks.base import Task, TaskOutput
 from hvdclip.runs.files import write_patiently
 
 FORMAT_VERSION = 1
-_BAD_SAMPLES_LISTED = 100
 
 Result = dict[str, Any]
-
-
-def as_result(task: Task, outcome: TaskOutput, model: ModelConfig) -> Result:
-    return {
-        "format_version": FORMAT_VERSION,
-        "dataset": task.dataset,
-        "model": model.model,
-        "pretrained": model.pretrained,
-        "task": task.kind,
-        "metrics": outcome.metrics,
-        "language": task.config.language,
-        "modality": task.encoder.model.a.modality,
-        "precision": task.encoder.compute.precision,
-        "samples": outcome.samples,
-        "bad_samples": len(outcome.bad),
-        "first_bad_samples": [vars(x) for x in outcome.bad[:_BAD_SAMPLES_LISTED]],
-        "notes": outcome.notes,
-        **outcome.facts,
-        "details": outcome.details,
-    }
 
 
 def check_writable(path: Path, *, folder: bool = False) -> None:
@@ -88,22 +64,3 @@ def write_beside(work: SharedWork, output: Path | None, kind: str, content: Any)
     path = output.with_suffix(f".{kind}.json")
     work.group.run_on_rank0(lambda: write_json(path, content), f"results.{kind}")
     return {f"{kind}_file": path.name}
-
-
-def table(tasks: Sequence[Task], results: Sequence[Result]) -> str:
-    rows = [["dataset", "task", "samples", "metric", "value"]]
-    for task, result in zip(tasks, results, strict=True):
-        first = [task.dataset[-60:], task.kind, f"{result['samples']:,}"]
-        shown = {name: result["metrics"][name] for name in task.headline or result["metrics"]}
-        if result.get("strength"):
-            shown["strength"] = result["strength"]
-        if not shown:
-            rows.append([*first, "", ""])
-        for name, value in shown.items():
-            rows.append([*first, name, f"{value:.4g}" if name == "strength" else f"{value:.4f}"])
-            first = ["", "", ""]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        for row in rows
-    )

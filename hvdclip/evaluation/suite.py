@@ -16,8 +16,9 @@ from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation import results
 from hvdclip.evaluation.features.encoder import Encoder
+from hvdclip.evaluation.registry import find_task
+from hvdclip.evaluation.tasks import summary
 from hvdclip.evaluation.tasks.base import Task
-from hvdclip.evaluation.tasks.registry import find_task
 from hvdclip.training.file_counts import file_counts_of_the_job
 
 log = logging.getLogger(__name__)
@@ -83,8 +84,8 @@ def evaluate(
         beside = path.with_suffix(f".{number + 1}.json") if path and as_suite else path
         outcome = task.run(work, beside)
         for warning in outcome.warnings() if work.group.rank == 0 else ():
-            log.warning("%s: %s", task.dataset, warning)
-        return results.as_result(task, outcome, config.model)
+            log.warning("%s: %s", task.dataset_name, warning)
+        return summary.as_result(task, outcome, config.model)
 
     def job(work: SharedWork) -> list[results.Result]:
         done: list[results.Result] = []
@@ -100,7 +101,7 @@ def evaluate(
                 work.group.run_on_rank0(write, "results.write")
         # Until the table is out, no worker may take the job for finished.
         work.group.run_on_rank0(
-            lambda: print(results.table(tasks, done), flush=True), "results.print"
+            lambda: print(summary.table(tasks, done), flush=True), "results.print"
         )
         return done
 

@@ -42,15 +42,15 @@ class _HeldOutPairs(SingleDatasetTask):
 
     def __init__(self, config: TaskConfig, encoder: Encoder, objective: Objective) -> None:
         super().__init__(config, encoder)
-        info, count = self.source.info, len(self.source)
+        info, count = self.dataset.info, len(self.dataset)
         scored = info.has_scores and len(info.score_values or ()) != 1
         self._objective = objective
         self._task = Similarity(config, encoder) if scored else Retrieval(config, encoder)
         # In data sorted by class, a batch of neighbours would hold only hard negatives.
-        self._shuffled = Subset(self.source, permute(np.arange(count), count, 0).tolist())
+        self._shuffled = Subset(self.dataset, permute(np.arange(count), count, 0).tolist())
         self.metrics, self._without_loss = list(self._task.metrics), ""
         try:
-            objective.check(self.source, "--val-data")
+            objective.check(self.dataset, "--val-data")
             self.metrics.insert(0, "val_loss")
         except UserError as misfit:  # Such as scored pairs, in a run on matching ones.
             self._without_loss = f"there is no val_loss, because {misfit}"
@@ -97,7 +97,7 @@ class _Scheduled:
     def __call__(self, work: SharedWork) -> dict[str, Any]:
         outcome = self.task.run(work)
         for warning in outcome.warnings() if work.group.rank == 0 and not self.has_warned else ():
-            log.warning("%s: %s", self.task.dataset, warning)
+            log.warning("%s: %s", self.task.dataset_name, warning)
         self.has_warned = True
         details = outcome.details | {"samples": outcome.samples, "bad_samples": len(outcome.bad)}
         return {self.prefix + k: x for k, x in outcome.metrics.items()} | {"details": details}

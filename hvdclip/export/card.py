@@ -16,7 +16,7 @@ from hvdclip.models.base import TwoTowerModel
 from hvdclip.runs import checkpoints
 from hvdclip.runs.layout import read_records
 
-_NAMES = {"image": "pictures", "audio": "sounds", "video": "videos", "text": "texts"}
+_NAMES = {"image": "images", "audio": "audio", "video": "videos", "text": "texts"}
 
 
 def model_card(

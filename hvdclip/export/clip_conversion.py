@@ -25,7 +25,7 @@ _FREE = {
     "text_cfg": {*_SIZES, "heads", "context_length", "vocab_size"},
 }
 
-_WHOLE = {
+_FULL_NAMES = {
     "logit_scale": "logit_scale",
     "visual.class_embedding": "vision_model.embeddings.class_embedding",
     "visual.conv1.weight": "vision_model.embeddings.patch_embedding.weight",
@@ -110,7 +110,7 @@ def _obstacles(model: OpenClipModel) -> Iterator[str]:
     if not hasattr(visual, "patch_size"):
         yield "a ResNet"
     if len(set(visual.image_size)) > 1 or len(set(visual.patch_size)) > 1:
-        yield "pictures or patches that are not square"
+        yield "images or patches that are not square"
     if model.a.preprocess_cfg["resize_mode"] == "longest":
         yield "resize_mode = longest"
 
@@ -118,8 +118,8 @@ def _obstacles(model: OpenClipModel) -> Iterator[str]:
 def _renamed(weights: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in weights.items():
         name = name.removeprefix("text.")
-        if name in _WHOLE:
-            yield _WHOLE[name], tensor.reshape(()) if name == "logit_scale" else tensor
+        if name in _FULL_NAMES:
+            yield _FULL_NAMES[name], tensor.reshape(()) if name == "logit_scale" else tensor
         elif name in _TRANSPOSED:
             yield f"{_TRANSPOSED[name]}.weight", tensor.T
         elif name != "logit_bias":

@@ -113,15 +113,15 @@ def _check(model: TwoTowerModel, layout: Layout, folder: Path, library: str) -> 
 
 def _trial_inputs(model: TwoTowerModel) -> tuple[list[Any], list[Any]]:
     """For the first tower: as the library takes them, and as our own preparation leaves them."""
-    prepare: Any = model.a.transform()
+    transform: Any = model.a.transform()
     random = np.random.default_rng(0)
     if model.a.modality == "text":
         return _TEXTS, _TEXTS
     if model.a.modality == "audio":
-        lengths = (round(prepare.rate * prepare.seconds * share) for share in (1, 0.3))
-        sounds = [random.normal(0, 0.1, length).astype(np.float32) for length in lengths]
-        return sounds, [prepare.transform(sound, prepare.rate, None) for sound in sounds]
+        lengths = (round(transform.rate * transform.seconds * share) for share in (1, 0.3))
+        clips = [random.normal(0, 0.1, length).astype(np.float32) for length in lengths]
+        return clips, [transform.transform(clip, transform.rate, None) for clip in clips]
     # At three to one, a centre crop falls on whole pixels however a library rounds.
     shapes = [(100, 300, 3), (300, 100, 3)]
-    pictures = [Image.fromarray(random.integers(0, 256, x, np.uint8)) for x in shapes]
-    return pictures, [prepare.transform(picture, None) for picture in pictures]
+    images = [Image.fromarray(random.integers(0, 256, x, np.uint8)) for x in shapes]
+    return images, [transform.transform(image, None) for image in images]

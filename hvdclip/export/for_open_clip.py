@@ -42,7 +42,7 @@ class OpenClipLayout(Layout):
     def embed(self, folder: Path, contents: list[Any], texts: list[str]) -> tuple[Tensor, Tensor]:
         name = f"local-dir:{folder}"
         network, preprocess = open_clip.create_model_from_pretrained(name)
-        pixels = torch.stack([preprocess(picture) for picture in contents])
+        pixels = torch.stack([preprocess(image) for image in contents])
         tokens = open_clip.get_tokenizer(name)(texts)
         return network.eval().encode_image(pixels), network.encode_text(tokens)
 

@@ -25,7 +25,7 @@ class Layout(ABC):
     def embed(self, folder: Path, contents: list[Any], texts: list[str]) -> tuple[Tensor, Tensor]:
         """Both towers' vectors as a user gets them: with the library, and nothing of ours.
 
-        `contents` are Pillow pictures, waveforms at the model's rate, or texts.
+        `contents` are Pillow images, waveforms at the model's rate, or texts.
         """
 
     @abstractmethod

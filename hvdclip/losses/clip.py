@@ -134,7 +134,7 @@ def _cross_entropies(
         rows, cells = tile.pairs(own.start)
         positives[own][rows] = cells
     u, v = log_u.exp(), log_v.exp()
-    # The positives travel whole: a difference of two sums would lose a small loss in float32.
+    # The positives are gathered: a difference of two sums would lose a small loss in float32.
     row_terms = (u * (r - positives[own])).sum()
     c, sums = merge_logsumexp(group, c, torch.cat([positives, row_terms[None]]), "ClipLoss")
     weight = 1 / (2 * max(shares.total, 1))
@@ -142,7 +142,7 @@ def _cross_entropies(
     if not shares.wants_gradients:
         return value, []
 
-    def feature_grads() -> Iterator[Tile]:
+    def tile_grads() -> Iterator[Tile]:
         row_levels, column_levels, targets = r - log_u, c - log_v, u + v[own]
         for tile in block.sweep():
             by_row = block.exp_above(tile, row_levels[tile.rows, None], block.spare(tile))
@@ -151,6 +151,6 @@ def _cross_entropies(
             cells.sub_(targets[rows])
             yield tile
 
-    da, db, dscale = block.pull_back(feature_grads(), weight)
+    da, db, dscale = block.pull_back(tile_grads(), weight)
     db = group.reduce_scatter(db, shares.counts, "ClipLoss.db")
     return value, [(a, da), (b, db), (scale, dscale)]

@@ -176,13 +176,13 @@ class InfoNCELoss(Loss):
         if not shares.wants_gradients:
             return value
 
-        def feature_grads() -> Iterator[Tile]:
+        def tile_grads() -> Iterator[Tile]:
             for tile in masked(keep=False):
                 block.exp_above(tile, r[tile.rows, None], tile.values)
                 tile.pairs(start)[1].sub_(1)
                 yield tile
 
-        da, dc, _ = block.pull_back(feature_grads(), weight)
+        da, dc, _ = block.pull_back(tile_grads(), weight)
         dc = group.reduce_scatter(dc, counts, "InfoNCELoss.dc")
         return attach(value, [(anchors, da), (candidates, dc)], group.gradient_factor)
 

@@ -76,7 +76,7 @@ def _sigmoids(
             total.add_(F.softplus(tile.values, threshold=_LINEAR_FROM).sum())
             yield tile
 
-    def feature_grads() -> Iterator[Tile]:
+    def tile_grads() -> Iterator[Tile]:
         for tile in signed():
             tile.values.sigmoid_()
             tile.pairs(start)[1].neg_()
@@ -85,7 +85,7 @@ def _sigmoids(
 
     gradients: Gradients = []
     if shares.wants_gradients:
-        da, db, dscale = block.pull_back(feature_grads(), weight)
+        da, db, dscale = block.pull_back(tile_grads(), weight)
         db = group.reduce_scatter(db, shares.counts, "SigLipLoss.db")
         gradients = [(a, da), (b, db), (scale, dscale), (bias, dbias * weight)]
     else:

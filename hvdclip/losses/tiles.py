@@ -91,12 +91,10 @@ class Block:
         partial = self.exp_above(tile, top, self.spare(tile)).sum(dim).log_()
         torch.logaddexp(running, partial.add_(top.squeeze(dim)), out=running)
 
-    def pull_back(
-        self, feature_grads: Iterable[Tile], weight: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def pull_back(self, tile_grads: Iterable[Tile], weight: float) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of a, b and the scale, given tiles of dL/dS / `weight`."""
         da, db = torch.zeros_like(self.a), torch.zeros_like(self.b)
-        for tile in feature_grads:
+        for tile in tile_grads:
             da[tile.rows].addmm_(tile.values, self.b[tile.columns])
             db[tile.columns].addmm_(tile.values.T, self.a[tile.rows])
         dscale = torch.zeros_like(self.scale)

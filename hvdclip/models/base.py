@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,6 @@ from hvdclip.config.model import TowerConfig
 from hvdclip.data.batch import Transform
 from hvdclip.data.sample import Modality
 from hvdclip.errors import UserError
-
-if TYPE_CHECKING:
-    from hvdclip.models.open_clip.coca import CaptionDecoder
 
 Collated = dict[str, Tensor]
 
@@ -53,6 +50,37 @@ class Tower(ABC):
 def unit_vectors(vectors: Tensor) -> Tensor:
     wide = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
     return nn.functional.normalize(wide, dim=-1)
+
+
+class Decoder(ABC):
+    """Predicts a caption's next token from the tokens of `Tower.embed_with_tokens`."""
+
+    start: int
+    end: int
+    longest: int
+    """The most tokens that it reads."""
+
+    @abstractmethod
+    def collate(self, captions: Sequence[str]) -> Collated:
+        """`targets` are the tokens to predict, and `places` the flat positions that do so."""
+
+    @abstractmethod
+    def read(self, packed: Collated) -> tuple[Tensor, Tensor]:
+        """Each caption's unit vector, and the text tower's state at each position."""
+
+    @abstractmethod
+    def attend(self, context: Tensor, states: Tensor) -> Tensor:
+        """[rows, positions, width] hidden states, given the first tower's tokens as `context`."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def next_logits(self, context: Tensor, prefixes: Tensor) -> Tensor:
+        """[rows, vocabulary] for the token after each of the [rows, length] `prefixes`."""
+
+    @abstractmethod
+    def spell(self, tokens: Sequence[int]) -> str: ...
 
 
 class TrainableModel(ABC):
@@ -102,7 +130,7 @@ class TwoTowerModel(TrainableModel):
     """Reads a sample's content."""
     b: Tower
     """Reads its texts."""
-    decoder: CaptionDecoder | None = None
+    decoder: Decoder | None = None
 
     def head_features(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
         """`a_mlp` and `b_mlp`, which CLAP's four terms take, from the towers' unit vectors."""

@@ -56,12 +56,12 @@ class Model:
 
         An array is [h, w], [h, w, channels] or [channels, h, w]; with four axes it is a list.
         """
-        prepare = self._preparation("image")
+        transform = self._transform("image")
 
-        def prepared(picture: Any) -> Any:
-            if isinstance(picture, _FILES):
-                return prepare(_read(picture), None)
-            return prepare.transform(arrays.as_picture(_untensored(picture)), None)
+        def prepared(image: Any) -> Any:
+            if isinstance(image, _FILES):
+                return transform(_read(image), None)
+            return transform.transform(arrays.as_image(_untensored(image)), None)
 
         is_one = isinstance(pictures, (*_FILES, Image.Image)) or getattr(pictures, "ndim", 0) in (
             2,
@@ -72,16 +72,16 @@ class Model:
     def encode_audio(self, sounds: Any, sample_rate: int | None = None) -> Tensor:
         """Files, their bytes, or arrays at `sample_rate`.
 
-        An array is one sound: [frames], [frames, channels] or [channels, frames].
+        An array is one clip: [frames], [frames, channels] or [channels, frames].
         """
-        prepare = self._preparation("audio")
+        transform = self._transform("audio")
 
-        def prepared(sound: Any) -> Any:
-            if isinstance(sound, _FILES):
-                return prepare(_read(sound), None)
+        def prepared(clip: Any) -> Any:
+            if isinstance(clip, _FILES):
+                return transform(_read(clip), None)
             if sample_rate is None or sample_rate < 1:
                 raise UserError("an array does not tell its rate. Give sample_rate=, in hertz.")
-            return prepare.transform(arrays.as_waveform(_untensored(sound)), sample_rate, None)
+            return transform.transform(arrays.as_waveform(_untensored(clip)), sample_rate, None)
 
         is_array = isinstance(sounds, np.ndarray | Tensor) and not _holds_names(sounds)
         is_one = isinstance(sounds, _FILES) or is_array
@@ -98,14 +98,14 @@ class Model:
         tower = self._model.a if query and self._model.a.modality == "text" else self._model.b
         return self._encode(tower, prepared, texts, is_one=isinstance(texts, str))
 
-    def _preparation(self, modality: str) -> Any:
+    def _transform(self, modality: str) -> Any:
         if (own := self._model.a.modality) != modality:
             raise UserError(f"this model reads {own}, not {modality}. Use encode_{own}.")
         return self._model.a.transform()
 
     @torch.no_grad()
     def _encode(
-        self, tower: Tower, prepare: Callable[[Any], Any], given: Any, *, is_one: bool
+        self, tower: Tower, transform: Callable[[Any], Any], given: Any, *, is_one: bool
     ) -> Tensor:
         inputs = [given] if is_one or not isinstance(given, Iterable) else list(given)
         if not inputs:
@@ -115,7 +115,7 @@ class Model:
             batch = []
             for place, item in enumerate(inputs[start : start + self._batch_size], start):
                 try:
-                    batch.append(prepare(item))
+                    batch.append(transform(item))
                 except BadSample as error:
                     name = item if isinstance(item, str | os.PathLike) else f"input {place}"
                     raise UserError(f"{name}: {error}") from None

@@ -11,7 +11,7 @@ from hvdclip.models.video_tower import VideoTower
 
 
 def other_modalities(model: TwoTowerModel, *, texts: bool) -> list[Modality]:
-    """A picture tower reads videos, and with `texts` the second tower stands in for the first."""
+    """An image tower reads videos, and with `texts` the second tower stands in for the first."""
     videos: list[Modality] = ["video"] if model.a.modality == "image" else []
     return [*videos, model.b.modality] if texts else videos
 

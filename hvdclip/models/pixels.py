@@ -1,4 +1,4 @@
-"""Pictures travel as uint8, a quarter of the bytes, and are normalised on the device."""
+"""Images travel as uint8, a quarter of the bytes, and are normalised on the device."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from torch import Tensor
 from hvdclip.models.base import Collated
 
 
-def collate_pixels(pictures: Sequence[np.ndarray]) -> Collated:
-    return {"pixels": torch.from_numpy(np.stack(pictures))}
+def collate_pixels(images: Sequence[np.ndarray]) -> Collated:
+    return {"pixels": torch.from_numpy(np.stack(images))}
 
 
 class PixelScaler:

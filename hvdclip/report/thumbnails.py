@@ -25,26 +25,26 @@ class Thumbnails:
     def __init__(self, details: dict[str, Any], settings: dict[str, Any]) -> None:
         names = {flag.name for flag in parsing.flags_of(ReadConfig)}
         values = parsing.convert_values(ReadConfig, {k: settings[k] for k in names & set(settings)})
-        self._source: Dataset | None = None
+        self._dataset: Dataset | None = None
         try:
             reading = parsing.build(ReadConfig, values)
-            self._source = open_dataset(details["data"], reading, split=details["split"])
+            self._dataset = open_dataset(details["data"], reading, split=details["split"])
         except (UserError, OSError) as error:
-            log.warning("the report will have no pictures: %s", error)
+            log.warning("the report will have no images: %s", error)
 
     def jpeg(self, item: dict[str, Any]) -> bytes | None:
-        source = self._source
-        if source is None or source.info.modality != "image" or item["id"] >= len(source):
+        dataset = self._dataset
+        if dataset is None or dataset.info.modality != "image" or item["id"] >= len(dataset):
             return None
         try:
-            sample = source.read(item["id"])
+            sample = dataset.read(item["id"])
             # The data may have changed since the evaluation.
             if sample.key != item["key"] or not isinstance(sample.content, bytes):
                 return None
-            picture = decode_image(sample.content)
+            image = decode_image(sample.content)
         except (BadSample, OSError):
             return None
-        picture.thumbnail((_SIDE, _SIDE))
+        image.thumbnail((_SIDE, _SIDE))
         encoded = io.BytesIO()
-        picture.save(encoded, "jpeg", quality=85)
+        image.save(encoded, "jpeg", quality=85)
         return encoded.getvalue()

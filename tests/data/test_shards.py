@@ -110,7 +110,7 @@ def test_bad_samples_in_a_shard(tmp_path, pairs, monkeypatch):
     found = pairs_of(opened(write_tar(tmp_path / "0.tar", members)))
     reasons = [
         "caption is empty",
-        "no picture",
+        "no image",
         "caption is empty",
         "not valid JSON",
         "limit",
@@ -137,7 +137,7 @@ def test_a_compressed_shard_gets_a_command_that_works(tmp_path, pairs):
         ("{0..3.tar", "braces"),
         ("{0..9999999999}.tar", "names over"),
         ("page.tar", "not a tar archive.*<html>"),
-        ("texts.tar", "holds no pictures"),
+        ("texts.tar", "holds no images"),
         ("00000.tar::", "empty part"),
     ],
 )

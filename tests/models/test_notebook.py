@@ -40,7 +40,7 @@ def test_every_form_of_a_picture_gives_one_vector(training, tmp_path):
     assert model.encode_text(x for x in "abc").shape == (3, 16)
     for given, message in [
         ([file, tmp_path / "absent.png"], "absent.png: the file cannot be read"),
-        ([file, b"<html>"], "input 1: the picture cannot be decoded"),
+        ([file, b"<html>"], "input 1: the image cannot be decoded"),
         (pixels / 100 - 1, "do not normalise"),
         (None, "its shape"),
     ]:

@@ -138,7 +138,7 @@ def test_a_run_under_autocast_continues_and_is_reported(encoder, tables, tmp_pat
         ("ragged", "--loss-options hard_negatives=2", "give --hard-negatives"),
         ("ragged", "--loss nowhere.losses:Mine", "cannot load the loss"),
         ("ragged", "--lock-text", "nothing is left to train"),
-        ("ragged", "--model tiny", "no column of picture files"),
+        ("ragged", "--model tiny", "no column of image files"),
     ],
 )
 def test_a_misfit_is_refused_with_its_row(encoder, tables, tmp_path, table, flags, message):

@@ -1,1 +1,1 @@
-"""`hvdclip check`: a summary and a preview of a data set."""
+"""`hvdclip check`: a summary and a preview of a dataset."""

@@ -23,20 +23,20 @@ _GAP = 8
 _MIN_WIDTH = 160
 _FONT_SIZE = 12
 _CAPTION_LINES = 3
-_SOUND = AudioTransform(16_000, 10)
+_AUDIO = AudioTransform(16_000, 10)
 
 
-def draw_preview(source: Dataset, frame: ImageTransform, path: str) -> None:
-    """Pictures after augmentation, four frames of a video, or the waveform of a sound."""
-    prepares: dict[str, Transform] = {
+def draw_preview(dataset: Dataset, frame: ImageTransform, path: str) -> None:
+    """Images after augmentation, four frames of a video, or the waveform of an audio clip."""
+    transforms: dict[str, Transform] = {
         "image": frame,
-        "audio": _SOUND,
+        "audio": _AUDIO,
         "video": VideoTransform(frame, 4),
     }
-    if source.info.modality not in prepares:
-        raise UserError("--preview draws pictures, sounds and videos, not texts. Drop the flag.")
-    with Loader(source, prepares[source.info.modality], workers=0) as loader:
-        rows = loader.submit(spread(len(source), _SAMPLES), seed=0, epoch=0).result()
+    if dataset.info.modality not in transforms:
+        raise UserError("--preview draws images, audio and videos, not texts. Drop the flag.")
+    with Loader(dataset, transforms[dataset.info.modality], workers=0) as loader:
+        rows = loader.submit(spread(len(dataset), _SAMPLES), seed=0, epoch=0).result()
     side = frame.size[0]
     width, height = max(side, _MIN_WIDTH) + _GAP, side + _CAPTION_LINES * (_FONT_SIZE + 4) + _GAP
     lines = max(1, -(-len(rows.ids) // _COLUMNS))
@@ -45,7 +45,7 @@ def draw_preview(source: Dataset, frame: ImageTransform, path: str) -> None:
     for number, (shown, sample) in enumerate(zip(rows.inputs, rows.samples, strict=True)):
         left, top = _GAP + number % _COLUMNS * width, _GAP + number // _COLUMNS * height
         sheet.paste(_tile(shown, side), (left, top))
-        words = textwrap.wrap(_caption(sample, source), width // 7, max_lines=_CAPTION_LINES)
+        words = textwrap.wrap(_caption(sample, dataset), width // 7, max_lines=_CAPTION_LINES)
         pen.multiline_text((left, top + side), "\n".join(words), "black", font)
     try:
         sheet.save(path, "PNG")
@@ -55,8 +55,8 @@ def draw_preview(source: Dataset, frame: ImageTransform, path: str) -> None:
         ) from None
 
 
-def _caption(sample: Sample, source: Dataset) -> str:
-    classes = ", ".join(source.info.classes[label] for label in sample.labels)
+def _caption(sample: Sample, dataset: Dataset) -> str:
+    classes = ", ".join(dataset.info.classes[label] for label in sample.labels)
     return " ".join(sample.texts) or sample.question or classes or sample.key
 
 

@@ -1,4 +1,4 @@
-"""Decodes a data set as training would, and sums up what it holds."""
+"""Decodes a dataset as training would, and sums up what it holds."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ import numpy as np
 from hvdclip.data.batch import LoadedBatch
 from hvdclip.data.dataset import BLOCK, Dataset
 from hvdclip.data.loader import Loader
-from hvdclip.data.modalities.audio import measure_sound
+from hvdclip.data.modalities.audio import measure_audio
 from hvdclip.data.modalities.image import decode_image
 from hvdclip.data.modalities.video import measure_video
 from hvdclip.data.sample import BadRecord, Content, Modality
@@ -47,7 +47,7 @@ class _Measure:
         if self.modality == "video":
             sizes = measure_video(content)
         elif self.modality == "audio":
-            sizes = measure_sound(whole)
+            sizes = measure_audio(whole)
         else:
             sizes = dict(zip(("width", "height"), decode_image(whole).size, strict=True))
         return _Measured(_digest(whole), sizes | {"kilobytes": round(len(whole) / 1000, 1)})
@@ -87,24 +87,24 @@ class _Tally:
                 self.sizes.setdefault(name, Counter())[size] += 1
 
 
-def summarize(source: Dataset, *, workers: int, limit: int | None = None) -> dict[str, Any]:
+def summarize(dataset: Dataset, *, workers: int, limit: int | None = None) -> dict[str, Any]:
     """The findings, as plain data. With `limit`, they are about runs of samples spread evenly."""
-    tally, info = _Tally(), source.info
-    checked, reported = min(limit or len(source), len(source)), time.monotonic()
-    with Loader(source, _Measure(info.modality), workers=workers, processes=workers > 1) as loader:
-        for rows in _in_order(loader, _requests(len(source), checked, max(1, workers))):
+    tally, info = _Tally(), dataset.info
+    checked, reported = min(limit or len(dataset), len(dataset)), time.monotonic()
+    with Loader(dataset, _Measure(info.modality), workers=workers, processes=workers > 1) as loader:
+        for rows in _in_order(loader, _requests(len(dataset), checked, max(1, workers))):
             tally.add(rows)
             if time.monotonic() > reported + _PROGRESS_SECONDS:
                 log.info("checked %d of %d samples", len(tally.ids) + len(tally.bad), checked)
                 reported = time.monotonic()
     contents, captions = (np.array(x, np.uint64) for x in (tally.contents, tally.captions))
     repeats = _repeats(contents)
-    examples = [[_place(source, tally.ids[at]) for at in pair] for pair in repeats[:_EXAMPLES]]
+    examples = [[_place(dataset, tally.ids[at]) for at in pair] for pair in repeats[:_EXAMPLES]]
     return {
         "layout": info.layout,
         "modality": info.modality,
         "fingerprint": info.fingerprint,
-        "total": len(source),
+        "total": len(dataset),
         "checked": checked,
         "samples": len(tally.ids),
         "sizes": {name: _spread(counts) for name, counts in tally.sizes.items() if any(counts)},
@@ -148,8 +148,8 @@ def _repeats(digests: np.ndarray) -> np.ndarray:
     return np.stack([firsts[inverse][again], again], axis=1)
 
 
-def _place(source: Dataset, index: int) -> str:
-    return ", ".join(source.locate(index))
+def _place(dataset: Dataset, index: int) -> str:
+    return ", ".join(dataset.locate(index))
 
 
 def _spread(counts: Counter[float]) -> dict[str, float]:

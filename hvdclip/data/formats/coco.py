@@ -46,21 +46,21 @@ class AnnotationScanner:
         sections = read_json(self.storage, file)
         if self.partner:
             sections = read_json(self.storage, self.partner) | sections
-        facts = DatasetStats()
+        stats = DatasetStats()
         subset = re.search(
             r"(train|val|test)(-dev)?(\d{4})",
             sections.get("data_subtype") or file.path.rpartition("/")[2],
         )
         folder = subset[1] + subset[3] if subset else "images"
-        facts.details["folders"] = [
+        stats.details["folders"] = [
             above + x for above in ("", "../") for x in (folder, f"images/{folder}", "images")
         ]
         try:
             if "questions" in sections:
-                facts.details |= {"format": "VQA annotations", "unit": "question"}
+                stats.details |= {"format": "VQA annotations", "unit": "question"}
                 rows = list(_questions(sections, folder))
             else:
-                facts.details |= {"format": "COCO captions", "unit": "image"}
+                stats.details |= {"format": "COCO captions", "unit": "image"}
                 rows = list(_captions(sections))
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(
@@ -68,9 +68,9 @@ class AnnotationScanner:
                 f"nor VQA questions: {error} is missing or malformed. Give captions_*.json, or "
                 "*_questions.json with its *_annotations.json beside it."
             ) from None
-        index_rows(rows, file.path, ColumnNames(), writer, facts)
-        facts.details.pop("columns", None)
-        return facts
+        index_rows(rows, file.path, ColumnNames(), writer, stats)
+        stats.details.pop("columns", None)
+        return stats
 
 
 def _captions(sections: dict[str, Any]) -> Iterator[tuple[int, Row]]:

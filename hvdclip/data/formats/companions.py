@@ -1,4 +1,4 @@
-"""The small files that describe a data set, as CLIP_benchmark names them."""
+"""The small files that describe a dataset, as CLIP_benchmark names them."""
 
 from __future__ import annotations
 

@@ -11,12 +11,12 @@ from braceexpand import braceexpand
 
 from hvdclip.data.formats import splits
 from hvdclip.data.formats.companions import read_list
-from hvdclip.data.formats.tables.files import TABLES
 from hvdclip.data.index.spot_checks import map_waiting
 from hvdclip.data.index.stats import natural_key
+from hvdclip.data.io.names import TABLES, is_litter, split_suffix
 from hvdclip.data.io.retries import NoSuchData, is_lasting
 from hvdclip.data.io.storage import File, Storage, is_url
-from hvdclip.data.modalities.suffixes import is_litter, modality_of, split_suffix
+from hvdclip.data.modalities.registry import modality_of
 from hvdclip.errors import UserError
 
 _MAX_FILES = 2_000_000

@@ -1,4 +1,4 @@
-"""Loose files: class folders, and pictures with captions beside them as img2dataset writes them."""
+"""Loose files: class folders, and images with captions beside them as img2dataset writes them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from hvdclip.data.dataset import Dataset
 from hvdclip.data.formats.companions import Companions
 from hvdclip.data.formats.frame_folders import frame_paths, read_frames
 from hvdclip.data.formats.sidecars import (
-    SIDECARS,
     Sidecars,
     assemble,
     check_sidecar_size,
@@ -27,8 +26,9 @@ from hvdclip.data.index.catalog import Catalog
 from hvdclip.data.index.inventory import Inventory, unreadable_file
 from hvdclip.data.index.spot_checks import content_digest
 from hvdclip.data.index.stats import DatasetStats, number_classes, sorted_classes
+from hvdclip.data.io.names import SIDECARS, split_suffix
 from hvdclip.data.io.storage import File, Storage
-from hvdclip.data.modalities.suffixes import NOUNS, modality_of, split_suffix
+from hvdclip.data.modalities.registry import NOUNS, modality_of
 from hvdclip.data.sample import Content, Modality, Sample
 from hvdclip.outages import Result
 
@@ -44,19 +44,19 @@ class FolderScanner:
     wanted: Modality | None
 
     def __call__(self, file: File, writer: IndexWriter) -> DatasetStats:
-        modality, frames = self._survey(file.path)
-        facts, folders = DatasetStats(), set[str]()
+        modality, frames = self._detect_modality(file.path)
+        stats, folders = DatasetStats(), set[str]()
         for name, beside in self._entries(file.path, modality, frames):
-            facts.counts[modality] += 1
+            stats.counts[modality] += 1
             folders.add(_top_folder(name))
             needed = {suffix: beside[suffix] for suffix in self.sidecars.needed(beside)}
             read = functools.partial(_scan_sidecar, self.storage, file.path, needed)
-            self.sidecars.tally(facts, needed, read)
+            self.sidecars.tally(stats, needed, read)
             writer.add([name, needed])
-        facts.details["folders"] = sorted(folders)
-        return facts
+        stats.details["folders"] = sorted(folders)
+        return stats
 
-    def _survey(self, root: str) -> tuple[Modality, bool]:
+    def _detect_modality(self, root: str) -> tuple[Modality, bool]:
         """The modality to read, and whether its videos are folders of frames."""
         files, captioned = Counter[Modality](), Counter[Modality]()
         for _, names in self.storage.walk(root):
@@ -107,20 +107,20 @@ def _scan_sidecar(storage: Storage, root: str, names: dict[str, str], suffix: st
 
 
 def _read_sidecar(storage: Storage, path: str) -> bytes:
-    content = storage.read_whole(path)
+    content = storage.read_file(path)
     check_sidecar_size(len(content))
     return content
 
 
-def _read_whole(storage: Storage, path: str) -> Content:
-    return storage.read_whole(path)
+def _read_content(storage: Storage, path: str) -> Content:
+    return storage.read_file(path)
 
 
-def _folders_are_classes(facts: DatasetStats, samples: int) -> bool:
-    folders = facts.details["folders"]
-    if facts.labels or not any(folders):
+def _folders_are_classes(stats: DatasetStats, samples: int) -> bool:
+    folders = stats.details["folders"]
+    if stats.labels or not any(folders):
         return False
-    if not has_texts(facts, samples, labelled=len(folders) > 1):
+    if not has_texts(stats, samples, labelled=len(folders) > 1):
         return True
     # Captioned files are often kept in one folder, or in numbered ones, for tidiness alone.
     return len(folders) > 1 and all(folders) and not all(map(str.isdecimal, folders))
@@ -141,18 +141,18 @@ class FolderDataset(Dataset):
         self._catalog = Catalog([folder], scanner)
         if not self.remote and (now := storage.folder(root)) != folder:
             self._catalog = Catalog([now], scanner)  # A part may have been away during the scan.
-        facts = self._catalog.facts
-        folders = [name for name in facts.details["folders"] if name]
-        self._by_folder = _folders_are_classes(facts, len(self))
+        stats = self._catalog.stats
+        folders = [name for name in stats.details["folders"] if name]
+        self._by_folder = _folders_are_classes(stats, len(self))
         if self._by_folder:
             classes, self._numbers = self._folder_classes(folders, companions)
         else:
-            classes, self._numbers = number_classes(facts.labels, companions.classes, root)
-        texts = has_texts(facts, len(self), bool(classes))
+            classes, self._numbers = number_classes(stats.labels, companions.classes, root)
+        texts = has_texts(stats, len(self), bool(classes))
         kind = "class folders" if self._by_folder else "a folder"
-        self.info = facts.info(
-            layout=f"{kind} of {NOUNS[facts.modality(modality)]}s{' with captions' * texts}",
-            modality=facts.modality(modality),
+        self.info = stats.info(
+            layout=f"{kind} of {NOUNS[stats.modality(modality)]}s{' with captions' * texts}",
+            modality=stats.modality(modality),
             fingerprint="",
             has_texts=texts,
             classes=classes,
@@ -200,7 +200,7 @@ class FolderDataset(Dataset):
 
     def read(self, index: int) -> Sample:
         name, beside = self._catalog.read(index)[1]
-        content = self._read_file(name, read_frames if name.endswith("/") else _read_whole)
+        content = self._read_file(name, read_frames if name.endswith("/") else _read_content)
         notes = self._sidecars.parse({x: self._read_file(beside[x], _read_sidecar) for x in beside})
         if self._by_folder:
             notes = notes._replace(labels=(_top_folder(name),))

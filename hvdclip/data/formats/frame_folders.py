@@ -1,4 +1,4 @@
-"""A video that is kept as a folder of pictures."""
+"""A video that is kept as a folder of images."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import errno
 
 from hvdclip.data.index.stats import natural_key
 from hvdclip.data.io.storage import Storage
-from hvdclip.data.modalities.suffixes import modality_of
+from hvdclip.data.modalities.registry import modality_of
 
 
 def frame_paths(storage: Storage, folder: str) -> list[str]:
@@ -18,7 +18,7 @@ def frame_paths(storage: Storage, folder: str) -> list[str]:
 
 
 def read_frames(storage: Storage, folder: str) -> tuple[bytes, ...]:
-    return tuple(map(storage.read_whole, _listed(storage, folder)))
+    return tuple(map(storage.read_file, _listed(storage, folder)))
 
 
 def _listed(storage: Storage, folder: str) -> list[str]:

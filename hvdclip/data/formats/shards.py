@@ -11,7 +11,6 @@ from hvdclip.data.dataset import BLOCK, Dataset
 from hvdclip.data.formats.companions import Companions
 from hvdclip.data.formats.sidecars import (
     MAX_SIDECAR_BYTES,
-    SIDECARS,
     Sidecars,
     assemble,
     check_sidecar_size,
@@ -22,13 +21,14 @@ from hvdclip.data.index.cache import IndexWriter, digest_of
 from hvdclip.data.index.catalog import Catalog
 from hvdclip.data.index.stats import DatasetStats, number_classes
 from hvdclip.data.io import tar
+from hvdclip.data.io.names import SIDECARS, is_litter
 from hvdclip.data.io.readahead import BlockCache
 from hvdclip.data.io.storage import File, Storage
-from hvdclip.data.modalities.suffixes import MEDIA, NOUNS, is_litter
+from hvdclip.data.modalities.registry import MEDIA, NOUNS
 from hvdclip.data.sample import MAX_FILE_BYTES, BadSample, Modality, Sample, check_file_size
 from hvdclip.errors import UserError
 
-_WITNESS_BYTES = 1 << 16  # So much of each picture, sound or video enters the fingerprint.
+_WITNESS_BYTES = 1 << 16  # So much of each image, audio clip or video enters the fingerprint.
 _MAX_GAP = 1 << 16  # Members further apart than this are read one by one.
 _MAX_BLOCK_BYTES = MAX_FILE_BYTES // 4
 
@@ -60,24 +60,24 @@ class ShardScanner:
     sidecars: Sidecars
 
     def __call__(self, file: File, writer: IndexWriter) -> DatasetStats:
-        facts, groups = DatasetStats(), list[_Group]()
+        stats, groups = DatasetStats(), list[_Group]()
         try:
             self._gather(file, groups, writer)
         except tar.TarCut as cut:
-            groups = _whole_ones(groups, split_member(cut.name)[0])
-            facts.warnings.append(
+            groups = _intact_groups(groups, split_member(cut.name)[0])
+            stats.warnings.append(
                 f"{file.path} is cut short or damaged at byte {cut.position:,}: only its first "
                 f"{len(groups):,} samples are used. Copy or download it again."
             )
         for group in _join_by_prefix(groups):
             for modality in {MEDIA[x] for x in group.spans if x in MEDIA}:
-                facts.counts[modality] += 1
-            self.sidecars.tally(facts, group.sidecars, group.sidecars.__getitem__)
+                stats.counts[modality] += 1
+            self.sidecars.tally(stats, group.sidecars, group.sidecars.__getitem__)
             needed = self.sidecars.needed(group.spans)
             writer.add(
                 [group.key, {x: y for x, y in group.spans.items() if x in MEDIA or x in needed}]
             )
-        return facts
+        return stats
 
     def _gather(self, file: File, groups: list[_Group], writer: IndexWriter) -> None:
         open_groups: dict[str, _Group] = {}
@@ -100,13 +100,13 @@ class ShardScanner:
                     group.sidecars[suffix] = content
 
 
-def _whole_ones(groups: list[_Group], cut_key: str) -> list[_Group]:
+def _intact_groups(groups: list[_Group], cut_key: str) -> list[_Group]:
     """Without the samples that lost a member to the cut, as far as the first one tells."""
     usual = groups[0].roles if len(groups) > 1 else set()
-    whole = [group for group in groups if group.key != cut_key]
-    while whole and (whole[-1].roles < usual or len(whole[-1].spans) == len(groups) == 1):
-        whole.pop()
-    return whole
+    intact = [group for group in groups if group.key != cut_key]
+    while intact and (intact[-1].roles < usual or len(intact[-1].spans) == len(groups) == 1):
+        intact.pop()
+    return intact
 
 
 def _join_by_prefix(groups: list[_Group]) -> list[_Group]:
@@ -141,27 +141,27 @@ class ShardDataset(Dataset):
         self._sidecars = companions.sidecars(config)
         self._catalog = Catalog(files, ShardScanner(storage, self._sidecars))
         self._cache = BlockCache(config.remote_cache_mb << 20)
-        facts = self._catalog.facts
-        modality = facts.modality(modality)
-        if len(self) and not facts.counts[modality]:
+        stats = self._catalog.stats
+        modality = stats.modality(modality)
+        if len(self) and not stats.counts[modality]:
             raise UserError(
-                f"{files[0].path} holds no pictures, sounds or videos. A sample is a member such "
+                f"{files[0].path} holds no images, audio or videos. A sample is a member such "
                 "as 0001.jpg, 0001.flac or 0001.mp4, with 0001.txt, 0001.json or 0001.cls."
             )
         # Labels that only a few samples have are some other field of their metadata.
-        labelled = facts.counts["labels"] > len(self) // 2 or not facts.counts["texts"]
+        labelled = stats.counts["labels"] > len(self) // 2 or not stats.counts["texts"]
         classes, self._numbers = number_classes(
-            facts.labels if labelled else (), companions.classes, files[0].path
+            stats.labels if labelled else (), companions.classes, files[0].path
         )
-        self.info = facts.info(
+        self.info = stats.info(
             layout=f"{len(files):,} {'CLIP_benchmark' if companions.benchmark else 'tar'} shard(s)",
             modality=modality,
             fingerprint=digest_of(
                 self._catalog.fingerprint, modality, repr(self._sidecars), classes
             ),
-            has_texts=has_texts(facts, len(self), bool(classes)),
+            has_texts=has_texts(stats, len(self), bool(classes)),
             classes=classes,
-            multi_label=bool(classes and facts.counts["multi_label"]),
+            multi_label=bool(classes and stats.counts["multi_label"]),
             templates=companions.templates,
             listed_files=len(files),
         )

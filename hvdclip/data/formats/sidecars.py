@@ -1,4 +1,4 @@
-"""Captions and labels in the files that share a picture's name, in a shard or in a folder."""
+"""Captions and labels in the files that share an image's name, in a shard or in a folder."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hvdclip.data.dataset import DatasetInfo
-from hvdclip.data.formats.tables.cells import as_captions, as_labels
+from hvdclip.data.formats.cells import as_captions, as_labels
 from hvdclip.data.index.stats import DatasetStats
-from hvdclip.data.modalities.suffixes import MEDIA, split_suffix
+from hvdclip.data.io.names import SIDECARS, split_suffix
+from hvdclip.data.modalities.registry import MEDIA
 from hvdclip.data.sample import BadSample, Content, Sample
 from hvdclip.textfiles import decode_text
 
-SIDECARS = ("txt", "json", "cls", "npy")
 MAX_SIDECAR_BYTES = 16 << 20
 _CAPTION_KEYS = ("caption", "captions", "text", "texts", "title")
 _LABEL_KEYS = ("tag", "label", "labels")
@@ -42,7 +42,7 @@ class Notes(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Sidecars:
-    """A data set's conventions."""
+    """A dataset's conventions."""
 
     caption_key: str | None = None
     label_key: str | None = None
@@ -71,16 +71,16 @@ class Sidecars:
         return Notes(texts, labels, several)
 
     def tally(
-        self, facts: DatasetStats, suffixes: Collection[str], read: Callable[[str], bytes]
+        self, stats: DatasetStats, suffixes: Collection[str], read: Callable[[str], bytes]
     ) -> None:
         """Count one sample's captions and labels, without opening its `.txt`."""
         try:
             notes = self.parse({x: read(x) for x in self.needed(suffixes) if x != "txt"})
         except BadSample:
             notes = Notes()
-        facts.counts["texts"] += "txt" in suffixes or bool(notes.texts)
+        stats.counts["texts"] += "txt" in suffixes or bool(notes.texts)
         if notes.labels or notes.several_labels:
-            facts.add_labels(notes.labels, notes.several_labels)
+            stats.add_labels(notes.labels, notes.several_labels)
 
     def _from_json(self, raw: bytes) -> Notes:
         try:
@@ -113,15 +113,15 @@ def check_sidecar_size(size: int) -> None:
         raise BadSample(f"its caption or label file is over {MAX_SIDECAR_BYTES >> 20} MB. Cut it.")
 
 
-def has_texts(facts: DatasetStats, samples: int, labelled: bool) -> bool:
-    """A few stray notes do not turn a labelled data set into one that lacks most captions."""
-    return facts.counts["texts"] > (samples // 2 if labelled else 0)
+def has_texts(stats: DatasetStats, samples: int, labelled: bool) -> bool:
+    """A few stray notes do not turn a labelled dataset into one that lacks most captions."""
+    return stats.counts["texts"] > (samples // 2 if labelled else 0)
 
 
 def assemble(
     key: str, content: Content, notes: Notes, info: DatasetInfo, numbers: Mapping[str, int]
 ) -> Sample:
-    """A sample needs whatever its data set as a whole has: a caption, a label, or both."""
+    """A sample needs whatever its dataset as a whole has: a caption, a label, or both."""
     if info.has_texts and not notes.texts:
         raise BadSample("the caption is empty or missing. Write one, or remove the sample.")
     labels = tuple(numbers[x] for x in notes.labels if x in numbers and info.classes)

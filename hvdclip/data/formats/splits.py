@@ -12,7 +12,7 @@ _SPLITS = {
     **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-# Many data sets publish one held-out split, under either name. Neither stands in for training.
+# Many datasets publish one held-out split, under either name. Neither stands in for training.
 _CHOICES = {
     None: ("train", "val", "test"),
     "train": ("train",),

@@ -1,1 +1,1 @@
-"""The index that gives random access to a data set's samples, and its cache."""
+"""The index that gives random access to a dataset's samples, and its cache."""

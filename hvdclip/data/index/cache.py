@@ -76,7 +76,7 @@ def _folder() -> Path:
 
 @contextlib.contextmanager
 def index_writer(path: Path) -> Iterator[IndexWriter]:
-    """The file appears whole or not at all, however many jobs write it."""
+    """The file appears complete or not at all, however many jobs write it."""
     aside = path.with_name(f"{path.name}.{uuid.uuid4().hex}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

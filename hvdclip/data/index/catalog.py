@@ -59,7 +59,7 @@ class Catalog:
         summary = self._summary()
         self._digests: list[str] = summary["digests"]
         self.starts = [0, *itertools.accumulate(summary["counts"])]
-        self.facts = DatasetStats.load(summary["facts"])
+        self.stats = DatasetStats.load(summary["facts"])
         self.fingerprint: str = summary["fingerprint"]
 
     def __len__(self) -> int:
@@ -120,16 +120,16 @@ class Catalog:
         if index := load_index(path, stamp):
             return index.summary
         clear_unfinished_indexes()
-        facts, counts, digests = DatasetStats(), [], []
+        stats, counts, digests = DatasetStats(), [], []
         for part in _index_all(self._indexer, self.files):
-            facts.merge(DatasetStats.load(part["facts"]))
+            stats.merge(DatasetStats.load(part["facts"]))
             counts.append(part["count"])
             digests.append(part["digest"])
         fingerprint = digest_of([x for x, count in zip(digests, counts, strict=True) if count])
         summary = {
             "counts": counts,
             "digests": digests,
-            "facts": facts.dump(),
+            "facts": stats.dump(),
             "fingerprint": fingerprint,
         }
         with index_writer(path) as writer:
@@ -160,12 +160,12 @@ class _Indexer:
                 return index
             with index_writer(path) as writer:
                 with readable(file.path):
-                    facts = self.scanner(file, writer)
+                    stats = self.scanner(file, writer)
                     # Servers that share one address may each give another stamp.
                     storage = self.scanner.storage
                     if not (storage.remote or file.is_folder) and storage.stat(file.path) != file:
                         raise Changed
-                writer.finish(stamp=digest_of(file), facts=facts.dump())
+                writer.finish(stamp=digest_of(file), facts=stats.dump())
             return Index(path)
 
     def __call__(self, file: File, wait: bool) -> dict[str, Any] | None:

@@ -1,4 +1,4 @@
-"""Looks at a spread of a source's samples, where looking at all would take too long."""
+"""Looks at a spread of a dataset's samples, where looking at all would take too long."""
 
 from __future__ import annotations
 
@@ -33,16 +33,16 @@ def map_waiting(
         return list(threads.map(function, items))
 
 
-def content_digest(source: Dataset) -> str:
-    """Tells apart data sets of loose files that have the same names."""
+def content_digest(dataset: Dataset) -> str:
+    """Tells apart datasets of loose files that have the same names."""
 
     def digest(index: int) -> list[object]:
         try:
-            sample = source.read(index)
+            sample = dataset.read(index)
         except BadSample:
             return []
         parts = sample.content if isinstance(sample.content, tuple) else [sample.content]
         hashes = [hashlib.sha256(x).hexdigest() for x in parts if isinstance(x, bytes)]
         return [hashes, sample.texts, sample.labels]
 
-    return digest_of(map_waiting(digest, spread(len(source)), source.remote))
+    return digest_of(map_waiting(digest, spread(len(dataset)), dataset.remote))

@@ -1,4 +1,4 @@
-"""What indexing learns about a data set as a whole."""
+"""What indexing learns about a dataset as a whole."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hvdclip.data.dataset import DatasetInfo
-from hvdclip.data.modalities.suffixes import NOUNS
+from hvdclip.data.modalities.registry import NOUNS
 from hvdclip.data.sample import Modality
 from hvdclip.errors import UserError
 
@@ -90,7 +90,7 @@ def number_classes(
 ) -> tuple[tuple[str, ...], dict[str, int]]:
     """The class names, and the class of each label as it is written in the data.
 
-    Whole numbers index `names`, the data set's own list. Without a list they keep their value, so
+    Whole numbers index `names`, the dataset's own list. Without a list they keep their value, so
     that a split which lacks a class numbers the others alike, unless they are too sparse for that.
     """
     if not labels:

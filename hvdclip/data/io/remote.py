@@ -9,9 +9,9 @@ from typing import Any
 
 import fsspec
 
+from hvdclip.data.io.names import is_litter
 from hvdclip.data.io.retries import is_lasting, retry
 from hvdclip.data.io.storage import File, Storage
-from hvdclip.data.modalities.suffixes import is_litter
 from hvdclip.data.sample import check_file_size
 from hvdclip.errors import DataUnavailable, UserError
 from hvdclip.outages import Result
@@ -109,7 +109,7 @@ class RemoteStorage(Storage):
 
         return self._call(file.path, fetch) if size else b""
 
-    def read_whole(self, path: str) -> bytes:
+    def read_file(self, path: str) -> bytes:
         try:
             data: bytes = self._call(path, lambda filesystem: filesystem.cat_file(path))
         except PermissionError as error:

@@ -1,4 +1,4 @@
-"""Files by path or by URL, behind the few operations that sources need. All of them retry."""
+"""Files by path or by URL, behind the few operations that datasets need. All of them retry."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+from hvdclip.data.io.names import is_litter
 from hvdclip.data.io.retries import Changed, is_lasting, retry
-from hvdclip.data.modalities.suffixes import is_litter
 from hvdclip.data.sample import check_file_size
 
 
@@ -42,7 +42,7 @@ class Storage(ABC):
         """Exactly `size` bytes, which must lie within the file."""
 
     @abstractmethod
-    def read_whole(self, path: str) -> bytes:
+    def read_file(self, path: str) -> bytes:
         """Raises `BadSample` for a file past the size limit."""
 
     @abstractmethod
@@ -153,7 +153,7 @@ class LocalStorage(Storage):
 
         return retry(file.path, attempt)
 
-    def read_whole(self, path: str) -> bytes:
+    def read_file(self, path: str) -> bytes:
         def attempt() -> bytes:
             # Without O_NONBLOCK, opening a named pipe would wait for ever.
             with open(path, "rb", 0, opener=lambda p, f: os.open(p, f | os.O_NONBLOCK)) as file:
@@ -207,11 +207,3 @@ def _leads_back(link: str) -> bool:
 def is_url(path: str) -> bool:
     scheme, separator, _ = path.partition("://")
     return bool(separator) and scheme.isalnum()
-
-
-def storage_for(path: str, timeout: float) -> Storage:
-    if not is_url(path):
-        return LocalStorage()
-    from hvdclip.data.io.remote import RemoteStorage
-
-    return RemoteStorage(path.partition("://")[0].lower(), timeout)

@@ -1,4 +1,4 @@
-"""Pictures and sounds that a caller already holds in memory."""
+"""Images and audio that a caller already holds in memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hvdclip.data.sample import BadSample
 _MOST_CHANNELS = 8
 
 
-def as_picture(given: Any) -> Image.Image:
+def as_image(given: Any) -> Image.Image:
     """What `decode_image` would make of it as a file."""
     if isinstance(given, Image.Image):
         given.load()  # Pillow turns a TIFF as it loads it.
@@ -40,7 +40,7 @@ def as_waveform(given: Any) -> np.ndarray:
         array = array.T
     if array.ndim not in (1, 2) or array.shape[1:] > (_MOST_CHANNELS,) or not array.size:
         raise BadSample(
-            f"its shape is {np.shape(given)}. Give one sound as [frames] or [frames, channels], "
+            f"its shape is {np.shape(given)}. Give one clip as [frames] or [frames, channels], "
             "and several as a list of arrays."
         )
     if array.dtype in (np.int16, np.int32):

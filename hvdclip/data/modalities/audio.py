@@ -1,4 +1,4 @@
-"""Decodes a sound into a mono waveform of the rate and length that a tower reads."""
+"""Decodes an audio clip into a mono waveform of the rate and length that a tower reads."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class AudioTransform:
 
     def __post_init__(self) -> None:
         if self.fill not in FILLS:
-            raise unknown_name("way to fill a short sound", self.fill, FILLS)
+            raise unknown_name("way to fill a short clip", self.fill, FILLS)
 
     def __call__(self, content: Content, random: Random | None) -> np.ndarray:
         assert isinstance(content, bytes)
@@ -68,7 +68,7 @@ class AudioTransform:
         return np.pad(mono, (0, length - len(mono)))
 
 
-def measure_sound(content: bytes) -> dict[str, float]:
+def measure_audio(content: bytes) -> dict[str, float]:
     """Decodes all of it."""
     waveform, rate = _decode(content, MAX_VALUES, 0)
     _checked(waveform)
@@ -78,9 +78,9 @@ def measure_sound(content: bytes) -> dict[str, float]:
 
 def _checked(waveform: np.ndarray) -> np.ndarray:
     if not len(waveform):
-        raise BadSample("the sound has no length. Record it again, or remove the sample.")
+        raise BadSample("the audio has no length. Record it again, or remove the sample.")
     if not np.isfinite(waveform).all():
-        raise BadSample("the sound holds values that are not finite. Export it again.")
+        raise BadSample("the audio holds values that are not finite. Export it again.")
     return waveform
 
 
@@ -95,7 +95,7 @@ def _decode(content: bytes, seconds: float, place: float) -> tuple[np.ndarray, i
     """The window as [frames, channels], and its rate."""
     import soundfile
 
-    with decoding("sound", content), soundfile.SoundFile(io.BytesIO(content)) as file:
+    with decoding("audio", content), soundfile.SoundFile(io.BytesIO(content)) as file:
         if file.format in _SEEKABLE and file.frames < MAX_VALUES:
             window = _window(file.frames, file.samplerate, seconds, place)
             _check_length((window.stop - window.start) * file.channels)
@@ -112,4 +112,4 @@ def _decode(content: bytes, seconds: float, place: float) -> tuple[np.ndarray, i
 
 def _check_length(values: int) -> None:
     if values > MAX_VALUES:
-        raise BadSample(f"the sound has over {MAX_VALUES:,} values. Split it into clips.")
+        raise BadSample(f"the audio has over {MAX_VALUES:,} values. Split it into clips.")

@@ -1,4 +1,4 @@
-"""What `--aug-cfg` does to a sound, beyond its random crop."""
+"""What `--aug-cfg` does to an audio clip, beyond its random crop."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class AudioAugmentation:
         values = {}
         for name, text in settings_of(words):
             if name not in _EXAMPLES:
-                raise unknown_name("--aug-cfg key for sound", name, _EXAMPLES)
+                raise unknown_name("--aug-cfg key for audio", name, _EXAMPLES)
             values[name] = value_of(name, text, _checked, _EXAMPLES[name])
         return cls(**values)
 

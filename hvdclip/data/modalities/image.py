@@ -1,4 +1,4 @@
-"""Decodes a picture into what a person sees, at the size that a tower reads."""
+"""Decodes an image into what a person sees, at the size that a tower reads."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from hvdclip.data.sample import BadSample, Content, decoding
 from hvdclip.errors import unknown_name
 
 MAX_PIXELS = 150_000_000
-_TOO_LARGE = f"the picture has over {MAX_PIXELS:,} pixels. Scale it down."
+_TOO_LARGE = f"the image has over {MAX_PIXELS:,} pixels. Scale it down."
 # Pillow knows more, but some of those run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _FILTERS = {
@@ -59,7 +59,7 @@ class ImageTransform:
         assert isinstance(content, bytes)
         if random is None:
             return self.transform(decode_image(content), None)
-        with decoding("picture", content):
+        with decoding("image", content):
             image, orientation = _open(content)
             width, height = image.size[::-1] if orientation >= 5 else image.size
             left, top, right, bottom = self.augmentation.crop(width, height, random)
@@ -73,7 +73,7 @@ class ImageTransform:
         return self._augment(image, box, random)
 
     def transform(self, image: Image.Image, random: Random | None) -> np.ndarray:
-        """The same for a picture that is already decoded, in mode RGB or L."""
+        """The same for an image that is already decoded, in mode RGB or L."""
         if random is None:
             return _pixels(self._fit(image))
         return self._augment(image, self.augmentation.crop(*image.size, random), random)
@@ -112,8 +112,8 @@ class ImageTransform:
 
 
 def decode_image(content: bytes) -> Image.Image:
-    """The upright picture in mode RGB or L, on white where it is transparent."""
-    with decoding("picture", content):
+    """The upright image in mode RGB or L, on white where it is transparent."""
+    with decoding("image", content):
         return as_seen(*_open(content))
 
 
@@ -135,7 +135,7 @@ def check_pixels(width: int, height: int) -> None:
 
 
 def _open(content: bytes) -> tuple[Image.Image, int]:
-    """The picture with only its header read, and its EXIF orientation."""
+    """The image with only its header read, and its EXIF orientation."""
     Image.preinit()
     common = content.startswith((b"\xff\xd8", b"\x89PNG"))
     if not common:

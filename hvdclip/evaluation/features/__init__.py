@@ -1,1 +1,1 @@
-"""From a data set to its features: shared among workers, elastic and cached."""
+"""From a dataset to its features: shared among workers, elastic and cached."""

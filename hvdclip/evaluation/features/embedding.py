@@ -1,4 +1,4 @@
-"""Writes a data set's features as NumPy files, a chunk at a time."""
+"""Writes a dataset's features as NumPy files, a chunk at a time."""
 
 from __future__ import annotations
 
@@ -36,14 +36,17 @@ _FILES = (*(f"{name}.npy" for name in _ARRAYS), "samples.jsonl", "bad_samples.js
 _ASIDE = ".unfinished-"
 
 
-def embed(config: EmbedCommand) -> None:
-    """Every worker of the job calls it. After a reset, rank 0 writes again from the cache."""
+def embed(config: EmbedCommand) -> dict[str, Any]:
+    """Every worker of the job calls it, and each gets what `embedding.json` holds.
+
+    After a reset, rank 0 writes again from the cache.
+    """
     folder = Path(config.output)
     results.check_writable(folder, folder=True)
     with file_counts_of_the_job() as file_counts:
         encoder = Encoder.build(config.encoder, config.reading.workers, file_counts)
-        encoder, source = encoder.open(config.data, config.reading, config.split)
-    info = source.info
+        encoder, dataset = encoder.open(config.data, config.reading, config.split)
+    info = dataset.info
     summary = {
         "format_version": results.FORMAT_VERSION,
         "model": config.encoder.model.model,
@@ -53,26 +56,26 @@ def embed(config: EmbedCommand) -> None:
         "classes": list(info.classes),
     }
 
-    def job(work: SharedWork) -> None:
-        def on_rank_0(action: Callable[..., None], *arguments: Any) -> None:
-            work.group.run_on_rank0(functools.partial(action, *arguments), "embed")
+    def job(work: SharedWork) -> dict[str, Any]:
+        def on_rank_0(action: Callable[..., Any], *arguments: Any) -> Any:
+            return work.group.run_on_rank0(functools.partial(action, *arguments), "embed")
 
         results.make_folder(work, folder)
         with contextlib.closing(
             _Writer(folder, bool(info.classes) and not info.multi_label)
         ) as out:
             on_rank_0(write_patiently, folder, out.start)
-            for chunk in encoder.stream(work, source, config.features):
+            for chunk in encoder.stream(work, dataset, config.features):
                 texts = [x for sample in chunk.samples for x in sample.texts if config.captions]
                 vectors = encoder.embed_texts(work, texts, config.features) if texts else None
                 on_rank_0(out.add, chunk, vectors)
-            on_rank_0(out.finish, summary)
+            return json.loads(on_rank_0(out.finish, summary))
 
-    run_shared(job)
+    return run_shared(job)
 
 
 class _Writer:
-    """Files grow in a hidden folder, and replace an earlier embedding only when all are whole."""
+    """Files grow in a hidden folder, and replace an earlier embedding once all are complete."""
 
     def __init__(self, folder: Path, single_labels: bool) -> None:
         self._folder, self._single_labels = folder, single_labels
@@ -110,7 +113,8 @@ class _Writer:
             self._append("text_rows", rows.repeat([len(x.texts) for x in samples]))
         self._samples, self._bad = self._samples + len(samples), self._bad + len(chunk.bad)
 
-    def finish(self, summary: dict[str, Any]) -> None:
+    def finish(self, summary: dict[str, Any]) -> str:
+        """Returns the JSON of the summary, with the counts added."""
         for name in (_SUMMARY, *_FILES):
             write_patiently(self._folder, functools.partial(self._replace, name))
         counts = {"samples": self._samples, "bad_samples": self._bad, "shapes": self._shapes}
@@ -118,6 +122,7 @@ class _Writer:
         if self._bad:
             log.warning(f"left out {self._bad:,} bad sample(s); bad_samples.jsonl names each.")
         print(f"Wrote the features of {self._samples:,} samples to {self._folder}", flush=True)
+        return json.dumps(summary | counts)
 
     def close(self) -> None:
         if self._aside is not None:

@@ -86,31 +86,33 @@ class Encoder:
         opener = functools.partial(
             open_dataset, spec, config, split=split, modality=own, others=others
         )
-        source = (
+        dataset = (
             self.file_counts.open(f"{split} {spec}", spec, opener) if self.file_counts else opener()
         )
-        model = reader_of(self.model, source.info.modality, config)
-        return replace(self, model=model, max_bad_fraction=config.max_bad_fraction), source
+        model = reader_of(self.model, dataset.info.modality, config)
+        return replace(self, model=model, max_bad_fraction=config.max_bad_fraction), dataset
 
-    def open_loader(self, source: Dataset) -> Loader:
+    def open_loader(self, dataset: Dataset) -> Loader:
         on_gpu = self.compute.device.type == "cuda"
-        return Loader(source, self.model.a.transform(), workers=self.loaders, processes=on_gpu)
+        return Loader(dataset, self.model.a.transform(), workers=self.loaders, processes=on_gpu)
 
-    def extract(self, work: SharedWork, source: Dataset, how: str | Pass = "projected") -> Features:
+    def extract(
+        self, work: SharedWork, dataset: Dataset, how: str | Pass = "projected"
+    ) -> Features:
         """`how` is "projected" for unit vectors, "pooled" for those before the projection."""
-        return Features.join(self.stream(work, source, how))
+        return Features.join(self.stream(work, dataset, how))
 
-    def stream(self, work: SharedWork, source: Dataset, how: str | Pass) -> Iterator[Features]:
+    def stream(self, work: SharedWork, dataset: Dataset, how: str | Pass) -> Iterator[Features]:
         """The same, a chunk at a time."""
         if isinstance(how, str):
             tower, name = self.model.a, how
             how = Pass(name, lambda rows: {"vectors": self._encode(tower, rows.inputs, name)})
-        data = how.name, repr(self.model.a.transform()), source.info.fingerprint
-        require_same_files(work.group, source.info.missing_files)
-        bad, first_bad, progress = 0, list[BadRecord](), _Progress(work, len(source))
+        data = how.name, repr(self.model.a.transform()), dataset.info.fingerprint
+        require_same_files(work.group, dataset.info.missing_files)
+        bad, first_bad, progress = 0, list[BadRecord](), _Progress(work, len(dataset))
         with contextlib.ExitStack() as stack:
-            loader = functools.cache(lambda: stack.enter_context(self.open_loader(source)))
-            for batches in self._chunks(len(source)):
+            loader = functools.cache(lambda: stack.enter_context(self.open_loader(dataset)))
+            for batches in self._chunks(len(dataset)):
                 parcel = self._fetch_or_compute(
                     work,
                     self._key(*data, batches[0].start),
@@ -121,9 +123,9 @@ class Encoder:
                 )
                 features = Features.from_parcel(parcel)
                 if "vectors" in features.columns:
-                    self._refuse_non_finite_samples(features, source)
+                    self._refuse_non_finite_samples(features, dataset)
                 bad, first_bad = bad + len(features.bad), first_bad or features.bad[:1]
-                self._refuse_too_many_bad(bad, len(source), first_bad)
+                self._refuse_too_many_bad(bad, len(dataset), first_bad)
                 yield features
 
     def _refuse_too_many_bad(self, bad: int, total: int, first: list[BadRecord]) -> None:
@@ -139,9 +141,9 @@ class Encoder:
             + remedy
         )
 
-    def _refuse_non_finite_samples(self, features: Features, source: Dataset) -> None:
+    def _refuse_non_finite_samples(self, features: Features, dataset: Dataset) -> None:
         def describe(row: int) -> str:
-            return ", ".join(source.locate(features.ids[row]))
+            return ", ".join(dataset.locate(features.ids[row]))
 
         _refuse_non_finite(features.vectors, self.model.a, describe)
 

@@ -1,4 +1,4 @@
-"""Some of a source's samples, in another order or with other class numbers."""
+"""Some of a dataset's samples, in another order or with other class numbers."""
 
 from __future__ import annotations
 
@@ -11,25 +11,25 @@ from hvdclip.data.sample import Sample
 
 
 class Subset(Dataset):
-    """Sample i is the source's `ids[i]`. With `numbers`, its label x becomes `numbers[x]`."""
+    """Sample i is the dataset's `ids[i]`. With `numbers`, its label x becomes `numbers[x]`."""
 
-    def __init__(self, source: Dataset, ids: list[int], numbers: Sequence[int] = ()) -> None:
-        self._source, self.ids, self._numbers = source, ids, list(numbers)
-        self.remote = source.remote
-        fingerprint = digest_of(source.info.fingerprint, ids, self._numbers)
-        self.info = dataclasses.replace(source.info, fingerprint=fingerprint)
+    def __init__(self, dataset: Dataset, ids: list[int], numbers: Sequence[int] = ()) -> None:
+        self._dataset, self.ids, self._numbers = dataset, ids, list(numbers)
+        self.remote = dataset.remote
+        fingerprint = digest_of(dataset.info.fingerprint, ids, self._numbers)
+        self.info = dataclasses.replace(dataset.info, fingerprint=fingerprint)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def read(self, index: int) -> Sample:
-        sample = self._source.read(self.ids[index])
+        sample = self._dataset.read(self.ids[index])
         if not self._numbers:
             return sample
         return dataclasses.replace(sample, labels=tuple(self._numbers[x] for x in sample.labels))
 
     def locate(self, index: int) -> tuple[str, str]:
-        return self._source.locate(self.ids[index])
+        return self._dataset.locate(self.ids[index])
 
     def share_memory(self, processes: int) -> None:
-        self._source.share_memory(processes)
+        self._dataset.share_memory(processes)

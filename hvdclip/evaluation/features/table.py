@@ -1,4 +1,4 @@
-"""What a model makes of a data set."""
+"""What a model makes of a dataset."""
 
 from __future__ import annotations
 

@@ -45,17 +45,17 @@ class Probe(Task):
 
     def __init__(self, config: ProbeConfig, encoder: Encoder, tested_split: str = "test") -> None:
         super().__init__(config, encoder)
-        self.dataset = config.name or config.test_data
+        self.dataset_name = config.name or config.test_data
         specs = {"train": config.train_data, "test": config.test_data, "val": config.val_data}
-        self._sources = {
+        self._datasets = {
             role: self.open(spec, tested_split if role == "test" else role)
             for role, spec in specs.items()
             if spec
         }
-        if len(kinds := {x.info.modality for x in self._sources.values()}) > 1:
+        if len(kinds := {x.info.modality for x in self._datasets.values()}) > 1:
             raise UserError(f"the probe's data is {' and '.join(sorted(kinds))}. Give one kind.")
-        self._classes, self._numbers = _match_classes(self._sources, specs)
-        self._multi_label = any(x.info.multi_label for x in self._sources.values())
+        self._classes, self._numbers = _match_classes(self._datasets, specs)
+        self._multi_label = any(x.info.multi_label for x in self._datasets.values())
         self.config = _settle_protocol(config, self._multi_label)
         accuracies = [] if self._multi_label else classification.accuracy_names(len(self._classes))
         self.metrics = [*(f"lp_{name}" for name in accuracies), "map", "mauc"]
@@ -64,8 +64,8 @@ class Probe(Task):
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
         config, classes = self.config, self._classes
         features = {
-            split: self.encoder.extract(work, source, config.features)
-            for split, source in self._sources.items()
+            split: self.encoder.extract(work, dataset, config.features)
+            for split, dataset in self._datasets.items()
         }
         data = {
             split: Labelled(
@@ -78,8 +78,8 @@ class Probe(Task):
         }
         test = data.pop("test")
         seen = count_classes(data["train"].targets, len(classes)) > 0
-        outcome = TaskOutput({}, len(test.targets), [x for f in features.values() for x in f.bad])
-        outcome.notes = self._check_classes(seen, data["train"], test)
+        scored = TaskOutput({}, len(test.targets), [x for f in features.values() for x in f.bad])
+        scored.notes = self._check_classes(seen, data["train"], test)
         data = {split: _among(seen, labelled) for split, labelled in data.items()}
         encoder, runs = self.encoder, []
         for seed in config.seeds:
@@ -87,7 +87,7 @@ class Probe(Task):
             if config.adam.finetune_epochs:
                 ids = torch.tensor(features["train"].ids)[fitted].tolist()
                 encoder, head = self._finetune(work, head, ids, seen)
-                tuned = encoder.extract(work, self._sources["test"], config.features)
+                tuned = encoder.extract(work, self._datasets["test"], config.features)
                 test = replace(test, vectors=tuned.vectors)
             scores = test.vectors.new_full((len(test.targets), len(classes)), -math.inf)
             with torch.no_grad():
@@ -95,14 +95,14 @@ class Probe(Task):
             metrics, details = self._judge(scores, test.targets)
             runs.append({"seed": seed, **head.facts, "metrics": metrics})
             if seed == config.seeds[0]:
-                outcome.details = details
-                outcome.facts = self._describe(head) | self._save(work, output, head, seen, encoder)
-        outcome.metrics = {k: statistics.fmean(x["metrics"][k] for x in runs) for k in metrics}
-        outcome.facts["runs"] = runs
+                scored.details = details
+                scored.facts = self._describe(head) | self._save(work, output, head, seen, encoder)
+        scored.metrics = {k: statistics.fmean(x["metrics"][k] for x in runs) for k in metrics}
+        scored.facts["runs"] = runs
         if output is not None:
-            outcome.facts["confidence_interval"] = self._interval(work, runs, scores, test.targets)
+            scored.facts["confidence_interval"] = self._interval(work, runs, scores, test.targets)
         self._tuning = None  # A suite goes on without its copy of the model.
-        return outcome
+        return scored
 
     def _check_classes(self, seen: Tensor, train: Labelled, test: Labelled) -> list[str]:
         classes, shots = self._classes, self.config.shots
@@ -167,10 +167,10 @@ class Probe(Task):
     ) -> tuple[Encoder, _Head]:
         if self._tuning is None:
             numbers = (seen.cumsum(0) - 1)[self._numbers["train"]].tolist()
-            source = Subset(self._sources["train"], ids, numbers)
-            source.info = replace(source.info, multi_label=self._multi_label)
+            dataset = Subset(self._datasets["train"], ids, numbers)
+            dataset.info = replace(dataset.info, multi_label=self._multi_label)
             start = build_head(head.state)
-            self._tuning = FineTuning(self.encoder, start, source, self.config, self.key)
+            self._tuning = FineTuning(self.encoder, start, dataset, self.config, self.key)
         self._tuning.run(work.group)
         state = trees.copy_to_cpu(self._tuning.head.state_dict())
         return self._tuning.encoder, replace(head, state=state)
@@ -241,26 +241,26 @@ def _settle_protocol(config: ProbeConfig, multi_label: bool) -> ProbeConfig:
 
 
 def _match_classes(
-    sources: dict[str, Dataset], specs: dict[str, str | None]
+    datasets: dict[str, Dataset], specs: dict[str, str | None]
 ) -> tuple[list[str], dict[str, list[int]]]:
     """All classes, matched by name, and for each split the class of each of its labels."""
-    trained = sources["train"].info.classes
+    trained = datasets["train"].info.classes
     classes, numbers = list(trained), {}
     places = {name: place for place, name in enumerate(classes)}
-    for split, source in sources.items():
-        if split != "test" and source.info.fingerprint == sources["test"].info.fingerprint:
+    for split, dataset in datasets.items():
+        if split != "test" and dataset.info.fingerprint == datasets["test"].info.fingerprint:
             raise UserError(
                 f"the probe's {split} data, {specs[split]}, is the same as its test data, which it "
                 "must never be fitted or tuned on. Give it other samples."
             )
-        if source.info.classes == trained:  # Names may repeat, as two of ImageNet's do.
+        if dataset.info.classes == trained:  # Names may repeat, as two of ImageNet's do.
             numbers[split] = list(range(len(trained)))
             continue
-        for name in source.info.classes:
+        for name in dataset.info.classes:
             if name not in places:
                 places[name] = len(classes)
                 classes.append(name)
-        numbers[split] = [places[name] for name in source.info.classes]
+        numbers[split] = [places[name] for name in dataset.info.classes]
     return classes, numbers
 
 

@@ -51,7 +51,7 @@ class Task(ABC):
     kind: str
     """Its name in a result: CLIP_benchmark's, where that has one."""
     needs: Sequence[str] = ()
-    dataset: str
+    dataset_name: str
     metrics: Sequence[str] = ()
     """The names that it will give."""
     headline: Sequence[str] = ()
@@ -71,14 +71,14 @@ class Task(ABC):
         """`encoder` then reads the modality of this data."""
         if spec is None:
             raise UserError(f"{self.kind} needs data. Add `data:` to its entry.")
-        self.encoder, source = self.encoder.open(spec, self.config.reading, split)
+        self.encoder, dataset = self.encoder.open(spec, self.config.reading, split)
         for need in self.needs:
-            if not getattr(source.info, NEEDS[need]):
+            if not getattr(dataset.info, NEEDS[need]):
                 raise UserError(
-                    f"{self.kind} needs {need}, but {spec} ({source.info.layout}) has none. "
+                    f"{self.kind} needs {need}, but {spec} ({dataset.info.layout}) has none. "
                     "Check the path, and a table's column names."
                 )
-        return source
+        return dataset
 
 
 class SingleDatasetTask(Task, ABC):
@@ -86,5 +86,5 @@ class SingleDatasetTask(Task, ABC):
 
     def __init__(self, config: TaskConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
-        self.source = self.open(config.data, config.split)
-        self.dataset = config.name or str(config.data)
+        self.dataset = self.open(config.data, config.split)
+        self.dataset_name = config.name or str(config.data)

@@ -1,4 +1,4 @@
-"""Writes a caption for each picture or video, and scores it against people's."""
+"""Writes a caption for each image or video, and scores it against people's."""
 
 from __future__ import annotations
 
@@ -37,16 +37,16 @@ class Captioning(SingleDatasetTask):
         super().__init__(config, encoder)
         self._decoder = encoder.model.decoder
         self._steps = min(config.max_tokens, self._decoder.longest - 1)
-        if self.source.info.modality == "text":
-            raise UserError(f"{config.data} holds texts. Captioning needs pictures or videos.")
-        if self.source.info.has_texts:
+        if self.dataset.info.modality == "text":
+            raise UserError(f"{config.data} holds texts. Captioning needs images or videos.")
+        if self.dataset.info.has_texts:
             self.metrics = ["Bleu_4", "CIDEr"]
             if importlib.util.find_spec("pycocoevalcap") is None:
                 raise UserError("scoring captions needs an extra: pip install 'hvdclip[captions]'")
 
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
         how = Pass(f"captions of {self._steps} by {self.config.beams}", self._decode)
-        features = self.encoder.extract(work, self.source, how)
+        features = self.encoder.extract(work, self.dataset, how)
         samples = features.samples
         captions = [self._decoder.spell(tokens) for tokens in features.columns["tokens"].tolist()]
         # The decoder's spelling has a space before each mark.
@@ -55,14 +55,14 @@ class Captioning(SingleDatasetTask):
             {"image_id": x.key if x.image_id is None else x.image_id, "caption": caption}
             for x, caption in zip(samples, captions, strict=True)
         ]
-        outcome = TaskOutput(
+        scored = TaskOutput(
             {}, len(samples), features.bad, details={"captions": listed[:_EXAMPLES]}
         )
         if self.metrics:
-            outcome.metrics = score_captions(captions, [sample.texts for sample in samples])
-        outcome.facts = {"beams": self.config.beams, "max_tokens": self._steps}
-        outcome.facts |= results.write_beside(work, output, "captions", listed)
-        return outcome
+            scored.metrics = score_captions(captions, [sample.texts for sample in samples])
+        scored.facts = {"beams": self.config.beams, "max_tokens": self._steps}
+        scored.facts |= results.write_beside(work, output, "captions", listed)
+        return scored
 
     def _decode(self, rows: LoadedBatch) -> dict[str, Tensor]:
         tower, decoder = self.encoder.model.a, self._decoder

@@ -29,7 +29,7 @@ class Retrieval(SingleDatasetTask):
 
     def __init__(self, config: TaskConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
-        first, second = self.source.info.modality, "text"
+        first, second = self.dataset.info.modality, "text"
         self._directions = f"{first}_to_{second}", f"{second}_to_{first}"
         # CLIP_benchmark names a direction after what is found.
         self._aliases = {
@@ -45,17 +45,17 @@ class Retrieval(SingleDatasetTask):
             self._aliases = {}
 
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
-        outcome = self.judge(work, self.encoder.extract(work, self.source))
-        outcome.metrics |= {alias: outcome.metrics[x] for alias, x in self._aliases.items()}
-        return outcome
+        scored = self.judge(work, self.encoder.extract(work, self.dataset))
+        scored.metrics |= {alias: scored.metrics[x] for alias, x in self._aliases.items()}
+        return scored
 
     def judge(self, work: SharedWork, features: Features) -> TaskOutput:
-        if self.source.info.modality == "text":
-            outcome = text_retrieval.judge(work, self.key, self.encoder, features)
+        if self.dataset.info.modality == "text":
+            scored = text_retrieval.judge(work, self.key, self.encoder, features)
         else:
-            outcome = self._judge_both_ways(work, features)
-        outcome.details |= {"data": self.config.data, "split": self.config.split}
-        return outcome
+            scored = self._judge_both_ways(work, features)
+        scored.details |= {"data": self.config.data, "split": self.config.split}
+        return scored
 
     def _judge_both_ways(self, work: SharedWork, features: Features) -> TaskOutput:
         samples = features.samples
@@ -72,20 +72,20 @@ class Retrieval(SingleDatasetTask):
         def caption(row: int) -> dict[str, Any]:
             return item(owners[row]) | {"text": texts[row][: ranking.LONGEST_TEXT_SHOWN]}
 
-        outcome = TaskOutput({}, len(samples), features.bad, facts={"captions": len(texts)})
-        outcome.details = {"retrievals": {}}
+        scored = TaskOutput({}, len(samples), features.bad, facts={"captions": len(texts)})
+        scored.details = {"retrievals": {}}
         sides = [(item, caption), (caption, item)]
         for direction, ranked, side in zip(self._directions, rankings, sides, strict=True):
-            outcome.metrics |= {f"{direction}_{k}": x for k, x in ranked.metrics().items()}
-            outcome.details["retrievals"][direction] = ranked.examples(*side)
+            scored.metrics |= {f"{direction}_{k}": x for k, x in ranked.metrics().items()}
+            scored.details["retrievals"][direction] = ranked.examples(*side)
         holders = Counter(text for sample in samples for text in set(sample.texts))
         repeated = sum(holders[text] > 1 for text in texts) / len(texts)
         if repeated > _REPEATS_WORTH_A_NOTE:
-            outcome.notes.append(
+            scored.notes.append(
                 f"{repeated:.0%} of the captions also belong to another sample. A tie counts "
                 "against the model, so recall is low; zero-shot classification suits such data."
             )
-        return outcome
+        return scored
 
 
 def rank_both_ways(

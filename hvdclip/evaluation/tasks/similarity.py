@@ -25,23 +25,23 @@ class Similarity(SingleDatasetTask):
 
     def __init__(self, config: TaskConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
-        if len(self.source.info.score_values or ()) == 1:
+        if len(self.dataset.info.score_values or ()) == 1:
             raise UserError(
                 f"every pair of {config.data} has the same score, so nothing can correlate with "
                 "it. For pairs that all match, use --task retrieval."
             )
 
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
-        return self.judge(work, self.encoder.extract(work, self.source))
+        return self.judge(work, self.encoder.extract(work, self.dataset))
 
     def judge(self, work: SharedWork, features: Features) -> TaskOutput:
         samples = features.samples
         seconds = self.encoder.embed_texts(work, [sample.texts[0] for sample in samples])
         metrics = correlations(features.vectors, seconds, np.array([x.score for x in samples]))
-        outcome = TaskOutput(dict.fromkeys(self.metrics, 0.0) | metrics, len(samples), features.bad)
+        scored = TaskOutput(dict.fromkeys(self.metrics, 0.0) | metrics, len(samples), features.bad)
         if len(metrics) < len(self.metrics):
-            outcome.notes.append("the similarities or the scores do not vary, which counts as 0.")
-        return outcome
+            scored.notes.append("the similarities or the scores do not vary, which counts as 0.")
+        return scored
 
 
 def correlations(first: Tensor, second: Tensor, scores: np.ndarray) -> dict[str, float]:

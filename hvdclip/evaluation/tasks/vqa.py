@@ -1,4 +1,4 @@
-"""Visual question answering by ranking: the answer whose prompt lies nearest to the picture."""
+"""Visual question answering by ranking: the answer whose prompt lies nearest to the image."""
 
 from __future__ import annotations
 
@@ -41,45 +41,47 @@ class QuestionAnswering(SingleDatasetTask):
         super().__init__(config, encoder)
         self._templates = _read_templates(config.templates)
         self._candidates = _read_answers(config.answers) if config.answers else []
-        if self.source.info.has_answers:
+        if self.dataset.info.has_answers:
             self.metrics = ["vqa_accuracy"]
         elif not self._candidates:
             raise UserError(f"{config.data} has no answers to choose among. Give --answers.")
 
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
-        features = self.encoder.extract(work, self.source)
-        samples, outcome = features.samples, TaskOutput({}, len(features.samples), features.bad)
+        features = self.encoder.extract(work, self.dataset)
+        samples, scored = features.samples, TaskOutput({}, len(features.samples), features.bad)
         candidates = self._candidates or self._commonest(features)
         if not self._candidates:
-            outcome.notes.append(
+            scored.notes.append(
                 f"the candidates are the data's own {len(candidates):,} commonest answers, which "
                 "flatters the model. Give those of the training data as --answers."
             )
         choices, tied = self._choose(work, features, candidates)
         if tied and len(candidates) > 1:
-            outcome.notes.append(
+            scored.notes.append(
                 f"for {tied:,} question(s) all answers tie, and the first is given. A prompt that "
                 "is longer than the model's context loses its end."
             )
         given = [candidates[choice] for choice in choices]
         scores = [accuracy(x, s.answers) for x, s in zip(given, samples, strict=True) if s.answers]
         if self.metrics:
-            outcome.metrics = {"vqa_accuracy": statistics.fmean(scores or [0])}
+            scored.metrics = {"vqa_accuracy": statistics.fmean(scores or [0])}
         if any(len(sample.answers) in (2, 3) for sample in samples):
-            outcome.notes.append("a question with two or three human answers cannot score 1.")
+            scored.notes.append("a question with two or three human answers cannot score 1.")
         submission = [
             {"question_id": sample.question_id, "answer": answer}
             for sample, answer in zip(samples, given, strict=True)
         ]
-        outcome.facts = {"templates": self._templates, "candidates": len(candidates)}
-        outcome.facts |= {"scored_questions": len(scores)}
-        outcome.facts |= results.write_beside(work, output, "answers", submission)
-        return outcome
+        scored.facts = {"templates": self._templates, "candidates": len(candidates)}
+        scored.facts |= {"scored_questions": len(scores)}
+        scored.facts |= results.write_beside(work, output, "answers", submission)
+        return scored
 
     def _commonest(self, features: Features) -> list[str]:
         counts = Counter(normalise(x) or x for sample in features.samples for x in sample.answers)
         if not counts:
-            raise UserError(f"no usable question of {self.dataset} has an answer. Give --answers.")
+            raise UserError(
+                f"no usable question of {self.dataset_name} has an answer. Give --answers."
+            )
         return sorted(counts, key=lambda x: (-counts[x], x))[: self.config.top_answers]
 
     def _choose(

@@ -27,14 +27,14 @@ class ZeroShot(SingleDatasetTask):
 
     def __init__(self, config: TaskConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
-        self._prompts = choose_prompts(config, self.source.info)
+        self._prompts = choose_prompts(config, self.dataset.info)
         self.metrics = classification.accuracy_names(len(self._prompts.classes))
-        if self.source.info.multi_label:
+        if self.dataset.info.multi_label:
             self.metrics = [_MULTI_LABEL_METRIC]
 
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
-        prompts, multi_label = self._prompts, self.source.info.multi_label
-        features, classes = self.encoder.extract(work, self.source, self._how()), prompts.classes
+        prompts, multi_label = self._prompts, self.dataset.info.multi_label
+        features, classes = self.encoder.extract(work, self.dataset, self._how()), prompts.classes
         embedded = self.encoder.embed_texts(work, prompts.texts())
         centres = class_vectors(embedded, len(classes)).to(self.encoder.compute.device)
         targets = classification.targets_of(
@@ -43,21 +43,23 @@ class ZeroShot(SingleDatasetTask):
         cells = len(classes) * features.vectors.shape[1:-1].numel()
         panels = features.vectors.split(max(1, PANEL_CELLS // 4 // cells))
         scores = (self._over_views(panel.to(centres) @ centres.T) for panel in panels)
-        outcome = TaskOutput({}, len(targets), features.bad)
-        outcome.facts = {"classnames": classes, "templates": prompts.templates}
-        outcome.notes = prompts.notes + classification.note_absent(classes, targets)
+        scored = TaskOutput({}, len(targets), features.bad)
+        scored.facts = {"classnames": classes, "templates": prompts.templates}
+        scored.notes = prompts.notes + classification.note_absent(classes, targets)
         if not multi_label:
             verdicts = classification.Verdicts.reach(scores, targets, classes)
-            outcome.metrics, outcome.details = (
+            scored.metrics, scored.details = (
                 verdicts.metrics(),
                 {"confusion": verdicts.confusion()},
             )
         elif targets.any():
             ranked = classification.ranking_metrics(torch.cat([x.cpu() for x in scores]), targets)
-            outcome.metrics = {_MULTI_LABEL_METRIC: ranked["map"]}
+            scored.metrics = {_MULTI_LABEL_METRIC: ranked["map"]}
         else:
-            raise UserError(f"no usable sample of {self.dataset} has a label. Check its labels.")
-        return outcome
+            raise UserError(
+                f"no usable sample of {self.dataset_name} has a label. Check its labels."
+            )
+        return scored
 
     def _how(self) -> str | Pass:
         tower, send = self.encoder.model.a, self.encoder.compute.send
@@ -71,7 +73,7 @@ class ZeroShot(SingleDatasetTask):
         """[n, classes] from that or from [n, views, classes]."""
         if cosines.ndim == 2:
             return cosines
-        if self.source.info.multi_label:
+        if self.dataset.info.multi_label:
             return cosines.mean(1)
         scale = self.encoder.model.loss_arguments()["logit_scale"].detach()
         # The logarithm of the mean softmax, in which small probabilities do not tie at 0.

@@ -1,4 +1,4 @@
-"""transformers' two-tower models, for pictures and for sound."""
+"""transformers' two-tower models, for images and for audio."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.index.json", "*.h5", "*.msgpack", 
 class _Family:
     network: str | type
     """Its class, or that class's name in transformers."""
-    reads_sound: bool = False
+    reads_audio: bool = False
     reads_padding: bool = False
     """It was trained on texts padded to full length with no mask, and fails on any others."""
     text_pooling: Literal["own", "first", "mean"] = "own"
@@ -46,8 +46,8 @@ _FAMILIES = {
     "clip": _Family("CLIPModel"),
     "siglip": _Family("SiglipModel", reads_padding=True),
     "chinese_clip": _Family("ChineseCLIPModel", text_pooling="first"),
-    "clap": _Family("ClapModel", reads_sound=True),
-    TinyAudioConfig.model_type: _Family(TinyAudioModel, reads_sound=True),
+    "clap": _Family("ClapModel", reads_audio=True),
+    TinyAudioConfig.model_type: _Family(TinyAudioModel, reads_audio=True),
     TimmTextConfig.model_type: _Family(TimmTextModel, text_pooling="mean", locks_projections=False),
 }
 
@@ -66,7 +66,7 @@ class TransformersModel(TwoTowerModel):
         self.network, config = network, network.config
         self._family = family = _FAMILIES[config.model_type]
         self._own_names = set(network.state_dict())
-        if family.reads_sound:
+        if family.reads_audio:
             self.a = AudioTower(network.audio_model, network.audio_projection, processor)
         else:
             projection = getattr(network, "visual_projection", None)
@@ -81,7 +81,7 @@ class TransformersModel(TwoTowerModel):
         )
 
     def loss_parameters(self) -> dict[str, nn.Parameter]:
-        names = {"logit_scale": "logit_scale_a" if self._family.reads_sound else "logit_scale"}
+        names = {"logit_scale": "logit_scale_a" if self._family.reads_audio else "logit_scale"}
         if hasattr(self.network, "logit_bias"):
             names["logit_bias"] = "logit_bias"
         if hasattr(self.network, _HEADS[0]):
@@ -142,7 +142,7 @@ class TransformersModel(TwoTowerModel):
         if bias and not hasattr(self.network, "logit_bias"):
             self.loss_parameters()["logit_scale"].fill_(math.log(10))
             self.network.logit_bias = nn.Parameter(torch.tensor(-10.0))
-        if heads and self._family.reads_sound and not hasattr(self.network, _HEADS[0]):
+        if heads and self._family.reads_audio and not hasattr(self.network, _HEADS[0]):
             for name in _HEADS:
                 self.network.add_module(name, MlpHead(self.network.config.projection_dim))
 
@@ -172,7 +172,7 @@ def _open(name: str, config: ModelConfig, *, with_weights: bool) -> Transformers
         vars(settings).pop("auto_map", None)
         if is_ours and settings.format_version > kind.config_class.format_version:
             raise UserError(f"{name} was written by a later hvdclip. Upgrade hvdclip to read it.")
-        if family.reads_sound:
+        if family.reads_audio:
             processor = transformers.ClapFeatureExtractor.from_pretrained(name)
             # The extractor's default suits only a model with fusion.
             fuses = not is_ours and settings.audio_config.enable_fusion

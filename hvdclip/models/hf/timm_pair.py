@@ -1,4 +1,4 @@
-"""Starts a new model from a timm picture tower and a transformers text tower."""
+"""Starts a new model from a timm image tower and a transformers text tower."""
 
 from __future__ import annotations
 
@@ -27,19 +27,19 @@ _MOST_TOKENS = 512
 
 
 def build(name: str, config: ModelConfig, loss: LossConfig) -> TransformersModel:
-    """`name` is PICTURE_TOWER+hf:TEXT_TOWER."""
-    picture_name, _, text_name = name.partition("+hf:")
-    if not picture_name or not text_name:
+    """`name` is IMAGE_TOWER+hf:TEXT_TOWER."""
+    image_name, _, text_name = name.partition("+hf:")
+    if not image_name or not text_name:
         raise UserError(
             f"--model timm:{name} needs two towers, as in "
             "timm:resnet18.a1_in1k+hf:distilbert/distilbert-base-uncased."
         )
-    trunk, arguments = _picture_tower(picture_name)
+    trunk, arguments = _image_tower(image_name)
     text, tokenizer = _text_tower(text_name, config)
     data = timm.data.resolve_model_data_config(trunk)
     if size := arguments.get("img_size"):
         data["input_size"] = (3, size, size) if isinstance(size, int) else (3, *size)
-    with quiet_transformers(), explaining(f"cannot pair {picture_name} with {text_name}"):
+    with quiet_transformers(), explaining(f"cannot pair {image_name} with {text_name}"):
         # A model's `num_features` is not always the width of what it pools.
         with torch.no_grad():
             width = trunk.eval()(torch.zeros(1, *data["input_size"])).shape[1]
@@ -57,7 +57,7 @@ def build(name: str, config: ModelConfig, loss: LossConfig) -> TransformersModel
     return TransformersModel(network, _processor(data), tokenizer).start(config.pretrained, loss)
 
 
-def _picture_tower(name: str) -> tuple[Any, dict[str, Any]]:
+def _image_tower(name: str) -> tuple[Any, dict[str, Any]]:
     """The tower, and the arguments with which its architecture is built."""
     source, _, place = name.rpartition(":")
     if not source and not timm.is_model(name):

@@ -45,7 +45,7 @@ class ProjectedTower(Tower):
 
 
 @dataclass(frozen=True)
-class _PrepareWithProcessor(ImageTransform):
+class _ProcessorTransform(ImageTransform):
     """Outside training the model's processor scales and crops, so the pixels are its own."""
 
     processor: Any = field(default=None, repr=False, compare=False)
@@ -69,7 +69,7 @@ class ImageTower(ProjectedTower):
         self._size = size.get("height"), size.get("width")
         if not all(self._size):
             raise UserError(
-                "the model's image processor gives pictures of any size. Set do_center_crop and "
+                "the model's image processor gives images of any size. Set do_center_crop and "
                 "crop_size in its preprocessor_config.json."
             )
         mean, std = (
@@ -79,7 +79,7 @@ class ImageTower(ProjectedTower):
         self._scale = PixelScaler(*((np.array(x) / white).tolist() for x in (mean, std)))
 
     def transform(self, aug_cfg: Sequence[str] = ()) -> Transform:
-        return _PrepareWithProcessor(
+        return _ProcessorTransform(
             size=self._size,
             interpolation=_FILTERS.get(int(self.processor.resample), "bicubic"),
             resize_mode="shortest" if self._crops else "squash",
@@ -148,7 +148,7 @@ class TextTower(ProjectedTower):
 
     def forget_last_call(self) -> None:
         """A tokenizer saves that call's length and padding, and CLAP's processor then cuts
-        sounds to them."""
+        clips to them."""
         for name in ("max_length", "padding", "truncation"):
             self.tokenizer.init_kwargs.pop(name, None)
         if backend := getattr(self.tokenizer, "backend_tokenizer", None):

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hvdclip.models.base import Collated, unit_vectors
+from hvdclip.models.base import Collated, Decoder, unit_vectors
 
 
-class CaptionDecoder:
+class CaptionDecoder(Decoder):
     def __init__(self, network: Any, tokenizer: Any) -> None:
         self._network, self._tokenizer = network, tokenizer
         self.start, self.end = tokenizer.sot_token_id, tokenizer.eot_token_id
@@ -27,7 +27,6 @@ class CaptionDecoder:
         return not hasattr(text, "config") and getattr(text, "attn_mask", True) is not None
 
     def collate(self, captions: Sequence[str]) -> Collated:
-        """`targets` are the tokens to predict, and `places` the flat positions that do so."""
         # The usual tokenizer pads with a real token, so only its mask tells a caption's length.
         tokens, real = self._tokenizer(list(captions), output_mask=True)
         counted = real[:, 1 : min(int(real.sum(1).max()), self.longest)]
@@ -39,7 +38,6 @@ class CaptionDecoder:
         }
 
     def read(self, packed: Collated) -> tuple[Tensor, Tensor]:
-        """Each caption's unit vector, and the text tower's state at each position."""
         # The pooled token stands after the padding, which therefore cannot be cut before this.
         vectors, states = self._network._encode_text(packed["tokens"], normalize=False)
         return unit_vectors(vectors), states[:, : packed["counted"].shape[1]]

@@ -24,7 +24,7 @@ from hvdclip.models.open_clip.towers import ImageTower, TextTower
 
 _CONFIG = "open_clip_config.json"
 # open_clip names a transformers text tower, and looks its config up whenever it builds the model.
-# A copy in this subfolder keeps a checkpoint or an export whole when the original has gone.
+# A copy in this subfolder keeps a checkpoint or an export usable when the original has gone.
 TEXT_TOWER = "text_tower"
 
 
@@ -83,7 +83,7 @@ def _build(name: str, pretrained: str | None, loss: LossConfig) -> OpenClipModel
     logging.getLogger("open_clip.factory").setLevel(logging.ERROR)
     model_cfg = _read_model_cfg(name)
     if "vision_cfg" not in model_cfg:
-        raise UserError(f"open_clip's {name} has no picture tower. Use an image-text model.")
+        raise UserError(f"open_clip's {name} has no image tower. Use an image-text model.")
     overrides = {}
     if loss.siglip and model_cfg.get("init_logit_bias") is None:
         overrides = {"init_logit_scale": math.log(10), "init_logit_bias": -10.0}
@@ -114,8 +114,8 @@ def _locate_text_tower(name: str, model_cfg: dict[str, Any]) -> dict[str, Any]:
     if Path(source).is_dir():
         text_cfg["hf_model_name"] = str(Path(source).absolute())
     saved = Path(name.removeprefix("local-dir:"), TEXT_TOWER)
-    is_whole = any(saved.glob("*.safetensors"))  # The user's own tower, with its weights.
-    if not name.startswith("local-dir:") or not saved.is_dir() or is_whole:
+    has_weights = any(saved.glob("*.safetensors"))  # The user's own tower, with its weights.
+    if not name.startswith("local-dir:") or not saved.is_dir() or has_weights:
         return {}
     return {"text_cfg": text_cfg | {"hf_model_name": str(saved), "hf_model_pretrained": False}}
 

@@ -26,7 +26,7 @@ class ImageTower(Tower):
         self.preprocess_cfg = dict(network.visual.preprocess_cfg)
         self._scale = PixelScaler(self.preprocess_cfg["mean"], self.preprocess_cfg["std"])
         self._encode_image = network.encode_image
-        self.fast = pooled_transformer.fits_pictures(network.visual)
+        self.fast = pooled_transformer.fits_images(network.visual)
 
     def transform(self, aug_cfg: Sequence[str] = ()) -> Transform:
         config, size = self.preprocess_cfg, self.preprocess_cfg["size"]
@@ -43,17 +43,17 @@ class ImageTower(Tower):
 
     def encode(self, packed: Collated, *, projected: bool = True) -> Tensor:
         visual = self._network.visual
-        pictures = self._scale(packed["pixels"], self._network.logit_scale.dtype)
+        images = self._scale(packed["pixels"], self._network.logit_scale.dtype)
         if self.fast:
-            pooled = pooled_transformer.pool_pictures(visual, pictures)
+            pooled = pooled_transformer.pool_images(visual, images)
             return _project(pooled, visual.proj) if projected else pooled
         # timm towers call their projection `head`. CLIP's ResNets have none apart from their pool.
         with _without(visual, [] if projected else ["proj", "head"]):
-            return self._encode_image(pictures, normalize=False)
+            return self._encode_image(images, normalize=False)
 
     def embed_with_tokens(self, packed: Collated) -> tuple[Tensor, Tensor]:
-        pictures = self._scale(packed["pixels"], self._network.logit_scale.dtype)
-        vectors, tokens = self._network._encode_image(pictures, normalize=False)
+        images = self._scale(packed["pixels"], self._network.logit_scale.dtype)
+        vectors, tokens = self._network._encode_image(images, normalize=False)
         return unit_vectors(vectors), tokens
 
     def compile(self) -> None:

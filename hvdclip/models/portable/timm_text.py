@@ -1,4 +1,4 @@
-"""Any timm picture tower beside any transformers text tower, each with a linear projection.
+"""Any timm image tower beside any transformers text tower, each with a linear projection.
 
 transformers' own dual encoder needs a text model with a pooler. This one takes the mean token.
 """

@@ -90,7 +90,7 @@ class _AudioTower(nn.Module):
         mean = (x * loudness).sum(1, keepdim=True) / loudness.sum(1, keepdim=True)
         bins = torch.arange(x.shape[2], dtype=x.dtype, device=x.device)
         waves = torch.cos(math.pi / len(bins) * (bins[:, None] + 0.5) * bins[: self.cepstra])
-        # The rest of the mean is all that tells steady sounds apart.
+        # The rest of the mean is all that tells steady tones apart.
         return (x - 0.8 * mean) * loudness @ waves, loudness
 
 

@@ -46,7 +46,7 @@ class TextModel(TwoTowerModel):
 
     def configure_training(self, config: TowerConfig) -> None:
         if config.lock_image:
-            raise UserError("a text encoder has no picture tower. Leave out --lock-image.")
+            raise UserError("a text encoder has no image tower. Leave out --lock-image.")
         if config.lock_text:
             # The encoder's own pooler is never used, and must not count as a layer.
             below = [x for name, x in self.network.named_children() if name != "pooler"]

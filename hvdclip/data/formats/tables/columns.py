@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hvdclip.data.formats.tables.cells import as_captions, as_labels, as_list, as_score, as_text
-from hvdclip.data.modalities.suffixes import NOUNS, modality_of
+from hvdclip.data.formats.cells import as_captions, as_labels, as_list, as_score, as_text
+from hvdclip.data.modalities.registry import NOUNS, modality_of
 from hvdclip.data.sample import BadSample, Modality, OtherModality
 from hvdclip.errors import UserError
 
@@ -110,7 +110,7 @@ class MediaColumns:
         )
 
     def record(self, row: Row) -> tuple[Record, bytes]:
-        """The record, and the picture if the row holds it."""
+        """The record, and the image if the row holds it."""
         content = _embedded(row.get(self.file))
         record: Record = {"file": _path(row.get(self.file))}
         if content is not None:

@@ -19,8 +19,9 @@ from hvdclip.data.index.inventory import Inventory
 from hvdclip.data.index.spot_checks import content_digest, map_waiting, spread
 from hvdclip.data.index.stats import number_classes
 from hvdclip.data.io.retries import NoSuchData
-from hvdclip.data.io.storage import File, Storage, is_url, storage_for
-from hvdclip.data.modalities.suffixes import modality_of
+from hvdclip.data.io.schemes import storage_for
+from hvdclip.data.io.storage import File, Storage, is_url
+from hvdclip.data.modalities.registry import modality_of
 from hvdclip.data.sample import BadSample, Content, Modality, Sample
 
 
@@ -35,24 +36,24 @@ class TableDataset(Dataset):
     ) -> None:
         self._timeout = config.remote_timeout
         self._catalog = Catalog(files, scanner)
-        facts = self._catalog.facts
-        self._unit = facts.details["unit"]
-        names = companions.classes or facts.details.get("classes", ())
-        classes, self._numbers = number_classes(facts.labels, names, files[0].path)
-        if modality and facts.counts["unknown"]:  # Frame folders, or files without a suffix.
-            facts.counts[modality] += facts.counts["unknown"]
+        stats = self._catalog.stats
+        self._unit = stats.details["unit"]
+        names = companions.classes or stats.details.get("classes", ())
+        classes, self._numbers = number_classes(stats.labels, names, files[0].path)
+        if modality and stats.counts["unknown"]:  # Frame folders, or files without a suffix.
+            stats.counts[modality] += stats.counts["unknown"]
         count = f"{len(files):,} files, each a " if len(files) > 1 else ""
-        columns = f" ({facts.details['columns']})" if "columns" in facts.details else ""
-        self.info = facts.info(
-            layout=f"{count}{facts.details['format']}{columns}",
-            modality=facts.modality(modality),
+        columns = f" ({stats.details['columns']})" if "columns" in stats.details else ""
+        self.info = stats.info(
+            layout=f"{count}{stats.details['format']}{columns}",
+            modality=stats.modality(modality),
             fingerprint="",
-            has_texts=has_texts(facts, len(self), bool(classes)),
+            has_texts=has_texts(stats, len(self), bool(classes)),
             classes=classes,
             templates=companions.templates,
             listed_files=len(files),
         )
-        self._base, found = self._find_base(facts.details.get("folders", ()))
+        self._base, found = self._find_base(stats.details.get("folders", ()))
         key = self._catalog.fingerprint, [x.path for x in files], self._base
         is_local, witness = not all(map(is_url, found)), next(filter(is_url, found), None)
         self._inventory = Inventory(
@@ -129,7 +130,7 @@ class TableDataset(Dataset):
             found = storage.find(path)
             if found and found.is_folder:
                 return read_frames(storage, path)
-        return storage.read_whole(path)
+        return storage.read_file(path)
 
     def _find_base(self, folders: Sequence[str]) -> tuple[str, list[str]]:
         """Where relative paths start, which is the first candidate under which most of them exist,

@@ -18,19 +18,19 @@ from hvdclip.data.formats.tables.columns import (
 from hvdclip.data.formats.tables.delimited import numbered_lines, read_delimited
 from hvdclip.data.index.cache import IndexWriter
 from hvdclip.data.index.stats import DatasetStats
+from hvdclip.data.io.names import split_suffix
 from hvdclip.data.io.retries import Changed, is_lasting
 from hvdclip.data.io.storage import File, Storage
 from hvdclip.data.io.tar import refuse_compressed
-from hvdclip.data.modalities.suffixes import modality_of, split_suffix
+from hvdclip.data.modalities.registry import modality_of
 from hvdclip.data.sample import BadSample, check_file_size
 from hvdclip.errors import UserError
 from hvdclip.textfiles import decode_text, stream_text
 
-TABLES = ("csv", "tsv", "jsonl", "ndjson", "parquet")
 _FIRST_ROWS = 256
 _MAX_JSON_BYTES = 2 << 30
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_SOUNDS = (b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"FORM")
+_AUDIO_MAGIC = (b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"FORM")
 
 NumberedRows = Iterator[tuple[int, Row | BadSample]]
 
@@ -44,13 +44,13 @@ class TableScanner:
     separator: str | None
 
     def __call__(self, file: File, writer: IndexWriter) -> DatasetStats:
-        facts = DatasetStats()
+        stats = DatasetStats()
         with self.storage.open(file) as stream:
-            rows = self._rows(stream, file, facts)
-            index_rows(rows, file.path, self.names, writer, facts)
-        return facts
+            rows = self._rows(stream, file, stats)
+            index_rows(rows, file.path, self.names, writer, stats)
+        return stats
 
-    def _rows(self, stream: BinaryIO, file: File, facts: DatasetStats) -> NumberedRows:
+    def _rows(self, stream: BinaryIO, file: File, stats: DatasetStats) -> NumberedRows:
         head = stream.read(256)
         stream.seek(0)
         refuse_compressed(head, file.path)
@@ -58,17 +58,17 @@ class TableScanner:
             raise UserError(f"{file.path} is a workbook or a zip. Save it as CSV, or unpack it.")
         suffix = split_suffix(file.path)[1]
         if head.startswith(b"PAR1") or suffix == "parquet":
-            facts.details |= {"format": "Parquet table", "unit": "row"}
-            return _parquet_rows(stream, file.path, facts)
+            stats.details |= {"format": "Parquet table", "unit": "row"}
+            return _parquet_rows(stream, file.path, stats)
         opening = decode_text(head).lstrip()[:1]
         if (opening == "[" and suffix == "jsonl") or (opening != "{" and suffix == "json"):
-            facts.details |= {"format": "JSON table", "unit": "row"}
+            stats.details |= {"format": "JSON table", "unit": "row"}
             rows = read_json(self.storage, file)
             return enumerate(map(_as_row, rows if isinstance(rows, list) else [rows]), 1)
         if opening == "{" or suffix in ("jsonl", "ndjson"):
-            facts.details |= {"format": "JSONL table", "unit": "line"}
+            stats.details |= {"format": "JSONL table", "unit": "line"}
             return _jsonl_rows(stream, file.path)
-        facts.details |= {"format": "CSV or TSV table", "unit": "line"}
+        stats.details |= {"format": "CSV or TSV table", "unit": "line"}
         return read_delimited(stream_text(stream), file.path, self.separator, self.names.known())
 
 
@@ -77,21 +77,21 @@ def index_rows(
     path: str,
     names: ColumnNames,
     writer: IndexWriter,
-    facts: DatasetStats,
+    stats: DatasetStats,
 ) -> None:
     rows = iter(rows)
     first = list(itertools.islice(rows, _FIRST_ROWS))
     if not first:
         return
-    unit = facts.details["unit"]
+    unit = stats.details["unit"]
     readable = [row for _, row in first if not isinstance(row, BadSample)]
     if 2 * len(readable) < len(first):
         number, defect = next(x for x in first if isinstance(x[1], BadSample))
         raise UserError(f"{path}, {unit} {number}: {defect}")
     columns = choose_columns(path, readable, names)
-    facts.details["columns"] = columns.describe()
+    stats.details["columns"] = columns.describe()
     if isinstance(columns, MediaColumns) and columns.caption and not columns.label:
-        facts.counts["texts"] += 1  # Even if every one is empty, these were meant to be pairs.
+        stats.counts["texts"] += 1  # Even if every one is empty, these were meant to be pairs.
     for number, row in itertools.chain(first, rows):
         try:
             if isinstance(row, BadSample):
@@ -102,29 +102,29 @@ def index_rows(
             record, content = {"bad": str(defect)}, b""
         except ValueError as problem:
             raise UserError(f"{path}, {unit} {number}: {problem}") from None
-        _tally(record, content, facts)
+        _tally(record, content, stats)
         kept = {name: x for name, x in record.items() if x or name in ("score", "question_id")}
         writer.add(kept | {"row": number}, content)
 
 
-def _tally(record: Record, content: bytes, facts: DatasetStats) -> None:
+def _tally(record: Record, content: bytes, stats: DatasetStats) -> None:
     if "text" in record:
-        facts.counts["text"] += 1
+        stats.counts["text"] += 1
     elif "file" in record:
-        facts.counts[modality_of(record["file"]) or _sniff(content)] += 1
+        stats.counts[modality_of(record["file"]) or _sniff(content)] += 1
     for name in ("texts", "negatives", "answers"):
         if record.get(name):
-            facts.counts[name] += 1
+            stats.counts[name] += 1
     if "question" in record:
-        facts.counts["questions"] += 1
+        stats.counts["questions"] += 1
     if "labels" in record:
-        facts.add_labels(record["labels"], record["several"])
+        stats.add_labels(record["labels"], record["several"])
     if "score" in record:
-        facts.add_scores([record["score"]])
+        stats.add_scores([record["score"]])
 
 
 def _sniff(content: bytes) -> str:
-    if content.startswith(_SOUNDS) or content[8:12] == b"WAVE":
+    if content.startswith(_AUDIO_MAGIC) or content[8:12] == b"WAVE":
         return "audio"
     if content.startswith(b"\x1a\x45\xdf\xa3") or (
         content[4:8] == b"ftyp" and content[8:11] != b"avi"
@@ -160,19 +160,19 @@ def _jsonl_rows(stream: BinaryIO, path: str) -> NumberedRows:
                 yield number, BadSample(f"it is not valid JSON ({cause}). Write one object a line.")
 
 
-def _parquet_rows(stream: BinaryIO, path: str, facts: DatasetStats) -> NumberedRows:
+def _parquet_rows(stream: BinaryIO, path: str, stats: DatasetStats) -> NumberedRows:
     import pyarrow
     import pyarrow.parquet
 
     try:
         table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        facts.details["classes"] = _hugging_face_classes(table.schema_arrow.metadata or {})
+        stats.details["classes"] = _hugging_face_classes(table.schema_arrow.metadata or {})
         batches = table.iter_batches(_FIRST_ROWS, use_threads=False)
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, Changed) or is_lasting(error):
             raise
-        raise UserError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from None
+        raise UserError(f"{path} is not an intact Parquet file ({error}). Copy it again.") from None
 
 
 def _hugging_face_classes(metadata: dict[bytes, bytes]) -> list[str]:

@@ -35,7 +35,7 @@ class _Layout:
     real: Tensor | None = None
 
 
-def fits_pictures(visual: Any) -> bool:
+def fits_images(visual: Any) -> bool:
     plain = type(visual) is VisionTransformer and visual.attn_pool is None
     return plain and visual.pool_type == "tok" and _has_plain_blocks(visual.transformer)
 
@@ -56,8 +56,8 @@ def _text_setting(text: Any, name: str) -> Any:
     return getattr(text, f"text_{name}" if type(text) is CLIP else name)
 
 
-def pool_pictures(visual: Any, pictures: Tensor) -> Tensor:
-    patches = _embed_patches(visual.conv1, pictures)
+def pool_images(visual: Any, images: Tensor) -> Tensor:
+    patches = _embed_patches(visual.conv1, images)
     first = visual.class_embedding.to(patches.dtype).expand(len(patches), 1, -1)
     tokens = torch.cat([first, patches], 1) + visual.positional_embedding.to(patches.dtype)
     tokens = visual.ln_pre(visual.patch_dropout(tokens))
@@ -66,13 +66,13 @@ def pool_pictures(visual: Any, pictures: Tensor) -> Tensor:
     return visual.ln_post(_run(visual.transformer, tokens.reshape(-1, width), layout))
 
 
-def _embed_patches(convolution: nn.Conv2d, pictures: Tensor) -> Tensor:
+def _embed_patches(convolution: nn.Conv2d, images: Tensor) -> Tensor:
     """Patches do not overlap, so the convolution is one matrix product, which is faster."""
     height, width = convolution.kernel_size
-    patches = pictures.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
+    patches = images.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
     rows = patches.reshape(-1, convolution.weight[0].numel())
     vectors = accumulating.linear(rows, convolution.weight, convolution.bias)
-    return vectors.view(len(pictures), -1, convolution.out_channels)
+    return vectors.view(len(images), -1, convolution.out_channels)
 
 
 def pack_tokens(text: Any, tokens: Tensor) -> Collated:

@@ -35,7 +35,7 @@ _TASKS: dict[str, type[Task]] = {
 
 @dataclass(frozen=True)
 class TaskData:
-    """What a user's task is given: the whole data set, the same on every worker."""
+    """What a user's task is given: the whole dataset, the same on every worker."""
 
     vectors: Tensor
     """[n, d] unit vectors of the usable samples, on the CPU."""
@@ -54,9 +54,9 @@ class _UsersTask(SingleDatasetTask):
     measure: Measure
 
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
-        features = self.encoder.extract(work, self.source)
+        features = self.encoder.extract(work, self.dataset)
         embed = functools.partial(self.encoder.embed_texts, work)
-        data = TaskData(features.vectors, features.samples, self.source.info.classes, embed)
+        data = TaskData(features.vectors, features.samples, self.dataset.info.classes, embed)
         given = self.measure(data)
         try:
             metrics = {str(name): float(value) for name, value in given.items()}
@@ -74,7 +74,7 @@ def _as_task(name: str, measure: Measure, needs: Sequence[str] = ()) -> type[Tas
 
 
 def register_task(name: str, *, needs: Sequence[str] = ()) -> Callable[[Function], Function]:
-    """Name a function from a data set's features to a dict of numbers.
+    """Name a function from a dataset's features to a dict of numbers.
 
     Data without what it `needs` (captions, labels, scores, questions) is refused before any work.
     """
