@@ -22,7 +22,9 @@ _HOMES = {
     "get_loss": "losses.registry",
     "init": "elastic.membership",
     "load_model": "models.inference",
+    "register_format": "data.formats.registry",
     "register_loss": "losses.registry",
+    "register_modality": "data.modalities.registry",
     "register_task": "evaluation.registry",
     "single_process_group": "distributed.discovery",
 }

@@ -15,7 +15,7 @@ from typing import Any
 
 from hvdclip.cli.arguments import parse
 from hvdclip.config.data import CheckConfig
-from hvdclip.data.modalities.registry import NOUNS
+from hvdclip.data.modalities.registry import find_modality
 from hvdclip.errors import UserError
 
 FORMAT_VERSION = 1
@@ -61,7 +61,7 @@ def _examine(config: CheckConfig) -> dict[str, Any]:
 
 
 def _describe(found: dict[str, Any]) -> Iterator[str]:
-    noun, bad, twice = NOUNS[found["modality"]], found["bad"], found["duplicates"]
+    plural, bad, twice = find_modality(found["modality"]).plural, found["bad"], found["duplicates"]
     part = f" among {found['checked']:,} checked" if found["checked"] < found["total"] else ""
     lines = [
         ("detected", found["layout"]),
@@ -80,7 +80,7 @@ def _describe(found: dict[str, Any]) -> Iterator[str]:
     if found["scores"]:
         lines.append(("scores", "{:g} to {:g}".format(*found["scores"])))
     counts = (
-        f"{twice['contents']:,} {noun}s, {twice['captions']:,} captions, {twice['pairs']:,} pairs"
+        f"{twice['contents']:,} {plural}, {twice['captions']:,} captions, {twice['pairs']:,} pairs"
     )
     lines.append(("duplicates", counts))
     lines += [("", f"{again} repeats {first}") for first, again in twice["examples"][:3]]

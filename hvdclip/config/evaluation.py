@@ -14,7 +14,7 @@ _SPLITS = ["train", "val", "test"]
 
 
 def _features(default: str) -> Any:
-    text = "pooled is the tower's output before its projection; projected is the unit vector."
+    text = "Which features: pooled is the output before the projection, projected the unit vector."
     return flag(default, text, choices=["pooled", "projected"])
 
 
@@ -40,7 +40,7 @@ class DatasetConfig:
 @dataclass(frozen=True, kw_only=True)
 class TaskConfig(DatasetConfig):
     data: str | None = flag(None, "The data: a table, shards or a folder.", unset="use --suite")
-    split: str = flag("test", "Which split, where the data has several.", choices=_SPLITS)
+    split: str = flag("test", "The split to use, where the data has several.", choices=_SPLITS)
     classnames: str | None = flag(
         None, "A file of class names, one a line, by label.", unset="the data's own, or ImageNet's"
     )
@@ -52,9 +52,11 @@ class TaskConfig(DatasetConfig):
     answers: str | None = flag(
         None, "A file of vqa's candidate answers, one a line.", unset="the data's commonest"
     )
-    top_answers: int = flag(3129, "How many of the commonest answers to take.", minimum=1)
+    top_answers: int = flag(
+        3129, "How many of the data's commonest answers vqa takes as candidates.", minimum=1
+    )
     beams: int = flag(1, "Beams in the search for a caption; 1 is greedy.", minimum=1, maximum=64)
-    max_tokens: int = flag(30, "The most tokens in a caption.", minimum=1)
+    max_tokens: int = flag(30, "The most tokens in a generated caption.", minimum=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,46 +65,62 @@ class HeadConfig:
 
     loss: str | None = flag(
         None,
-        "The head's loss.",
+        "The loss of the probe's head.",
         choices=["bce", "ce", "mse"],
         unset="ce, or bce for multi-label data",
     )
-    head: str | None = flag(None, "The head's shape.", choices=["linear", "mlp"], unset="linear")
+    head: str | None = flag(
+        None, "The shape of the probe's head.", choices=["linear", "mlp"], unset="linear"
+    )
     epochs: int | None = flag(
-        None, "Epochs of the head.", unset="10, or as many as make 2,000 steps", minimum=1
+        None,
+        "Epochs for which the probe's head is trained.",
+        unset="10, or as many as make 2,000 steps",
+        minimum=1,
     )
     lr: float | None = flag(
-        None, "Adam's peak rate for the head.", unset="0.003", minimum=0, maximum=MAX_FACTOR
+        None,
+        "Adam's peak learning rate for the probe's head.",
+        unset="0.003",
+        minimum=0,
+        maximum=MAX_FACTOR,
     )
-    global_batch_size: int = flag(256, "Samples in a step of the head or the tower.", minimum=1)
+    global_batch_size: int = flag(
+        256, "Samples in a training step of the probe's head, or of fine-tuning.", minimum=1
+    )
     finetune_epochs: int = flag(
-        0, "Then train the tower with the head for this many epochs.", minimum=0
+        0, "After the probe, fine-tune the tower with the head for this many epochs.", minimum=0
     )
     finetune_lr: float = flag(
-        2e-5, "Adam's peak rate in those epochs.", minimum=0, maximum=MAX_FACTOR
+        2e-5, "Adam's peak learning rate in fine-tuning.", minimum=0, maximum=MAX_FACTOR
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeConfig(DatasetConfig):
-    train_data: str = flag(REQUIRED, "Labelled data to fit on.", place="source")
-    test_data: str = flag(REQUIRED, "Labelled data to report on.", place="source")
+    train_data: str = flag(REQUIRED, "Labelled data to fit the probe on.", place="source")
+    test_data: str = flag(REQUIRED, "Labelled data to test the probe on.", place="source")
     val_data: str | None = flag(
-        None, "Labelled data to tune on.", unset="a fifth of each class of --train-data"
+        None, "Labelled data to tune the probe on.", unset="a fifth of each class of --train-data"
     )
     protocol: str | None = flag(
         None,
-        "clip is logistic regression with a sweep of its strength; head is trained by Adam.",
+        "The probe: clip is logistic regression with an L2 sweep, and head is trained by Adam.",
         choices=["clip", "head"],
         unset="clip, or head for multi-label data or with a head's flag",
     )
     features: str = _features("pooled")
     strength: float | None = flag(
-        None, "Fix the L2 strength, scikit-learn's 1/C.", unset="swept", minimum=1e-12
+        None,
+        "Fix the logistic regression's L2 strength, scikit-learn's 1/C.",
+        unset="swept",
+        minimum=1e-12,
     )
-    shots: int | None = flag(None, "Fit on this many samples a class.", unset="all", minimum=1)
+    shots: int | None = flag(
+        None, "Fit the probe on this many samples a class.", unset="all", minimum=1
+    )
     seeds: tuple[int, ...] = flag(
-        (0,), "Repeat with each of these seeds, and average.", minimum=0, maximum=MAX_SEED
+        (0,), "Repeat the probe with each of these seeds, and average.", minimum=0, maximum=MAX_SEED
     )
     adam: HeadConfig
 
@@ -118,7 +136,7 @@ class EvalCommand:
     encoder: EncoderConfig
     task: str | None = flag(
         None,
-        "zeroshot, retrieval, sts, vqa, caption, or your own as package.module:function.",
+        "The task: zeroshot, retrieval, sts, vqa, caption, or your own as package.module:function.",
         unset="use --suite",
     )
     suite: str | None = flag(None, "A YAML list of tasks to run in one job.", unset="use --task")
@@ -139,7 +157,7 @@ class ProbeCommand:
     settings: ProbeConfig
     output: str | None = flag(
         None,
-        "The JSON file to write; the head is saved beside it.",
+        "The JSON file to write; the probe's head is saved in the same folder.",
         unset="only print the table",
         place="path",
     )
@@ -151,7 +169,7 @@ class EmbedCommand:
     data: str = flag(REQUIRED, "The data: a table, shards or a folder.", place="source")
     output: str = flag(REQUIRED, "The folder to write.", place="path")
     split: str | None = flag(
-        None, "Which split, where the data has several.", choices=_SPLITS, unset="the first"
+        None, "The split to use, where the data has several.", choices=_SPLITS, unset="the first"
     )
     features: str = _features("projected")
     captions: bool = flag(True, "Embed the captions too, where the data has them.")
@@ -162,27 +180,38 @@ class EmbedCommand:
 class ValidationConfig:
     """Evaluation during training. Each kind that is on also runs after the last step."""
 
-    val_data: str | None = flag(None, "Held-out pairs for the loss and retrieval.")
-    val_frequency: int = flag(1, "Epochs between runs on --val-data; 0 for none.", minimum=0)
+    val_data: str | None = flag(None, "Held-out pairs for the validation loss and retrieval.")
+    val_frequency: int = flag(1, "Epochs between evaluations on --val-data; 0 for none.", minimum=0)
     zeroshot_data: str | None = flag(
         None, "Labelled data for zero-shot classification.", aliases=["--imagenet-val"]
     )
-    zeroshot_frequency: int = flag(1, "Epochs between zero-shot runs; 0 for none.", minimum=0)
+    zeroshot_frequency: int = flag(
+        1, "Epochs between zero-shot evaluations; 0 for none.", minimum=0
+    )
     classnames: str | None = flag(
-        None, "A file of its class names, one a line.", unset="the data's own, or ImageNet's"
+        None,
+        "A file of class names for --zeroshot-data, one a line.",
+        unset="the data's own, or ImageNet's",
     )
     templates: str | None = flag(
-        None, "A file of its prompts, with {c}.", unset="the data's own, or the CLIP paper's"
+        None,
+        "A file of prompts for --zeroshot-data, one a line, with {c} for the class.",
+        unset="the data's own, or the CLIP paper's",
     )
     probe_train_data: str | None = flag(None, "Labelled data to fit a linear probe on.")
     probe_test_data: str | None = flag(
-        None, "Labelled data to test it on.", unset="the held-out split of --probe-train-data"
+        None,
+        "Labelled data to test the linear probe on.",
+        unset="the held-out split of --probe-train-data",
     )
     probe_shots: int | None = flag(
         None, "Fit the probe on this many samples a class.", unset="all", minimum=1
     )
     probe_frequency: int = flag(1, "Epochs between probes; 0 for none.", minimum=0)
-    eval_by_steps: bool = flag(False, "Count these three frequencies in steps, not epochs.")
+    eval_by_steps: bool = flag(
+        False,
+        "Count --val-frequency, --zeroshot-frequency and --probe-frequency in steps, not epochs.",
+    )
     eval_batch_size: int = flag(
         256, "Samples encoded at once in evaluation, and in a batch of val_loss.", minimum=1
     )

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import ast
 from dataclasses import dataclass
 from typing import Any
 
 from hvdclip.config.fields import flag
+from hvdclip.config.key_values import key_values
 from hvdclip.errors import UserError
-
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +23,7 @@ class LossConfig:
     )
     siglip: bool = flag(False, "Use SigLIP's sigmoid loss and its learned bias.", trajectory=True)
     mlp_loss: bool = flag(
-        False, "Use CLAP's four terms, with its MLP heads and second temperature.", trajectory=True
+        False, "Use CLAP's four terms, with MLP heads and a second temperature.", trajectory=True
     )
     kappa: float = flag(
         0.0, "Weight samples as CLAP does, with this κ; 0 for none.", minimum=0, trajectory=True
@@ -33,7 +31,7 @@ class LossConfig:
     hard_negatives: int | None = flag(
         None,
         "Cut or refill each row's negatives to this many.",
-        unset="all that it has",
+        unset="all of the row's",
         minimum=0,
         maximum=4096,
         trajectory=True,
@@ -45,7 +43,10 @@ class LossConfig:
         2.0, "The weight of a CoCa model's token loss.", minimum=0, trajectory=True
     )
     coca_contrastive_loss_weight: float = flag(
-        1.0, "The weight of its contrastive loss.", minimum=0, trajectory=True
+        1.0,
+        "The weight of the contrastive loss, beside a CoCa model's token loss.",
+        minimum=0,
+        trajectory=True,
     )
 
     def __post_init__(self) -> None:
@@ -61,18 +62,8 @@ class LossConfig:
         """The keyword arguments of the loss."""
         shorthands = {"mlp_loss": self.mlp_loss, "weight_loss_kappa": self.kappa}
         options: dict[str, Any] = {key: x for key, x in shorthands.items() if x}
-        for word in self.loss_options:
-            key, _, text = (part.strip() for part in word.partition("="))
-            if not key.isidentifier() or not text:
-                raise UserError(f"--loss-options has {word!r}. Write KEY=VALUE, as in margin=0.3.")
+        for key, value, _ in key_values("--loss-options", self.loss_options, "margin=0.3"):
             if key in options:
                 raise UserError(f"the loss's option {key} is given twice. Keep one.")
-            options[key] = _value(text)
+            options[key] = value
         return options
-
-
-def _value(text: str) -> Any:
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return _WORDS.get(text.lower(), text)

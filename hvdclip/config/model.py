@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from hvdclip.config.fields import REQUIRED, flag
 
 PRESETS = ("tiny", "tiny-audio")
+FAST_PATH_HELP = (
+    "Run open_clip's plain transformers by a faster forward pass that gives the same vectors."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,19 +33,26 @@ class ModelConfig:
         trajectory=True,
     )
     query_prompt: str | None = flag(
-        None, "What a text encoder puts before an anchor.", unset="its own", trajectory=True
+        None,
+        "The prompt that a text encoder puts before an anchor.",
+        unset="the model's own",
+        trajectory=True,
     )
     document_prompt: str | None = flag(
-        None, "What it puts before a positive or a negative.", unset="its own", trajectory=True
+        None,
+        "The prompt that a text encoder puts before a positive or a negative.",
+        unset="the model's own",
+        trajectory=True,
     )
     max_length: int | None = flag(
         None,
-        "The tokens that it cuts a text to.",
-        unset="its own",
+        "The most tokens of a text that a text encoder reads.",
+        unset="the model's own",
         minimum=4,
         maximum=10**9,
         trajectory=True,
     )
+    fast_path: bool = flag(True, FAST_PATH_HELP)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,14 +61,20 @@ class TowerConfig:
 
     lock_image: bool = flag(False, "Freeze the image or audio tower.", trajectory=True)
     lock_image_unlocked_groups: int = flag(
-        0, "Leave this many top layer groups of it trainable.", minimum=0, trajectory=True
+        0,
+        "With --lock-image, leave this many top layer groups of the tower trainable.",
+        minimum=0,
+        trajectory=True,
     )
     lock_image_freeze_bn_stats: bool = flag(
-        False, "Freeze its batch-norm statistics too.", trajectory=True
+        False, "With --lock-image, also freeze the tower's batch-norm statistics.", trajectory=True
     )
     lock_text: bool = flag(False, "Freeze the text tower.", trajectory=True)
     lock_text_unlocked_layers: int = flag(
-        0, "Leave this many top layers of it trainable.", minimum=0, trajectory=True
+        0,
+        "With --lock-text, leave this many top layers of the text tower trainable.",
+        minimum=0,
+        trajectory=True,
     )
     grad_checkpointing: bool = flag(False, "Recompute activations in backward to save memory.")
     torchcompile: bool = flag(False, "Compile the towers with torch.compile.")
@@ -66,7 +82,9 @@ class TowerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ComputeConfig:
-    device: str = flag("auto", "auto, cpu, cuda or cuda:N; auto gives each worker its own GPU.")
+    device: str = flag(
+        "auto", "The device: auto, cpu, cuda or cuda:N; auto gives a GPU to each worker."
+    )
     precision: str = flag(
         "fp32",
         "The arithmetic: amp is float16 with a GradScaler, and fp64 is for checks.",

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from hvdclip.data.sample import BadSample, Modality, Sample
+from hvdclip.data.sample import BadSample, Sample
 
 # How many neighbours a large dataset is shuffled by, and a remote shard is read by.
 BLOCK = 64
@@ -18,7 +18,8 @@ BLOCK = 64
 class DatasetInfo:
     layout: str
     """What was detected, in words."""
-    modality: Modality
+    modality: str
+    """Its name in `modalities.registry`."""
     fingerprint: str
     """Changes when the samples or their order do, and not when the data is moved or touched."""
     has_texts: bool = False

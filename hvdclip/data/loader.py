@@ -15,6 +15,7 @@ from random import Random
 from hvdclip.data.batch import LoadedBatch, Transform
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.io.processes import Child
+from hvdclip.data.modalities.registry import WithModalities
 from hvdclip.data.sample import BadRecord, BadSample, Sample
 from hvdclip.errors import DataUnavailable
 from hvdclip.losses.refill import choose_negatives
@@ -142,7 +143,8 @@ class Loader:
     ) -> None:
         self._load = _Load(dataset, transform, hard_negatives)
         self._children = [
-            Child(_ChildLoad(self._load, workers)) for _ in range(workers * processes)
+            Child(WithModalities(_ChildLoad(self._load, workers)))
+            for _ in range(workers * processes)
         ]
         self._pending: set[Future[LoadedBatch]] = set()
         self._closed = False

@@ -5,27 +5,19 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-import posixpath
 from collections.abc import Sequence
-from typing import cast
 
 from hvdclip.config.data import ReadConfig, TrainDataConfig
 from hvdclip.data.dataset import Dataset
-from hvdclip.data.formats.coco import AnnotationScanner, is_annotation_file, vqa_partner
-from hvdclip.data.formats.companions import find_companions
-from hvdclip.data.formats.finding import absolute, find_files, is_shard
-from hvdclip.data.formats.folders import FolderDataset
-from hvdclip.data.formats.shards import ShardDataset
-from hvdclip.data.formats.tables.columns import ColumnNames
-from hvdclip.data.formats.tables.dataset import TableDataset
-from hvdclip.data.formats.tables.files import TableScanner
+from hvdclip.data.formats.base import Request
+from hvdclip.data.formats.finding import absolute, find_files
+from hvdclip.data.formats.registry import choose_format, named_format
 from hvdclip.data.index.spot_checks import spread
 from hvdclip.data.io.retries import NoSuchData, readable
 from hvdclip.data.io.schemes import storage_for
-from hvdclip.data.io.storage import File, Storage
 from hvdclip.data.mixture import Mixture
-from hvdclip.data.modalities.registry import NOUNS, modality_of
-from hvdclip.data.sample import BadSample, Modality, OtherModality
+from hvdclip.data.modalities.registry import find_modality
+from hvdclip.data.sample import BadSample, OtherModality
 from hvdclip.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -36,8 +28,8 @@ def open_dataset(
     config: ReadConfig,
     *,
     split: str | None = None,
-    modality: Modality | None = None,
-    others: Sequence[Modality] = (),
+    modality: str | None = None,
+    others: Sequence[str] = (),
 ) -> Dataset:
     """`spec` is a path, a URL, a brace list or a glob, or several of those joined by `::`.
 
@@ -52,8 +44,8 @@ def open_dataset(
 def open_training_dataset(
     data: TrainDataConfig,
     config: ReadConfig,
-    modality: Modality | None = None,
-    others: Sequence[Modality] = (),
+    modality: str | None = None,
+    others: Sequence[str] = (),
 ) -> Dataset:
     """The training split, with the mixing weights and the shuffle's block for the `Sampler`."""
     factors = _factors(data.train_data_upsampling_factors, len(data.train_data.split("::")))
@@ -73,8 +65,8 @@ def _factors(text: str | None, datasets: int) -> list[float] | None:
         factors = []
     if len(factors) != datasets or not any(factors) or not all(0 <= x <= 1e6 for x in factors):
         raise UserError(
-            f"--train-data-upsampling-factors is {text!r}, but needs {datasets} number(s) from 0 to "
-            "a million joined by ::, one for each part of --train-data and not all 0."
+            f"--train-data-upsampling-factors is {text!r}, but needs {datasets} number(s) from 0 "
+            "to a million joined by ::, one for each part of --train-data and not all 0."
         )
     return factors
 
@@ -83,12 +75,13 @@ def _open_readable(
     spec: str,
     config: ReadConfig,
     split: str | None,
-    modality: Modality | None,
-    others: Sequence[Modality],
+    modality: str | None,
+    others: Sequence[str],
 ) -> list[Dataset]:
-    if asked := cast("Modality | None", config.modality):
+    if config.modality:
+        asked = find_modality(config.modality).name
         if modality is not None and asked not in (modality, *others):
-            raise UserError(f"--modality is {asked}, but {NOUNS[modality]}s are needed. Drop it.")
+            raise UserError(f"--modality is {asked}, but {_plural(modality)} are needed. Drop it.")
         return _open_parts(spec, config, split, asked)
     try:
         return _open_parts(spec, config, split, modality)
@@ -101,9 +94,13 @@ def _open_readable(
             raise UserError(f"{error} Or, if it should list files: {refusal}") from None
         if parts[0].info.modality not in others:
             raise
-        if parts[0].info.modality == "text" and not _holds_prose(parts[0]):
+        if find_modality(parts[0].info.modality).is_text and not _holds_prose(parts[0]):
             raise UserError(f"{refusal} If it holds texts, pass --modality text.") from None
     return parts
+
+
+def _plural(modality: str) -> str:
+    return find_modality(modality).plural
 
 
 def _holds_prose(dataset: Dataset) -> bool:
@@ -117,7 +114,7 @@ def _holds_prose(dataset: Dataset) -> bool:
 
 
 def _open_parts(
-    spec: str, config: ReadConfig, split: str | None, modality: Modality | None
+    spec: str, config: ReadConfig, split: str | None, modality: str | None
 ) -> list[Dataset]:
     parts = []
     for text in str(spec).split("::"):
@@ -137,53 +134,20 @@ def _open_parts(
         if modality not in (None, dataset.info.modality):
             assert modality is not None
             raise OtherModality(
-                f"{text} holds {NOUNS[dataset.info.modality]}s, but {NOUNS[modality]}s are needed. "
-                "Check that the data fits the model and the other datasets."
+                f"{text} holds {_plural(dataset.info.modality)}, but {_plural(modality)} are "
+                "needed. Check that the data fits the model and the other datasets."
             )
         modality = dataset.info.modality
         parts.append(dataset)
     return parts
 
 
-def _open_one(
-    spec: str, config: ReadConfig, split: str | None, modality: Modality | None
-) -> Dataset:
+def _open_one(spec: str, config: ReadConfig, split: str | None, modality: str | None) -> Dataset:
     storage = storage_for(spec, config.remote_timeout)
-    files = find_files(storage, spec, split, config.dataset_type)
+    named = named_format(config.dataset_type)
+    files = find_files(storage, spec, split, named)
     first = files[0]
     if any(file.is_folder != first.is_folder for file in files):
         raise UserError(f"{spec} names both files and folders. Join different datasets with ::.")
-    if first.is_folder:
-        folders = [
-            FolderDataset(storage, x.path, find_companions(storage, x.path), config, modality)
-            for x in files
-        ]
-        filled = [folder for folder in folders if len(folder)] or folders
-        return filled[0] if len(filled) == 1 else Mixture(filled)
-    companions = find_companions(storage, posixpath.dirname(first.path))
-    if _are_shards(storage, first, config.dataset_type):
-        return ShardDataset(storage, files, companions, config, modality)
-    if modality_of(first.path):
-        raise UserError(f"{first.path} is a single sample. Give its folder, or a table of files.")
-    if first.path.lower().endswith(".json") and is_annotation_file(storage, first):
-        annotations = AnnotationScanner(
-            storage, vqa_partner(storage, first) if len(files) == 1 else None
-        )
-        return TableDataset(files, annotations, companions, config, modality)
-    names = ColumnNames(
-        file=config.csv_img_key,
-        caption=config.csv_caption_key,
-        label=config.csv_label_key,
-        label_separator=config.label_separator,
-        modality=modality,
-    )
-    scanner = TableScanner(storage, names, config.csv_separator)
-    return TableDataset(files, scanner, companions, config, modality)
-
-
-def _are_shards(storage: Storage, first: File, dataset_type: str) -> bool:
-    if dataset_type != "auto":
-        return dataset_type == "webdataset"
-    return is_shard(first.path) or (
-        first.size > 512 and storage.read_range(first, 257, 5) == b"ustar"
-    )
+    request = Request(storage, files, config, split, modality)
+    return choose_format(storage, first, named).open(request)

@@ -6,13 +6,10 @@ import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 from hvdclip.errors import UserError
 
-Modality = Literal["image", "audio", "video", "text"]
-
-# An encoded image, audio clip or video; a video's encoded frames; or a text.
+# A file's bytes, such as an encoded image; a video's encoded frames; or a text.
 Content = bytes | tuple[bytes, ...] | str
 
 # Past these, a sample is bad.
@@ -56,7 +53,7 @@ def decoding(noun: str, content: bytes) -> Iterator[None]:
         raise BadSample("the file is empty. Fetch it again, or remove the sample.")
     try:
         yield
-    except (BadSample, MemoryError):
+    except (BadSample, MemoryError, ImportError):
         raise
     except Exception as error:
         # Without the buffer's address, every worker gives the same reason.

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from hvdclip.config.plugins import load_plugin
+from hvdclip.config.plugins import import_installed_plugins, load_plugin
 from hvdclip.data.sample import Sample
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError, unknown_name
@@ -95,6 +95,7 @@ def register_task(name: str, *, needs: Sequence[str] = ()) -> Callable[[Function
 def find_task(name: str) -> type[Task]:
     """By its name here or in CLIP_benchmark, or as `package.module:function`."""
     if ":" not in name:
+        import_installed_plugins()
         for known, task in _TASKS.items():
             if name in (known, task.kind):
                 return task

@@ -10,13 +10,12 @@ from typing import Any
 import yaml
 
 from hvdclip.config.yaml_files import read_yaml
+from hvdclip.data.modalities.registry import find_modality
 from hvdclip.errors import UserError
 from hvdclip.export.layout import Layout
 from hvdclip.models.base import TwoTowerModel
 from hvdclip.runs import checkpoints
 from hvdclip.runs.layout import read_records
-
-_NAMES = {"image": "images", "audio": "audio", "video": "videos", "text": "texts"}
 
 
 def model_card(
@@ -27,12 +26,13 @@ def model_card(
         "pipeline_tag": "feature-extraction",
         "tags": ["contrastive-learning", "hvdclip"],
     }
+    modality = find_modality(model.a.modality)
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_code(name)}",
-        f"It embeds {_NAMES[model.a.modality]} and texts in one space, where matching pairs have "
+        f"It embeds {modality.plural} and texts in one space, where matching pairs have "
         "a high cosine similarity."
-        if model.a.modality != "text"
+        if not modality.is_text
         else "It embeds texts, so that matching pairs have a high cosine similarity.",
         f'```python\nfolder = "."\n\n{layout.usage()}\n```',
         *layout.notes(),

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import logging
+import pkgutil
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from safetensors import SafetensorError
 
 from hvdclip.config.export import ExportConfig
 from hvdclip.config.model import ModelConfig
+from hvdclip.data.modalities.registry import find_modality
+from hvdclip.data.modalities.text import TRIAL_TEXTS
 from hvdclip.errors import JobStop, UserError
 from hvdclip.export.card import model_card
 from hvdclip.export.layout import Layout
@@ -26,7 +26,16 @@ log = logging.getLogger(__name__)
 
 # Float32 rounding stays near 1e-6 in a large model, and any real mistake is far above this.
 _TOLERANCE = 1e-4
-_TEXTS = ["A dog barks.", "two red cafés, 3 km apart", "the longest of these texts " * 200]
+# By the model's library and the export's. Each is imported on use, since its library is slow to.
+_LAYOUTS = {
+    ("open_clip", "open_clip"): "for_open_clip:OpenClipLayout",
+    ("open_clip", "transformers"): "clip_conversion:ConvertedClipLayout",
+    ("transformers", "transformers"): "for_transformers:TransformersLayout",
+    **dict.fromkeys(
+        [("sentence-transformers", x) for x in ("sentence-transformers", "transformers")],
+        "for_sentence_transformers:SentenceTransformersLayout",
+    ),
+}
 
 
 def export(config: ExportConfig) -> str:
@@ -39,6 +48,7 @@ def export(config: ExportConfig) -> str:
         model=str(checkpoint or config.run),
         pretrained=config.pretrained,
         trust_remote_code=config.trust_remote_code,
+        fast_path=config.fast_path,
     )
     model = build_model(source)
     model.network.eval()
@@ -65,23 +75,9 @@ def export(config: ExportConfig) -> str:
 
 
 def _layout_class(own: str, wanted: str) -> type[Layout]:
-    if own == wanted == "open_clip":
-        from hvdclip.export.for_open_clip import OpenClipLayout
-
-        return OpenClipLayout
-    if own == wanted == "transformers":
-        from hvdclip.export.for_transformers import TransformersLayout
-
-        return TransformersLayout
-    if (own, wanted) == ("open_clip", "transformers"):
-        from hvdclip.export.clip_conversion import ConvertedClipLayout
-
-        return ConvertedClipLayout
-    if own == "sentence-transformers" and wanted != "open_clip":
-        from hvdclip.export.for_sentence_transformers import SentenceTransformersLayout
-
-        return SentenceTransformersLayout
-    raise UserError(f"{wanted} cannot load a model of {own}. Leave out --format.")
+    if (own, wanted) not in _LAYOUTS:
+        raise UserError(f"{wanted} cannot load a model of {own}. Leave out --format.")
+    return pkgutil.resolve_name(f"{__package__}.{_LAYOUTS[own, wanted]}")
 
 
 def _write(folder: Path, layout: Layout, card: str) -> None:
@@ -96,11 +92,11 @@ def _write(folder: Path, layout: Layout, card: str) -> None:
 @torch.no_grad()
 def _check(model: TwoTowerModel, layout: Layout, folder: Path, library: str) -> float:
     """The largest difference in any coordinate of a unit vector."""
-    contents, prepared = _trial_inputs(model)
-    ours = model.a.embed(model.a.collate(prepared)), model.b.embed(model.b.collate(_TEXTS))
+    contents, prepared = find_modality(model.a.modality).trial_inputs(model.a.transform())
+    ours = model.a.embed(model.a.collate(prepared)), model.b.embed(model.b.collate(TRIAL_TEXTS))
     failed = "so the export was removed. Please report this, with the model's name."
     try:
-        theirs = layout.embed(folder, contents, _TEXTS)
+        theirs = layout.embed(folder, contents, TRIAL_TEXTS)
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         raise JobStop(f"{library} cannot use what was written ({cause}), {failed}") from None
@@ -109,19 +105,3 @@ def _check(model: TwoTowerModel, layout: Layout, folder: Path, library: str) -> 
     if not difference <= _TOLERANCE:
         raise JobStop(f"{library} gives vectors that differ by {difference:.1e}, {failed}")
     return difference
-
-
-def _trial_inputs(model: TwoTowerModel) -> tuple[list[Any], list[Any]]:
-    """For the first tower: as the library takes them, and as our own preparation leaves them."""
-    transform: Any = model.a.transform()
-    random = np.random.default_rng(0)
-    if model.a.modality == "text":
-        return _TEXTS, _TEXTS
-    if model.a.modality == "audio":
-        lengths = (round(transform.rate * transform.seconds * share) for share in (1, 0.3))
-        clips = [random.normal(0, 0.1, length).astype(np.float32) for length in lengths]
-        return clips, [transform.transform(clip, transform.rate, None) for clip in clips]
-    # At three to one, a centre crop falls on whole pixels however a library rounds.
-    shapes = [(100, 300, 3), (300, 100, 3)]
-    images = [Image.fromarray(random.integers(0, 256, x, np.uint8)) for x in shapes]
-    return images, [transform.transform(image, None) for image in images]

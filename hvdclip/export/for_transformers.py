@@ -25,8 +25,27 @@ _PROCESSORS = {
     "clip": "CLIPProcessor",
     "siglip": "SiglipProcessor",
     "chinese_clip": "ChineseCLIPProcessor",
+    "clap": "ClapProcessor",
+    "hvdclip_tiny_audio": "ClapProcessor",
     "hvdclip_timm_text": "VisionTextDualEncoderProcessor",
 }
+
+
+def _image_features(network: Any, processor: Any, images: list[Any]) -> Any:
+    return network.get_image_features(**processor(images=images, return_tensors="pt"))
+
+
+def _audio_features(network: Any, processor: Any, clips: list[Any]) -> Any:
+    rate = processor.feature_extractor.sampling_rate
+    inputs = processor(audio=clips, sampling_rate=rate, return_tensors="pt")
+    # With fusion, the processor calls one clip at random too long when none is.
+    return network.get_audio_features(
+        inputs["input_features"].float(), is_longer=inputs["is_longer"].zero_()
+    )
+
+
+# transformers' own way to call the tower of each modality.
+_FIRST_TOWERS = {"image": _image_features, "audio": _audio_features}
 
 
 class TransformersLayout(Layout):
@@ -51,8 +70,7 @@ class TransformersLayout(Layout):
         if model.b.reads_padding:
             tokenizer = model.b.tokenizer  # So that by default it gives no attention mask.
             tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids"]
-        is_audio = model.a.modality == "audio"
-        kind = "ClapProcessor" if is_audio else _PROCESSORS[network.config.model_type]
+        kind = _PROCESSORS[network.config.model_type]
         getattr(transformers, kind)(model.a.processor, model.b.tokenizer).save_pretrained(folder)
         # Releases before 5 look for it in a file of its own.
         model.a.processor.save_pretrained(folder)
@@ -62,15 +80,7 @@ class TransformersLayout(Layout):
         network = kind.from_pretrained(folder, trust_remote_code=self._brings_code)
         options = {"trust_remote_code": False} | self.processor_options
         processor = transformers.AutoProcessor.from_pretrained(folder, **options)
-        if self.model.a.modality == "audio":
-            rate = processor.feature_extractor.sampling_rate
-            inputs = processor(audio=contents, sampling_rate=rate, return_tensors="pt")
-            # With fusion, the processor calls one clip at random too long when none is.
-            first = network.get_audio_features(
-                inputs["input_features"].float(), is_longer=inputs["is_longer"].zero_()
-            )
-        else:
-            first = network.get_image_features(**processor(images=contents, return_tensors="pt"))
+        first = _FIRST_TOWERS[self.model.a.modality](network, processor, contents)
         tokens = processor(text=texts, padding=self._padding, truncation=True, return_tensors="pt")
         return first.pooler_output, network.get_text_features(**tokens).pooler_output
 

@@ -134,7 +134,7 @@ def _cross_entropies(
         rows, cells = tile.pairs(own.start)
         positives[own][rows] = cells
     u, v = log_u.exp(), log_v.exp()
-    # The positives are gathered: a difference of two sums would lose a small loss in float32.
+    # Each positive is sent: a difference of two sums would lose a small loss in float32.
     row_terms = (u * (r - positives[own])).sum()
     c, sums = merge_logsumexp(group, c, torch.cat([positives, row_terms[None]]), "ClipLoss")
     weight = 1 / (2 * max(shares.total, 1))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from hvdclip.config.loss import LossConfig
-from hvdclip.config.plugins import load_plugin
+from hvdclip.config.plugins import import_installed_plugins, load_plugin
 from hvdclip.errors import UserError, unknown_name
 from hvdclip.losses.base import INPUTS, LabelRange, Loss, LossSignature
 from hvdclip.losses.clip import ClipLoss
@@ -89,6 +89,7 @@ def configured_loss(config: LossConfig, default: str = "clip") -> Loss:
 
 def _find(name: str) -> _Entry:
     if ":" not in name:
+        import_installed_plugins()
         if name not in _LOSSES:
             raise unknown_name("loss", name, [*_LOSSES, "package.module:Class"])
         return _LOSSES[name]

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from hvdclip.config.model import TowerConfig
 from hvdclip.data.batch import Transform
-from hvdclip.data.sample import Modality
 from hvdclip.errors import UserError
 
 Collated = dict[str, Tensor]
@@ -24,7 +23,10 @@ _MAX_LOG_SCALE = math.log(100)
 class Tower(ABC):
     """One side of a model: from prepared inputs to vectors. Its weights are the model's."""
 
-    modality: Modality
+    modality: str
+    """Its name in `data.modalities.registry`."""
+    has_views = False
+    """It takes several views of a sample, which `embed_views` keeps apart."""
 
     @abstractmethod
     def transform(self, aug_cfg: Sequence[str] = ()) -> Transform:
@@ -41,6 +43,10 @@ class Tower(ABC):
     def embed(self, packed: Collated) -> Tensor:
         """Unit vectors in the shared space, in float32 or better."""
         return unit_vectors(self.encode(packed))
+
+    def embed_views(self, packed: Collated) -> Tensor:
+        """Where it `has_views`: [rows, views, width] unit vectors."""
+        raise NotImplementedError
 
     def embed_with_tokens(self, packed: Collated) -> tuple[Tensor, Tensor]:
         """In a model with a `decoder`: also the [rows, tokens, width] that it attends to."""

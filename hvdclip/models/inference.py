@@ -13,7 +13,9 @@ from PIL import Image
 from torch import Tensor
 
 from hvdclip.config.model import ComputeConfig, ModelConfig
-from hvdclip.data.modalities import arrays
+from hvdclip.data.modalities.audio import as_waveform
+from hvdclip.data.modalities.image import as_image
+from hvdclip.data.modalities.text import as_string
 from hvdclip.data.sample import BadSample, check_file_size
 from hvdclip.errors import UserError
 from hvdclip.models.base import Tower, TwoTowerModel
@@ -30,6 +32,7 @@ def load_model(
     device: str | torch.device = "auto",
     batch_size: int = 64,
     trust_remote_code: bool = False,
+    fast_path: bool = True,
 ) -> Model:
     """Open a run, a checkpoint, an export, or anything else that `--model` takes."""
     if batch_size < 1:
@@ -38,6 +41,7 @@ def load_model(
         model=os.path.expanduser(path),
         pretrained=None if pretrained is None else os.path.expanduser(pretrained),
         trust_remote_code=trust_remote_code,
+        fast_path=fast_path,
     )
     compute, model = Compute.claim(ComputeConfig(device=str(device))), build_model(config)
     compute.place(model.network)
@@ -61,7 +65,7 @@ class Model:
         def prepared(image: Any) -> Any:
             if isinstance(image, _FILES):
                 return transform(_read(image), None)
-            return transform.transform(arrays.as_image(_untensored(image)), None)
+            return transform.transform(as_image(_untensored(image)), None)
 
         is_one = isinstance(pictures, (*_FILES, Image.Image)) or getattr(pictures, "ndim", 0) in (
             2,
@@ -81,7 +85,7 @@ class Model:
                 return transform(_read(clip), None)
             if sample_rate is None or sample_rate < 1:
                 raise UserError("an array does not tell its rate. Give sample_rate=, in hertz.")
-            return transform.transform(arrays.as_waveform(_untensored(clip)), sample_rate, None)
+            return transform.transform(as_waveform(_untensored(clip)), sample_rate, None)
 
         is_array = isinstance(sounds, np.ndarray | Tensor) and not _holds_names(sounds)
         is_one = isinstance(sounds, _FILES) or is_array
@@ -89,14 +93,12 @@ class Model:
 
     def encode_text(self, texts: str | Iterable[str], *, query: bool = False) -> Tensor:
         """A text encoder gives them its document prompt, or with `query` its query prompt."""
-
-        def prepared(text: Any) -> str:
-            if not isinstance(text, str):
-                raise BadSample(f"it is a {type(text).__name__}. Give strings.")
-            return str(text)
-
-        tower = self._model.a if query and self._model.a.modality == "text" else self._model.b
-        return self._encode(tower, prepared, texts, is_one=isinstance(texts, str))
+        tower = (
+            self._model.a
+            if query and self._model.a.modality == self._model.b.modality
+            else self._model.b
+        )
+        return self._encode(tower, as_string, texts, is_one=isinstance(texts, str))
 
     def _transform(self, modality: str) -> Any:
         if (own := self._model.a.modality) != modality:

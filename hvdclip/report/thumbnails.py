@@ -9,7 +9,7 @@ from typing import Any
 from hvdclip.config import parsing
 from hvdclip.config.data import ReadConfig
 from hvdclip.data.dataset import Dataset
-from hvdclip.data.modalities.image import decode_image
+from hvdclip.data.modalities.registry import find_modality
 from hvdclip.data.opening import open_dataset
 from hvdclip.data.sample import BadSample
 from hvdclip.errors import UserError
@@ -24,25 +24,27 @@ class Thumbnails:
 
     def __init__(self, details: dict[str, Any], settings: dict[str, Any]) -> None:
         names = {flag.name for flag in parsing.flags_of(ReadConfig)}
-        values = parsing.convert_values(ReadConfig, {k: settings[k] for k in names & set(settings)})
+        given = {name: settings[name] for name in names & set(settings)}
         self._dataset: Dataset | None = None
         try:
-            reading = parsing.build(ReadConfig, values)
+            reading = parsing.build(ReadConfig, parsing.convert_values(ReadConfig, given))
             self._dataset = open_dataset(details["data"], reading, split=details["split"])
         except (UserError, OSError) as error:
             log.warning("the report will have no images: %s", error)
 
     def jpeg(self, item: dict[str, Any]) -> bytes | None:
         dataset = self._dataset
-        if dataset is None or dataset.info.modality != "image" or item["id"] >= len(dataset):
+        if dataset is None or item["id"] >= len(dataset):
             return None
         try:
             sample = dataset.read(item["id"])
             # The data may have changed since the evaluation.
-            if sample.key != item["key"] or not isinstance(sample.content, bytes):
+            if sample.key != item["key"]:
                 return None
-            image = decode_image(sample.content)
+            image = find_modality(dataset.info.modality).thumbnail(sample.content)
         except (BadSample, OSError):
+            return None
+        if image is None:
             return None
         image.thumbnail((_SIDE, _SIDE))
         encoded = io.BytesIO()

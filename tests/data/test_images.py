@@ -144,7 +144,7 @@ def test_colour_augmentation():
     [
         ("scale=0.5", r"like \(0.8, 1.0\)"),
         ("scale=(1,0.5)", "rising"),
-        ("scale", "like"),
+        ("scale", "Write KEY=VALUE"),
         ("gray_scale_prob=2", "probability"),
         ("use_timm=True", "timm"),
         ("color_jitter=0.4", "go together"),

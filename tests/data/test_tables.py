@@ -133,7 +133,7 @@ def test_bad_rows_are_named_and_keep_their_place(table):
         ("filepath,title\n", {}, "no samples"),
         ("", {}, "no samples"),
         (b"PK\x03\x04....", {}, "Save it as CSV"),
-        (b"PAR1 and no more", {}, "not a whole Parquet"),
+        (b"PAR1 and no more", {}, "not an intact Parquet"),
         (gzip.compress(b"filepath,title\n"), {}, "gzip -dc"),
         (bytes(range(256)), {}, "not a text table"),
     ],

@@ -19,10 +19,9 @@ import numpy as np
 from hvdclip.data.batch import LoadedBatch
 from hvdclip.data.dataset import BLOCK, Dataset
 from hvdclip.data.loader import Loader
-from hvdclip.data.modalities.audio import measure_audio
-from hvdclip.data.modalities.image import decode_image
-from hvdclip.data.modalities.video import measure_video
-from hvdclip.data.sample import BadRecord, Content, Modality
+from hvdclip.data.modalities.base import Modality
+from hvdclip.data.modalities.registry import find_modality
+from hvdclip.data.sample import BadRecord, Content
 
 _REQUEST = 4 * BLOCK
 _EXAMPLES = 10
@@ -41,16 +40,11 @@ class _Measure:
     modality: Modality
 
     def __call__(self, content: Content, random: Random | None) -> _Measured:
+        sizes = self.modality.measure(content)
         if isinstance(content, str):
-            return _Measured(_digest(content.encode()), {"text_words": len(content.split())})
-        whole = b"".join(content) if isinstance(content, tuple) else content
-        if self.modality == "video":
-            sizes = measure_video(content)
-        elif self.modality == "audio":
-            sizes = measure_audio(whole)
-        else:
-            sizes = dict(zip(("width", "height"), decode_image(whole).size, strict=True))
-        return _Measured(_digest(whole), sizes | {"kilobytes": round(len(whole) / 1000, 1)})
+            return _Measured(_digest(content.encode()), sizes)
+        joined = b"".join(content) if isinstance(content, tuple) else content
+        return _Measured(_digest(joined), sizes | {"kilobytes": round(len(joined) / 1000, 1)})
 
 
 def _digest(content: bytes) -> int:
@@ -91,7 +85,8 @@ def summarize(dataset: Dataset, *, workers: int, limit: int | None = None) -> di
     """The findings, as plain data. With `limit`, they are about runs of samples spread evenly."""
     tally, info = _Tally(), dataset.info
     checked, reported = min(limit or len(dataset), len(dataset)), time.monotonic()
-    with Loader(dataset, _Measure(info.modality), workers=workers, processes=workers > 1) as loader:
+    measure = _Measure(find_modality(info.modality))
+    with Loader(dataset, measure, workers=workers, processes=workers > 1) as loader:
         for rows in _in_order(loader, _requests(len(dataset), checked, max(1, workers))):
             tally.add(rows)
             if time.monotonic() > reported + _PROGRESS_SECONDS:

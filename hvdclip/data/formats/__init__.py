@@ -1,1 +1,1 @@
-"""The layouts of data on disk. Each opens its files as a `Dataset`."""
+"""The formats of data on disk: each is one module here, and one line in `registry`."""

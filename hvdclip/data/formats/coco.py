@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from hvdclip.data.formats.tables.columns import ColumnNames, Row
+from hvdclip.data.dataset import Dataset
+from hvdclip.data.formats.base import Format, Listing, Request
+from hvdclip.data.formats.tables.columns import ColumnNames, Row, choose_columns
+from hvdclip.data.formats.tables.dataset import TableDataset
 from hvdclip.data.formats.tables.files import index_rows, read_json
 from hvdclip.data.index.cache import IndexWriter
 from hvdclip.data.index.stats import DatasetStats
@@ -17,14 +21,35 @@ from hvdclip.data.io.storage import File, Storage
 from hvdclip.errors import UserError
 from hvdclip.textfiles import decode_text
 
-
-def is_annotation_file(storage: Storage, file: File) -> bool:
-    """Whether a `.json` is one object of sections, and not a list or a line for each row."""
-    head = decode_text(storage.read_range(file, 0, min(file.size, 1 << 16)))
-    return head.lstrip().startswith("{") and not re.search(r"\}[ \t]*\n\{", head)
+_ANNOTATIONS = re.compile(r"(captions.*|.*questions)\.json$")
 
 
-def vqa_partner(storage: Storage, file: File) -> File | None:
+class CocoFormat(Format):
+    name, noun = "coco", "annotation file"
+    also_under = ("csv",)
+
+    def recognises(self, storage: Storage, file: File) -> bool:
+        """A `.json` that is one object of sections, and not a list or a line for each row."""
+        if not file.path.lower().endswith(".json"):
+            return False
+        head = decode_text(storage.read_range(file, 0, min(file.size, 1 << 16)))
+        return head.lstrip().startswith("{") and not re.search(r"\}[ \t]*\n\{", head)
+
+    def pick(self, listing: Listing) -> list[str]:
+        below = listing.files_in("annotations") if "annotations" in listing.folders else []
+        names = [*listing.files, *(f"annotations/{x}" for x in below)]
+        return [x for x in names if _ANNOTATIONS.match(x.rpartition("/")[2])]
+
+    def belong_together(self, names: Sequence[str]) -> bool:
+        return len(names) == 1
+
+    def open(self, request: Request) -> Dataset:
+        storage, files = request.storage, request.files
+        partner = _vqa_partner(storage, files[0]) if len(files) == 1 else None
+        return TableDataset(request, AnnotationScanner(storage, partner))
+
+
+def _vqa_partner(storage: Storage, file: File) -> File | None:
     """The file of answers for one of questions, and the other way round."""
     folder, name = posixpath.split(file.path)
     if "questions" in name:
@@ -68,7 +93,8 @@ class AnnotationScanner:
                 f"nor VQA questions: {error} is missing or malformed. Give captions_*.json, or "
                 "*_questions.json with its *_annotations.json beside it."
             ) from None
-        index_rows(rows, file.path, ColumnNames(), writer, stats)
+        choose = functools.partial(choose_columns, file.path, names=ColumnNames())
+        index_rows(rows, file.path, choose, writer, stats)
         stats.details.pop("columns", None)
         return stats
 

@@ -10,22 +10,19 @@ from collections.abc import Sequence
 from braceexpand import braceexpand
 
 from hvdclip.data.formats import splits
+from hvdclip.data.formats.base import Format, Listing
 from hvdclip.data.formats.companions import read_list
+from hvdclip.data.formats.registry import formats_under
+from hvdclip.data.formats.shards import is_shard
 from hvdclip.data.index.spot_checks import map_waiting
 from hvdclip.data.index.stats import natural_key
-from hvdclip.data.io.names import TABLES, is_litter, split_suffix
+from hvdclip.data.io.names import is_litter
 from hvdclip.data.io.retries import NoSuchData, is_lasting
 from hvdclip.data.io.storage import File, Storage, is_url
 from hvdclip.data.modalities.registry import modality_of
 from hvdclip.errors import UserError
 
 _MAX_FILES = 2_000_000
-_SHARD = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)(\?.*)?$", re.IGNORECASE)
-_ANNOTATIONS = re.compile(r"(captions.*|.*questions)\.json$")
-
-
-def is_shard(name: str) -> bool:
-    return bool(_SHARD.search(name))
 
 
 def absolute(spec: str) -> str:
@@ -33,15 +30,12 @@ def absolute(spec: str) -> str:
     return spec.rstrip("/") if is_url(spec) else os.path.abspath(os.path.expanduser(spec))
 
 
-def find_files(storage: Storage, spec: str, split: str | None, dataset_type: str) -> list[File]:
-    """Shards, tables, or folders of loose files."""
-    named = _expand(storage, spec)
+def find_files(storage: Storage, spec: str, split: str | None, named: Format | None) -> list[File]:
+    """The files of some format, or folders. `named` is the format that the user asked for."""
     return [
         found
-        for file in named
-        for found in (
-            _in_folder(storage, file.path, split, dataset_type) if file.is_folder else [file]
-        )
+        for file in _expand(storage, spec)
+        for found in (_in_folder(storage, file.path, split, named) if file.is_folder else [file])
     ]
 
 
@@ -111,67 +105,46 @@ def _list(storage: Storage, folder: str) -> tuple[list[str], list[str]]:
         ) from None
 
 
-def _in_folder(storage: Storage, folder: str, split: str | None, dataset_type: str) -> list[File]:
+def _in_folder(
+    storage: Storage, folder: str, split: str | None, named: Format | None
+) -> list[File]:
     if count := read_list(storage, f"{folder}/nshards.txt"):
         if not count[0].isdecimal() or not 0 < int(count[0]) <= _MAX_FILES:
             raise UserError(f"{folder}/nshards.txt holds {count[0]!r}. Write the number of shards.")
         return _stat_all(storage, [f"{folder}/{n}.tar" for n in range(int(count[0]))])
+    formats, itself = formats_under(named), File(folder, 0, "", is_folder=True)
+    if any(x.opens_folders and x.recognises(storage, itself) for x in formats):
+        return [itself]
     folders, files = _list(storage, folder)
-    names = _listed_data(storage, folder, folders, files, dataset_type)
+    listing = Listing(folders, files, lambda name: _list(storage, f"{folder}/{name}")[1])
+    kind, names = next(((x, picked) for x in formats if (picked := x.pick(listing))), (None, []))
     by_split = {name: x for name in names if (x := splits.split_in(name.rpartition("/")[2]))}
     if names and len(by_split) == len(names):
         lone = len(set(by_split.values())) == 1
         names = splits.choose(by_split, None if lone else split, folder)
     elif by_split := splits.split_folders(folders):
         name = splits.choose(by_split, split, folder)[0]
-        return _in_folder(storage, f"{folder}/{name}", None, dataset_type)
-    if not names:
-        return _in_subfolders(storage, folder, folders, split, dataset_type)
-    alike = len({re.sub(r"-[0-9a-f]{16}|\d+", "", name) for name in names}) == 1
-    if not is_shard(names[0]) and len(names) > 1 and (not alike or names[0].endswith(".json")):
+        return _in_folder(storage, f"{folder}/{name}", None, named)
+    if kind is None:
+        return _in_subfolders(storage, folder, folders, split, named)
+    if not kind.belong_together(names):
         raise UserError(
-            f"{folder} holds several tables: {', '.join(names[:10])}. Give the path of one, "
+            f"{folder} holds several {kind.noun}s: {', '.join(names[:10])}. Give the path of one, "
             "or pass --dataset-type folder to read the loose files."
         )
     return _stat_all(storage, [f"{folder}/{name}" for name in sorted(names, key=natural_key)])
 
 
-def _listed_data(
-    storage: Storage, folder: str, folders: list[str], files: list[str], dataset_type: str
-) -> list[str]:
-    """The shards, annotation files or tables that a folder holds."""
-    if dataset_type in ("auto", "webdataset") and (shards := list(filter(is_shard, files))):
-        # A shard that was unpacked beside its compressed self counts once.
-        return [
-            x for x in shards if x.lower().endswith(".tar") or _SHARD.sub(".tar", x) not in shards
-        ]
-    if dataset_type not in ("auto", "csv"):
-        return []
-    if "annotations" in folders:
-        files = files + [f"annotations/{x}" for x in _list(storage, f"{folder}/annotations")[1]]
-    annotations = [x for x in files if _ANNOTATIONS.match(x.rpartition("/")[2])]
-    # img2dataset writes a table of metadata beside each folder.
-    stems = {x: split_suffix(x) for x in files if "/" not in x}
-    return annotations or [
-        name
-        for name, (stem, suffix) in stems.items()
-        if suffix in TABLES
-        and not (stem.isdecimal() and f"{stem}_stats.json" in stems)
-        and not (stem.isdecimal() and stem in folders)
-    ]
-
-
 def _in_subfolders(
-    storage: Storage, folder: str, folders: list[str], split: str | None, dataset_type: str
+    storage: Storage, folder: str, folders: list[str], split: str | None, named: Format | None
 ) -> list[File]:
     """Shards or tables one level down, or else the folder itself, for its loose files."""
-    if folders and dataset_type != "folder":
+    if folders and not (named and named.opens_folders):
         first = _list(storage, f"{folder}/{folders[0]}")[1]
-        packed = any(is_shard(x) or x.endswith(".parquet") for x in first)
+        packed = any(x.is_part(name) for x in formats_under(None) for name in first)
         if packed and not any(map(modality_of, first)):
-            found = (_in_folder(storage, f"{folder}/{x}", split, "auto") for x in folders)
+            found = (_in_folder(storage, f"{folder}/{x}", split, None) for x in folders)
             return [file for files in found for file in files if not file.is_folder]
-    if dataset_type in ("csv", "webdataset"):
-        what = "table" if dataset_type == "csv" else ".tar shard"
-        raise UserError(f"{folder} holds no {what}. Check the path, or drop --dataset-type.")
+    if named and not named.opens_folders:
+        raise UserError(f"{folder} holds no {named.noun}. Check the path, or drop --dataset-type.")
     return [File(folder, 0, "", is_folder=True)]

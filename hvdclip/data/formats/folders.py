@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from hvdclip.config.data import ReadConfig
 from hvdclip.data.dataset import Dataset
-from hvdclip.data.formats.companions import Companions
+from hvdclip.data.formats.base import Format, Request
+from hvdclip.data.formats.companions import Companions, find_companions
 from hvdclip.data.formats.frame_folders import frame_paths, read_frames
 from hvdclip.data.formats.sidecars import (
     Sidecars,
@@ -28,11 +28,22 @@ from hvdclip.data.index.spot_checks import content_digest
 from hvdclip.data.index.stats import DatasetStats, number_classes, sorted_classes
 from hvdclip.data.io.names import SIDECARS, split_suffix
 from hvdclip.data.io.storage import File, Storage
-from hvdclip.data.modalities.registry import NOUNS, modality_of
-from hvdclip.data.sample import Content, Modality, Sample
+from hvdclip.data.mixture import Mixture
+from hvdclip.data.modalities.registry import find_modality, modality_names, modality_of
+from hvdclip.data.sample import Content, Sample
 from hvdclip.outages import Result
 
 Entry = tuple[str, dict[str, str]]  # A sample's path, and its sidecars' paths by suffix.
+
+
+class FolderFormat(Format):
+    name = noun = "folder"
+    opens_folders = True
+
+    def open(self, request: Request) -> Dataset:
+        folders = [FolderDataset(request, folder.path) for folder in request.files]
+        filled = [folder for folder in folders if len(folder)] or folders
+        return filled[0] if len(filled) == 1 else Mixture(filled)
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,7 @@ class FolderScanner:
 
     storage: Storage = field(repr=False)
     sidecars: Sidecars
-    wanted: Modality | None
+    wanted: str | None
 
     def __call__(self, file: File, writer: IndexWriter) -> DatasetStats:
         modality, frames = self._detect_modality(file.path)
@@ -56,28 +67,29 @@ class FolderScanner:
         stats.details["folders"] = sorted(folders)
         return stats
 
-    def _detect_modality(self, root: str) -> tuple[Modality, bool]:
-        """The modality to read, and whether its videos are folders of frames."""
-        files, captioned = Counter[Modality](), Counter[Modality]()
+    def _detect_modality(self, root: str) -> tuple[str, str | None]:
+        """The modality to read, and that of its frames if each sample is a folder of them."""
+        files, captioned = Counter[str](), Counter[str]()
         for _, names in self.storage.walk(root):
             beside = _sidecars_by_key("", names)
             for name in names:
                 if modality := modality_of(name):
                     if modality == self.wanted:
-                        return modality, False
+                        return modality, None
                     files[modality] += 1
                     captioned[modality] += split_suffix(name)[0] in beside
-        if self.wanted == "video" and files["image"]:
-            return "video", True
-        return max(NOUNS, key=lambda x: (captioned[x], files[x])), False
+        frames = find_modality(self.wanted).frame_modality if self.wanted else None
+        if self.wanted and frames and files[frames]:
+            return self.wanted, frames
+        return max(modality_names(), key=lambda x: (captioned[x], files[x])), None
 
-    def _entries(self, root: str, modality: Modality, frames: bool) -> Iterator[Entry]:
+    def _entries(self, root: str, modality: str, frames: str | None) -> Iterator[Entry]:
         above: dict[str, dict[str, str]] = {}
         for prefix, names in self.storage.walk(root):
             beside = _sidecars_by_key(prefix, names)
             if frames:
                 above |= beside
-                if prefix and any(modality_of(name) == "image" for name in names):
+                if prefix and any(modality_of(name) == frames for name in names):
                     yield prefix, above.pop(prefix[:-1], {})
                 continue
             for name in names:
@@ -127,16 +139,11 @@ def _folders_are_classes(stats: DatasetStats, samples: int) -> bool:
 
 
 class FolderDataset(Dataset):
-    def __init__(
-        self,
-        storage: Storage,
-        root: str,
-        companions: Companions,
-        config: ReadConfig,
-        modality: Modality | None,
-    ) -> None:
+    def __init__(self, request: Request, root: str) -> None:
+        storage, modality = request.storage, request.modality
+        companions = find_companions(storage, root)
         self.remote, self._storage, self._root = storage.remote, storage, root
-        self._sidecars = companions.sidecars(config)
+        self._sidecars = companions.sidecars(request.config)
         folder, scanner = storage.folder(root), FolderScanner(storage, self._sidecars, modality)
         self._catalog = Catalog([folder], scanner)
         if not self.remote and (now := storage.folder(root)) != folder:
@@ -150,9 +157,11 @@ class FolderDataset(Dataset):
             classes, self._numbers = number_classes(stats.labels, companions.classes, root)
         texts = has_texts(stats, len(self), bool(classes))
         kind = "class folders" if self._by_folder else "a folder"
+        found = find_modality(stats.modality(modality))
+        self._frames = found.frame_modality or ""
         self.info = stats.info(
-            layout=f"{kind} of {NOUNS[stats.modality(modality)]}s{' with captions' * texts}",
-            modality=stats.modality(modality),
+            layout=f"{kind} of {found.plural}{' with captions' * texts}",
+            modality=found.name,
             fingerprint="",
             has_texts=texts,
             classes=classes,
@@ -191,7 +200,10 @@ class FolderDataset(Dataset):
     def _paths(self) -> Iterator[str]:
         for _, (name, beside), _ in map(self._catalog.read, range(len(self))):
             path = f"{self._root}/{name}"
-            yield from frame_paths(self._storage, path[:-1]) if name.endswith("/") else [path]
+            if name.endswith("/"):
+                yield from frame_paths(self._storage, path[:-1], self._frames)
+            else:
+                yield path
             yield from (f"{self._root}/{x}" for x in beside.values())
 
     def _read_file(self, name: str, read: Callable[[Storage, str], Result]) -> Result:
@@ -200,7 +212,8 @@ class FolderDataset(Dataset):
 
     def read(self, index: int) -> Sample:
         name, beside = self._catalog.read(index)[1]
-        content = self._read_file(name, read_frames if name.endswith("/") else _read_content)
+        frames = functools.partial(read_frames, frames=self._frames)
+        content = self._read_file(name, frames if name.endswith("/") else _read_content)
         notes = self._sidecars.parse({x: self._read_file(beside[x], _read_sidecar) for x in beside})
         if self._by_folder:
             notes = notes._replace(labels=(_top_folder(name),))

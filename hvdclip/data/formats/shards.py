@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from hvdclip.config.data import ReadConfig
 from hvdclip.data.dataset import BLOCK, Dataset
-from hvdclip.data.formats.companions import Companions
+from hvdclip.data.formats.base import Format, Listing, Request
 from hvdclip.data.formats.sidecars import (
     MAX_SIDECAR_BYTES,
     Sidecars,
@@ -24,15 +24,45 @@ from hvdclip.data.io import tar
 from hvdclip.data.io.names import SIDECARS, is_litter
 from hvdclip.data.io.readahead import BlockCache
 from hvdclip.data.io.storage import File, Storage
-from hvdclip.data.modalities.registry import MEDIA, NOUNS
-from hvdclip.data.sample import MAX_FILE_BYTES, BadSample, Modality, Sample, check_file_size
+from hvdclip.data.modalities.registry import find_modality, media_suffixes
+from hvdclip.data.sample import MAX_FILE_BYTES, BadSample, Sample, check_file_size
 from hvdclip.errors import UserError
 
 _WITNESS_BYTES = 1 << 16  # So much of each image, audio clip or video enters the fingerprint.
 _MAX_GAP = 1 << 16  # Members further apart than this are read one by one.
 _MAX_BLOCK_BYTES = MAX_FILE_BYTES // 4
+_SHARD = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)(\?.*)?$", re.IGNORECASE)
 
 Span = Sequence[int]  # A member's offset and size.
+
+
+def is_shard(name: str) -> bool:
+    return bool(_SHARD.search(name))
+
+
+class ShardFormat(Format):
+    name, noun = "webdataset", ".tar shard"
+
+    def recognises(self, storage: Storage, file: File) -> bool:
+        return is_shard(file.path) or (
+            file.size > 512 and storage.read_range(file, 257, 5) == b"ustar"
+        )
+
+    def pick(self, listing: Listing) -> list[str]:
+        shards = list(filter(is_shard, listing.files))
+        # A shard that was unpacked beside its compressed self counts once.
+        return [
+            x for x in shards if x.lower().endswith(".tar") or _SHARD.sub(".tar", x) not in shards
+        ]
+
+    def belong_together(self, names: Sequence[str]) -> bool:
+        return True
+
+    def is_part(self, name: str) -> bool:
+        return is_shard(name)
+
+    def open(self, request: Request) -> Dataset:
+        return ShardDataset(request)
 
 
 @dataclass
@@ -45,11 +75,11 @@ class _Group:
 
     @property
     def roles(self) -> set[str]:
-        return {MEDIA.get(suffix, suffix) for suffix in self.spans}
+        return {media_suffixes().get(suffix, suffix) for suffix in self.spans}
 
     @property
     def has_media(self) -> bool:
-        return any(suffix in MEDIA for suffix in self.spans)
+        return any(suffix in media_suffixes() for suffix in self.spans)
 
 
 @dataclass(frozen=True)
@@ -70,12 +100,15 @@ class ShardScanner:
                 f"{len(groups):,} samples are used. Copy or download it again."
             )
         for group in _join_by_prefix(groups):
-            for modality in {MEDIA[x] for x in group.spans if x in MEDIA}:
+            for modality in {media_suffixes()[x] for x in group.spans if x in media_suffixes()}:
                 stats.counts[modality] += 1
             self.sidecars.tally(stats, group.sidecars, group.sidecars.__getitem__)
             needed = self.sidecars.needed(group.spans)
             writer.add(
-                [group.key, {x: y for x, y in group.spans.items() if x in MEDIA or x in needed}]
+                [
+                    group.key,
+                    {x: y for x, y in group.spans.items() if x in media_suffixes() or x in needed},
+                ]
             )
         return stats
 
@@ -84,7 +117,7 @@ class ShardScanner:
         with self.storage.open(file) as stream:
             for name, offset, size in tar.members(stream, file):
                 key, suffix = split_member(name)
-                if not (suffix in MEDIA or suffix in SIDECARS) or is_litter(name):
+                if not (suffix in media_suffixes() or suffix in SIDECARS) or is_litter(name):
                     continue
                 if suffix == "npy" and not self.sidecars.multi_hot:
                     continue
@@ -129,20 +162,15 @@ def _join_by_prefix(groups: list[_Group]) -> list[_Group]:
 
 
 class ShardDataset(Dataset):
-    def __init__(
-        self,
-        storage: Storage,
-        files: Sequence[File],
-        companions: Companions,
-        config: ReadConfig,
-        modality: Modality | None,
-    ) -> None:
+    def __init__(self, request: Request) -> None:
+        storage, files, config = request.storage, request.files, request.config
+        companions = request.companions()
         self.remote = storage.remote
         self._sidecars = companions.sidecars(config)
         self._catalog = Catalog(files, ShardScanner(storage, self._sidecars))
         self._cache = BlockCache(config.remote_cache_mb << 20)
         stats = self._catalog.stats
-        modality = stats.modality(modality)
+        modality = stats.modality(request.modality)
         if len(self) and not stats.counts[modality]:
             raise UserError(
                 f"{files[0].path} holds no images, audio or videos. A sample is a member such "
@@ -178,12 +206,12 @@ class ShardDataset(Dataset):
 
     def read(self, index: int) -> Sample:
         _, (key, spans), _ = self._catalog.read(index)
-        media = next((x for x in spans if MEDIA.get(x) == self.info.modality), None)
+        media = next((x for x in spans if media_suffixes().get(x) == self.info.modality), None)
         if media is None:
-            noun = NOUNS[self.info.modality]
+            noun = find_modality(self.info.modality).noun
             raise BadSample(f"no {noun} has this name. Add one, or remove the other members.")
         check_file_size(spans[media][1])
-        wanted = {suffix: span for suffix, span in spans.items() if suffix not in MEDIA}
+        wanted = {suffix: span for suffix, span in spans.items() if suffix not in media_suffixes()}
         for _, size in wanted.values():
             check_sidecar_size(size)
         contents = self._read_members(index, wanted | {media: spans[media]})

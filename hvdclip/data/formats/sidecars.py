@@ -13,7 +13,7 @@ from hvdclip.data.dataset import DatasetInfo
 from hvdclip.data.formats.cells import as_captions, as_labels
 from hvdclip.data.index.stats import DatasetStats
 from hvdclip.data.io.names import SIDECARS, split_suffix
-from hvdclip.data.modalities.registry import MEDIA
+from hvdclip.data.modalities.registry import media_suffixes
 from hvdclip.data.sample import BadSample, Content, Sample
 from hvdclip.textfiles import decode_text
 
@@ -29,7 +29,7 @@ def split_member(name: str) -> tuple[str, str]:
     key, suffix = split_suffix(name)
     if suffix in SIDECARS and "." in key:
         stem, inner = split_suffix(key)
-        if inner in MEDIA:
+        if inner in media_suffixes():
             return stem, suffix
     return key, suffix
 
@@ -42,7 +42,7 @@ class Notes(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Sidecars:
-    """A dataset's conventions."""
+    """A dataset's conventions. The repr enters the fingerprint of shards, so it cannot change."""
 
     caption_key: str | None = None
     label_key: str | None = None

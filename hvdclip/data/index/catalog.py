@@ -28,6 +28,7 @@ from hvdclip.data.index.cache import (
 from hvdclip.data.index.stats import DatasetStats
 from hvdclip.data.io.retries import Changed, readable, retry
 from hvdclip.data.io.storage import File, Storage
+from hvdclip.data.modalities.registry import WithModalities, users_suffixes
 from hvdclip.errors import UserError
 from hvdclip.outages import Result
 
@@ -139,10 +140,10 @@ class Catalog:
 
 class _Indexer:
     def __init__(self, scanner: Scanner) -> None:
-        self.scanner = scanner
+        self.scanner, self._suffixes = scanner, users_suffixes()
 
     def path(self, *identity: Any) -> Path:
-        return index_path(repr(self.scanner), *identity)
+        return index_path(repr(self.scanner), *self._suffixes, *identity)
 
     def load(self, file: File) -> Index | None:
         return load_index(self.path(file.path), digest_of(file))
@@ -225,5 +226,5 @@ def _pool(
 
     with ThreadPoolExecutor(processes) as threads, contextlib.ExitStack() as children:
         for _ in range(processes):
-            idle.put(children.enter_context(contextlib.closing(Child(indexer))))
+            idle.put(children.enter_context(contextlib.closing(Child(WithModalities(indexer)))))
         yield lambda files, wait: threads.map(run_one, files, itertools.repeat(wait))

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hvdclip.data.dataset import DatasetInfo
-from hvdclip.data.modalities.registry import NOUNS
-from hvdclip.data.sample import Modality
+from hvdclip.data.modalities.registry import modality_names
 from hvdclip.errors import UserError
 
 _FEW_SCORES = 16
@@ -54,9 +53,11 @@ class DatasetStats:
         counts, labels, scores, warnings, details = dumped
         return cls(Counter(counts), set(labels), set(scores), warnings, details)
 
-    def modality(self, wanted: Modality | None) -> Modality:
+    def modality(self, wanted: str | None) -> str:
         """The wanted one if the data has it, or else the commonest."""
-        return wanted if wanted and self.counts[wanted] else max(NOUNS, key=self.counts.__getitem__)
+        if wanted and self.counts[wanted]:
+            return wanted
+        return max(modality_names(), key=self.counts.__getitem__)
 
     def info(self, **known: Any) -> DatasetInfo:
         scores = tuple(sorted(self.scores))

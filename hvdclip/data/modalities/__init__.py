@@ -1,1 +1,1 @@
-"""Images, audio, video and text: how each is recognised, decoded and augmented."""
+"""Images, audio, video and text: each is one module here, and one line in `registry`."""

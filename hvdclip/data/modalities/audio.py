@@ -1,4 +1,4 @@
-"""Decodes an audio clip into a mono waveform of the rate and length that a tower reads."""
+"""Audio clips, decoded into a mono waveform of the rate and length that a tower reads."""
 
 from __future__ import annotations
 
@@ -6,10 +6,14 @@ import io
 import math
 from dataclasses import dataclass, field
 from random import Random
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from hvdclip.data.batch import Transform
 from hvdclip.data.modalities.audio_augmentation import AudioAugmentation
+from hvdclip.data.modalities.base import Draw, Modality
 from hvdclip.data.sample import BadSample, Content, decoding
 from hvdclip.errors import unknown_name
 
@@ -18,6 +22,37 @@ MAX_VALUES = 1 << 29  # Channels times frames: an hour and a half of stereo at 4
 # Seeking in these lands on the exact frame, so a long recording is decoded only where it is used.
 _SEEKABLE = ("WAV", "WAVEX", "FLAC", "AIFF")
 _CHUNK_FRAMES = 1 << 16
+_MOST_CHANNELS = 8
+_MAGIC = (b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"FORM")
+
+
+class AudioModality(Modality):
+    name, noun = "audio", "audio clip"
+    suffixes = ("wav", "flac", "ogg", "oga", "opus", "mp3", "aif", "aiff")
+    columns = ("audio",)
+
+    def recognises(self, content: bytes) -> bool:
+        return content.startswith(_MAGIC) or content[8:12] == b"WAVE"
+
+    def measure(self, content: Content) -> dict[str, float]:
+        assert isinstance(content, bytes)
+        return _sizes(*_decode(content, MAX_VALUES, 0))
+
+    def measure_decoded(self, decoded: Any) -> dict[str, float]:
+        return _sizes(*_waveform_and_rate(decoded))
+
+    def apply(self, transform: AudioTransform, decoded: Any, random: Random | None) -> np.ndarray:
+        """`decoded` is an array that `as_waveform` takes, and its sample rate."""
+        return transform.transform(*_waveform_and_rate(decoded), random)
+
+    def preview(self, image: Transform) -> tuple[Transform, Draw]:
+        return AudioTransform(16_000, 10), _draw_waveform
+
+    def trial_inputs(self, transform: AudioTransform) -> tuple[list[Any], list[Any]]:
+        random = np.random.default_rng(0)
+        lengths = (round(transform.rate * transform.seconds * share) for share in (1, 0.3))
+        clips = [random.normal(0, 0.1, length).astype(np.float32) for length in lengths]
+        return clips, [transform.transform(clip, transform.rate, None) for clip in clips]
 
 
 @dataclass(frozen=True)
@@ -68,12 +103,40 @@ class AudioTransform:
         return np.pad(mono, (0, length - len(mono)))
 
 
-def measure_audio(content: bytes) -> dict[str, float]:
-    """Decodes all of it."""
-    waveform, rate = _decode(content, MAX_VALUES, 0)
-    _checked(waveform)
-    frames, channels = waveform.shape
-    return {"seconds": round(frames / rate, 2), "sample_rate": rate, "channels": channels}
+def as_waveform(given: Any) -> np.ndarray:
+    """Floats of [frames] or [frames, channels]. Integers count from their type's full scale."""
+    array = np.asarray(given)
+    if array.ndim == 2 and array.shape[0] < array.shape[1]:
+        array = array.T
+    if array.ndim not in (1, 2) or array.shape[1:] > (_MOST_CHANNELS,) or not array.size:
+        raise BadSample(
+            f"its shape is {np.shape(given)}. Give one clip as [frames] or [frames, channels], "
+            "and several as a list of arrays."
+        )
+    if array.dtype in (np.int16, np.int32):
+        return array / -float(np.iinfo(array.dtype).min)
+    if array.dtype.kind != "f":
+        raise BadSample(f"its type is {array.dtype}. Give floats, int16 or int32.")
+    return array
+
+
+def _waveform_and_rate(decoded: Any) -> tuple[np.ndarray, int]:
+    if not (isinstance(decoded, tuple | list) and len(decoded) == 2 and np.ndim(decoded[1]) == 0):
+        raise BadSample("it is not a waveform and its sample rate. Give both, as a pair.")
+    if not decoded[1] >= 1:
+        raise BadSample(f"its sample rate is {decoded[1]}. Give it in hertz.")
+    return as_waveform(decoded[0]), decoded[1]
+
+
+def _sizes(waveform: np.ndarray, rate: int) -> dict[str, float]:
+    frames, channels = _checked(waveform).reshape(len(waveform), -1).shape
+    return {"seconds": round(frames / int(rate), 2), "sample_rate": int(rate), "channels": channels}
+
+
+def _draw_waveform(waveform: np.ndarray, side: int) -> Image.Image:
+    peaks = np.array([np.abs(part).max() for part in np.array_split(waveform, side)])
+    heights = np.abs(np.linspace(-1, 1, side))[:, None] * max(peaks.max(), 1e-9)
+    return Image.fromarray(np.where(heights <= peaks, 0, 255).astype(np.uint8))
 
 
 def _checked(waveform: np.ndarray) -> np.ndarray:

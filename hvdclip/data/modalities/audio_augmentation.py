@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdclip.data.modalities.image_augmentation import settings_of, value_of
+from hvdclip.data.modalities.aug_cfg import checked_value, settings_of
 from hvdclip.errors import unknown_name
 
 _EXAMPLES = {
@@ -28,10 +28,11 @@ class AudioAugmentation:
     @classmethod
     def parse(cls, words: Sequence[str]) -> AudioAugmentation:
         values = {}
-        for name, text in settings_of(words):
+        for setting in settings_of(words):
+            name = setting.key
             if name not in _EXAMPLES:
                 raise unknown_name("--aug-cfg key for audio", name, _EXAMPLES)
-            values[name] = value_of(name, text, _checked, _EXAMPLES[name])
+            values[name] = checked_value(setting, _checked, _EXAMPLES[name])
         return cls(**values)
 
     def masked(self, waveform: np.ndarray, random: Random | None) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Decodes an image into what a person sees, at the size that a tower reads."""
+"""Images, decoded into what a person sees, at the size that a tower reads."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ import contextlib
 import io
 from dataclasses import dataclass, field
 from random import Random
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image
 
+from hvdclip.data.batch import Transform
+from hvdclip.data.modalities.base import Draw, Modality
 from hvdclip.data.modalities.image_augmentation import Augmentation, Box
 from hvdclip.data.sample import BadSample, Content, decoding
 from hvdclip.errors import unknown_name
@@ -36,6 +39,40 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _MAX_UNCROPPED = 64  # A strip so many times as long as its crop is cropped before it is scaled.
+
+
+class ImageModality(Modality):
+    name = noun = "image"
+    suffixes = (
+        *("jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif"),
+        *("bmp", "tif", "tiff", "avif", "ppm", "pgm"),
+    )
+    is_photographic = may_be_imagenet = True
+
+    def measure(self, content: Content) -> dict[str, float]:
+        width, height = self.thumbnail(content).size
+        return {"width": width, "height": height}
+
+    def measure_decoded(self, decoded: Any) -> dict[str, float]:
+        width, height = as_image(decoded).size
+        return {"width": width, "height": height}
+
+    def apply(self, transform: ImageTransform, decoded: Any, random: Random | None) -> np.ndarray:
+        """`decoded` is a Pillow image, or an array that `as_image` takes."""
+        return transform.transform(as_image(decoded), random)
+
+    def preview(self, image: Transform) -> tuple[Transform, Draw]:
+        return image, lambda pixels, side: Image.fromarray(pixels)
+
+    def thumbnail(self, content: Content) -> Image.Image:
+        assert isinstance(content, bytes)
+        return decode_image(content)
+
+    def trial_inputs(self, transform: ImageTransform) -> tuple[list[Any], list[Any]]:
+        # At three to one, a centre crop falls on whole pixels however a library rounds.
+        random, shapes = np.random.default_rng(0), [(100, 300, 3), (300, 100, 3)]
+        images = [Image.fromarray(random.integers(0, 256, x, np.uint8)) for x in shapes]
+        return images, [transform.transform(image, None) for image in images]
 
 
 @dataclass(frozen=True)
@@ -115,6 +152,26 @@ def decode_image(content: bytes) -> Image.Image:
     """The upright image in mode RGB or L, on white where it is transparent."""
     with decoding("image", content):
         return as_seen(*_open(content))
+
+
+def as_image(given: Any) -> Image.Image:
+    """What `decode_image` would make of it as a file."""
+    if isinstance(given, Image.Image):
+        given.load()  # Pillow turns a TIFF as it loads it.
+        return as_seen(given, given.getexif().get(ExifTags.Base.Orientation, 1))
+    array = np.asarray(given)
+    if array.ndim == 3 and array.shape[2] > 4 >= array.shape[0]:
+        array = array.transpose(1, 2, 0)
+    if array.ndim not in (2, 3) or array.shape[2:] > (4,) or not array.size:
+        raise BadSample(f"its shape is {array.shape}. Give [h, w] or [h, w, 1 to 4 channels].")
+    white = 1 if array.dtype.kind in "fb" else 65535 if array.dtype == np.uint16 else 255
+    if array.dtype.kind not in "fbiu" or not 0 <= array.min() <= array.max() <= white:
+        raise BadSample(
+            "its values are out of range. Give integers up to 255 or floats from 0 to 1, and do "
+            "not normalise them."
+        )
+    pixels = np.round(array * (255 / white)).astype(np.uint8)
+    return as_seen(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels), 1)
 
 
 def _centred(have: int, want: int) -> int:

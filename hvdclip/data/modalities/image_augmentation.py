@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import ast
 import math
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any
 
 from PIL import Image, ImageEnhance
 
+from hvdclip.data.modalities.aug_cfg import checked_value, settings_of
 from hvdclip.errors import UserError, unknown_name
 
 Box = tuple[float, float, float, float]  # Left, top, right, bottom.
@@ -27,22 +26,6 @@ _TIMM_KEYS = ("use_timm", "re_prob", "re_count", "naflex")
 _ENHANCERS = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
 
 
-def settings_of(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each KEY=VALUE, however the shell has split them."""
-    for setting in filter(None, re.split(r"\s+(?=[\w-]+\s*=)", " ".join(words).strip())):
-        name, _, text = (part.strip() for part in setting.partition("="))
-        yield name.replace("-", "_"), text
-
-
-def value_of(name: str, text: str, checked: Callable[[str, Any], Any], example: str) -> Any:
-    try:
-        return checked(name, ast.literal_eval(text))
-    except (ValueError, SyntaxError, TypeError):
-        raise UserError(
-            f"--aug-cfg {name} is {text!r}, but needs a value like {example}."
-        ) from None
-
-
 @dataclass(frozen=True)
 class Augmentation:
     scale: tuple[float, float] = (0.9, 1.0)
@@ -55,9 +38,10 @@ class Augmentation:
     def parse(cls, words: Sequence[str]) -> Augmentation:
         """From words such as `scale=(0.8, 1.0)`."""
         values: dict[str, Any] = {}
-        for name, text in settings_of(words):
+        for setting in settings_of(words):
+            name = setting.key
             if name in _TIMM_KEYS:
-                if text.lower() in ("false", "none", "0"):
+                if not setting.value:
                     continue
                 raise UserError(
                     f"--aug-cfg {name} needs timm's transforms, which are not supported. "
@@ -65,7 +49,7 @@ class Augmentation:
                 )
             if name not in _EXAMPLES:
                 raise unknown_name("--aug-cfg key", name, _EXAMPLES)
-            values[name] = value_of(name, text, _checked, _EXAMPLES[name])
+            values[name] = checked_value(setting, _checked, _EXAMPLES[name])
         if ("color_jitter" in values) != ("color_jitter_prob" in values):
             raise UserError("--aug-cfg color_jitter and color_jitter_prob go together. Give both.")
         return cls(**values)

@@ -1,11 +1,11 @@
-"""Samples frames from a video file or a folder of frames."""
+"""Videos, as frames sampled from a file or from a folder of frames."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib.util
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -13,7 +13,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from hvdclip.data.modalities.image import ImageTransform, check_pixels, decode_image
+from hvdclip.config.data import ReadConfig
+from hvdclip.data.batch import Transform
+from hvdclip.data.modalities.base import Draw, Modality
+from hvdclip.data.modalities.image import ImageTransform, as_image, check_pixels, decode_image
 from hvdclip.data.sample import BadSample, Content, decoding
 from hvdclip.errors import UserError
 
@@ -21,6 +24,37 @@ from hvdclip.errors import UserError
 _CONTAINERS = "mov,mp4,matroska,webm,avi,gif"
 
 Wanted = Iterator[tuple[int, Image.Image]]
+
+
+class VideoModality(Modality):
+    name = noun = "video"
+    suffixes = ("mp4", "m4v", "webm", "mkv", "mov", "avi")
+    columns = ("video",)
+    read_as = frame_modality = "image"
+    is_photographic = True
+
+    def recognises(self, content: bytes) -> bool:
+        is_mp4 = content[4:8] == b"ftyp" and content[8:11] != b"avi"  # AVIF is an image.
+        return is_mp4 or content.startswith(b"\x1a\x45\xdf\xa3")
+
+    def measure(self, content: Content) -> dict[str, float]:
+        assert not isinstance(content, str)
+        with _frames_of(content) as reader:
+            return _sizes(reader)
+
+    def measure_decoded(self, decoded: Any) -> dict[str, float]:
+        return _sizes(_FrameList(decoded, as_image))
+
+    def apply(self, transform: VideoTransform, decoded: Any, random: Random | None) -> np.ndarray:
+        """`decoded` is a sequence of frames, each of which `as_image` takes."""
+        return transform.sample(_FrameList(decoded, as_image), random)
+
+    def adapt(self, transform: Transform, config: ReadConfig) -> Transform:
+        assert isinstance(transform, ImageTransform)
+        return VideoTransform(transform, config.frames, config.views)
+
+    def preview(self, image: Transform) -> tuple[Transform, Draw]:
+        return self.adapt(image, ReadConfig(frames=4)), _draw_four_frames
 
 
 @dataclass(frozen=True)
@@ -38,15 +72,18 @@ class VideoTransform:
 
     def __call__(self, content: Content, random: Random | None) -> np.ndarray:
         assert not isinstance(content, str)
-        clips = np.empty((self.views, self.frames, *self.frame.size, 3), np.uint8)
         with _frames_of(content) as reader:
-            picks = self._pick(reader.count, random)
-            seeds = [random.random() if random else None for _ in range(self.views)]
-            for number, image in reader.read(np.unique(picks).tolist()):
-                for view, seed in enumerate(seeds):
-                    if (places := picks[view] == number).any():
-                        same = None if seed is None else Random(repr(seed))
-                        clips[view, places] = self.frame.transform(image, same)
+            return self.sample(reader, random)
+
+    def sample(self, reader: _FrameList | _VideoFile, random: Random | None) -> np.ndarray:
+        clips = np.empty((self.views, self.frames, *self.frame.size, 3), np.uint8)
+        picks = self._pick(reader.count, random)
+        seeds = [random.random() if random else None for _ in range(self.views)]
+        for number, image in reader.read(np.unique(picks).tolist()):
+            for view, seed in enumerate(seeds):
+                if (places := picks[view] == number).any():
+                    same = None if seed is None else Random(repr(seed))
+                    clips[view, places] = self.frame.transform(image, same)
         return clips
 
     def _pick(self, count: int, random: Random | None) -> np.ndarray:
@@ -60,26 +97,30 @@ class VideoTransform:
         return np.minimum((np.array(places) * count / self.frames).astype(np.int64), count - 1)
 
 
-def measure_video(content: bytes | tuple[bytes, ...]) -> dict[str, float]:
-    """Decodes its first, middle and last frames."""
-    with _frames_of(content) as reader:
-        numbers = sorted({0, reader.count // 2, reader.count - 1})
-        width, height = max(image.size for _, image in reader.read(numbers))
+def _sizes(reader: _FrameList | _VideoFile) -> dict[str, float]:
+    """Decodes the first, middle and last frames."""
+    numbers = sorted({0, reader.count // 2, reader.count - 1})
+    width, height = max(image.size for _, image in reader.read(numbers))
     return {"frames": reader.count, "width": width, "height": height}
 
 
+def _draw_four_frames(clips: np.ndarray, side: int) -> Image.Image:
+    rows = [np.hstack(pair) for pair in clips.reshape(2, 2, side, side, 3)]
+    return Image.fromarray(np.vstack(rows)).resize((side, side))
+
+
 def _count(frames: Sequence[object]) -> int:
-    if not frames:
+    if not len(frames):
         raise BadSample("the video has no frames. Fetch it again, or remove the sample.")
     return len(frames)
 
 
-class _FrameFolder:
-    def __init__(self, frames: tuple[bytes, ...]) -> None:
-        self._frames, self.count = frames, _count(frames)
+class _FrameList:
+    def __init__(self, frames: Sequence[Any], decode: Callable[[Any], Image.Image]) -> None:
+        self._frames, self._decode, self.count = frames, decode, _count(frames)
 
     def read(self, numbers: Sequence[int]) -> Wanted:
-        return ((number, decode_image(self._frames[number])) for number in numbers)
+        return ((number, self._decode(self._frames[number])) for number in numbers)
 
 
 class _VideoFile:
@@ -145,9 +186,9 @@ def _upright(frame: Any) -> Image.Image:
 
 
 @contextlib.contextmanager
-def _frames_of(content: bytes | tuple[bytes, ...]) -> Iterator[_FrameFolder | _VideoFile]:
+def _frames_of(content: bytes | tuple[bytes, ...]) -> Iterator[_FrameList | _VideoFile]:
     if isinstance(content, tuple):
-        yield _FrameFolder(content)
+        yield _FrameList(content, decode_image)
         return
     if importlib.util.find_spec("av") is None:
         raise UserError("video files need PyAV. Run: pip install 'hvdclip[video]'")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hvdclip.config.evaluation import TaskConfig
 from hvdclip.data.batch import LoadedBatch
+from hvdclip.data.modalities.registry import find_modality
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation import results
@@ -37,7 +38,7 @@ class Captioning(SingleDatasetTask):
         super().__init__(config, encoder)
         self._decoder = encoder.model.decoder
         self._steps = min(config.max_tokens, self._decoder.longest - 1)
-        if self.dataset.info.modality == "text":
+        if find_modality(self.dataset.info.modality).is_text:
             raise UserError(f"{config.data} holds texts. Captioning needs images or videos.")
         if self.dataset.info.has_texts:
             self.metrics = ["Bleu_4", "CIDEr"]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from hvdclip.config.evaluation import TaskConfig
 from hvdclip.data.dataset import DatasetInfo
+from hvdclip.data.modalities.registry import find_modality
 from hvdclip.errors import UserError
 from hvdclip.textfiles import read_lines
 
@@ -74,7 +75,8 @@ def _choose_classes(
             "order and with no header."
         )
     synsets = all(re.fullmatch(r"n\d{8}", name) for name in own)
-    if (synsets or numbered) and len(own) == _IMAGENET_CLASSES and info.modality == "image":
+    like_imagenet = len(own) == _IMAGENET_CLASSES and find_modality(info.modality).may_be_imagenet
+    if (synsets or numbered) and like_imagenet:
         from open_clip import IMAGENET_CLASSNAMES
 
         notes = ["the 1,000 numbered classes are taken to be ImageNet's."] * numbered
@@ -102,7 +104,7 @@ def _choose_templates(config: TaskConfig, info: DatasetInfo) -> list[str]:
                 f"the template {template[:100]!r} of {config.templates or config.data} has no "
                 "place for the class. Write {c} where its name goes."
             )
-    if templates or info.modality not in ("image", "video"):
+    if templates or not find_modality(info.modality).is_photographic:
         return list(templates) or ["{c}"]
     from open_clip import OPENAI_IMAGENET_TEMPLATES
 

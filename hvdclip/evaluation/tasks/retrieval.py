@@ -30,6 +30,7 @@ class Retrieval(SingleDatasetTask):
     def __init__(self, config: TaskConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
         first, second = self.dataset.info.modality, "text"
+        self._within_texts = first == second
         self._directions = f"{first}_to_{second}", f"{second}_to_{first}"
         # CLIP_benchmark names a direction after what is found.
         self._aliases = {
@@ -40,7 +41,7 @@ class Retrieval(SingleDatasetTask):
         }
         self.metrics = [f"{x}_{name}" for x in self._directions for name in ranking.METRICS]
         self.headline = [name for name in self.metrics if "_R@" in name]
-        if first == second:
+        if self._within_texts:
             self.metrics, self.headline = text_retrieval.METRICS, text_retrieval.HEADLINE
             self._aliases = {}
 
@@ -50,7 +51,7 @@ class Retrieval(SingleDatasetTask):
         return scored
 
     def judge(self, work: SharedWork, features: Features) -> TaskOutput:
-        if self.dataset.info.modality == "text":
+        if self._within_texts:
             scored = text_retrieval.judge(work, self.key, self.encoder, features)
         else:
             scored = self._judge_both_ways(work, features)

@@ -16,7 +16,6 @@ from hvdclip.evaluation.metrics import classification
 from hvdclip.evaluation.metrics.ranking import PANEL_CELLS
 from hvdclip.evaluation.tasks.base import SingleDatasetTask, TaskOutput
 from hvdclip.evaluation.tasks.prompts import choose_prompts
-from hvdclip.models.video_tower import VideoTower
 
 _MULTI_LABEL_METRIC = "mean_average_precision"
 
@@ -63,7 +62,7 @@ class ZeroShot(SingleDatasetTask):
 
     def _how(self) -> str | Pass:
         tower, send = self.encoder.model.a, self.encoder.compute.send
-        if not isinstance(tower, VideoTower):
+        if not tower.has_views:
             return "projected"
         return Pass(
             "views", lambda x: {"vectors": tower.embed_views(send(tower.collate(x.inputs)))}

@@ -6,6 +6,7 @@ import contextlib
 
 from hvdclip.config.loss import LossConfig
 from hvdclip.data.dataset import Dataset
+from hvdclip.data.modalities.registry import find_modality
 from hvdclip.data.sample import BadSample
 from hvdclip.errors import UserError
 from hvdclip.losses.base import Loss, LossSignature
@@ -50,7 +51,7 @@ def check_data(
 ) -> None:
     info = source.info
     if info.modality != model.a.modality or not info.has_texts:
-        partners = "positives" if model.a.modality == "text" else "captions"
+        partners = f"{find_modality(model.a.modality).roles[1]}s"
         raise UserError(
             f"the model trains on {model.a.modality} with {partners}, but the data "
             f"({info.layout}) is {info.modality}"

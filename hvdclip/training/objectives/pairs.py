@@ -12,6 +12,7 @@ from torch import Tensor
 from hvdclip.config.loss import LossConfig
 from hvdclip.data.batch import LoadedBatch
 from hvdclip.data.dataset import Dataset
+from hvdclip.data.modalities.registry import find_modality
 from hvdclip.distributed.group import Group
 from hvdclip.errors import UserError
 from hvdclip.losses.registry import configured_loss
@@ -29,9 +30,7 @@ class PairObjective(Objective):
         self.loss = configured_loss(config, model.default_loss).to(next(self.network.parameters()))
         self.takes = self.loss.takes
         check_loss(self._name, self.loss, config, model)
-        first, second = (
-            ("anchor", "positive") if model.a.modality == "text" else ("input", "caption")
-        )
+        first, second = find_modality(model.a.modality).roles
         self.embeddings = {
             "a": f"{model.a.modality} tower's embedding of the {first}",
             "b": f"text tower's embedding of the {second}",

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hvdclip.data.formats.cells import as_captions, as_labels, as_list, as_score, as_text
-from hvdclip.data.modalities.registry import NOUNS, modality_of
-from hvdclip.data.sample import BadSample, Modality, OtherModality
+from hvdclip.data.modalities.registry import find_modality, modality_of
+from hvdclip.data.sample import BadSample, OtherModality
 from hvdclip.errors import UserError
 
 Row = Mapping[str, Any]
@@ -59,7 +59,7 @@ class ColumnNames:
     caption: str | None = None
     label: str | None = None
     label_separator: str | None = None
-    modality: Modality | None = None
+    modality: str | None = None
 
     def known(self) -> set[str]:
         """The names by which a header row is recognised."""
@@ -196,11 +196,12 @@ def choose_columns(
         raise header.error("has no header row", "Add one, such as filepath,title.")
     # For a text model, a column named `path` or `url` may be just another text.
     of_files = any(map(names_media, first_rows[0].values())) and header.find(_FILES)
-    file = _file_column(header, first_rows, names) if of_files or names.modality != "text" else None
+    wanted = find_modality(names.modality) if names.modality else None
+    wants_texts = wanted is not None and wanted.is_text
+    file = _file_column(header, first_rows, names) if of_files or not wants_texts else None
     if file is None:
-        if names.modality not in (None, "text"):
-            assert names.modality is not None
-            problem = f"has no column of {NOUNS[names.modality]} files"
+        if wanted and not wants_texts:
+            problem = f"has no column of {wanted.name} files"
             remedy = "Name it filepath, or give its name as --csv-img-key."
             raise OtherModality(str(header.error(problem, remedy)))
         return _text_columns(header, first_rows, names)
@@ -229,9 +230,8 @@ def _file_column(header: _Header, rows: Sequence[Row], names: ColumnNames) -> st
     embedded = [x for x in header.columns if any(_embedded(row.get(x)) for row in rows)]
     if len(embedded) == 1:
         return embedded[0]
-    if usual := header.find(
-        [names.modality, *_FILES] if names.modality in ("audio", "video") else _FILES
-    ):
+    own = find_modality(names.modality).columns if names.modality else ()
+    if usual := header.find([*map(plain, own), *_FILES]):
         return usual
     hits = Counter(x for row in rows for x, value in row.items() if names_media(value))
     # A column of web addresses is a list to download, and is read only when it is named.

@@ -7,9 +7,8 @@ import os
 import posixpath
 from collections.abc import Iterator, Sequence
 
-from hvdclip.config.data import ReadConfig
 from hvdclip.data.dataset import Dataset
-from hvdclip.data.formats.companions import Companions
+from hvdclip.data.formats.base import Request
 from hvdclip.data.formats.frame_folders import frame_paths, read_frames
 from hvdclip.data.formats.sidecars import Notes, assemble, has_texts
 from hvdclip.data.formats.tables.columns import Record
@@ -21,20 +20,14 @@ from hvdclip.data.index.stats import number_classes
 from hvdclip.data.io.retries import NoSuchData
 from hvdclip.data.io.schemes import storage_for
 from hvdclip.data.io.storage import File, Storage, is_url
-from hvdclip.data.modalities.registry import modality_of
-from hvdclip.data.sample import BadSample, Content, Modality, Sample
+from hvdclip.data.modalities.registry import find_modality, modality_of
+from hvdclip.data.sample import BadSample, Content, Sample
 
 
 class TableDataset(Dataset):
-    def __init__(
-        self,
-        files: Sequence[File],
-        scanner: Scanner,
-        companions: Companions,
-        config: ReadConfig,
-        modality: Modality | None,
-    ) -> None:
-        self._timeout = config.remote_timeout
+    def __init__(self, request: Request, scanner: Scanner) -> None:
+        files, modality, companions = request.files, request.modality, request.companions()
+        self._timeout = request.config.remote_timeout
         self._catalog = Catalog(files, scanner)
         stats = self._catalog.stats
         self._unit = stats.details["unit"]
@@ -53,6 +46,7 @@ class TableDataset(Dataset):
             templates=companions.templates,
             listed_files=len(files),
         )
+        self._frames = find_modality(self.info.modality).frame_modality
         self._base, found = self._find_base(stats.details.get("folders", ()))
         key = self._catalog.fingerprint, [x.path for x in files], self._base
         is_local, witness = not all(map(is_url, found)), next(filter(is_url, found), None)
@@ -118,18 +112,21 @@ class TableDataset(Dataset):
         for file, record, _ in map(self._catalog.read, range(len(self))):
             if _names_a_file(record):
                 path = self._resolve(file, record, self._base)
-                is_folder = self._may_hold_frames(path) and os.path.isdir(path)
-                yield from frame_paths(self._storage(path), path) if is_folder else [path]
+                if (frames := self._frames_at(path)) and os.path.isdir(path):
+                    yield from frame_paths(self._storage(path), path, frames)
+                else:
+                    yield path
 
-    def _may_hold_frames(self, path: str) -> bool:
-        return self.info.modality == "video" and not modality_of(path)
+    def _frames_at(self, path: str) -> str | None:
+        """The modality of the frames, if this may be a folder of them."""
+        return None if not self._frames or modality_of(path) else self._frames
 
     def _read_file(self, path: str) -> Content:
         storage = self._storage(path)
-        if self._may_hold_frames(path):
+        if frames := self._frames_at(path):
             found = storage.find(path)
             if found and found.is_folder:
-                return read_frames(storage, path)
+                return read_frames(storage, path, frames)
         return storage.read_file(path)
 
     def _find_base(self, folders: Sequence[str]) -> tuple[str, list[str]]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
@@ -13,6 +14,7 @@ from hvdclip.data.formats.tables.columns import (
     MediaColumns,
     Record,
     Row,
+    TextColumns,
     choose_columns,
 )
 from hvdclip.data.formats.tables.delimited import numbered_lines, read_delimited
@@ -22,7 +24,7 @@ from hvdclip.data.io.names import split_suffix
 from hvdclip.data.io.retries import Changed, is_lasting
 from hvdclip.data.io.storage import File, Storage
 from hvdclip.data.io.tar import refuse_compressed
-from hvdclip.data.modalities.registry import modality_of
+from hvdclip.data.modalities.registry import modality_of, modality_of_content
 from hvdclip.data.sample import BadSample, check_file_size
 from hvdclip.errors import UserError
 from hvdclip.textfiles import decode_text, stream_text
@@ -30,7 +32,6 @@ from hvdclip.textfiles import decode_text, stream_text
 _FIRST_ROWS = 256
 _MAX_JSON_BYTES = 2 << 30
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_AUDIO_MAGIC = (b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"FORM")
 
 NumberedRows = Iterator[tuple[int, Row | BadSample]]
 
@@ -47,7 +48,8 @@ class TableScanner:
         stats = DatasetStats()
         with self.storage.open(file) as stream:
             rows = self._rows(stream, file, stats)
-            index_rows(rows, file.path, self.names, writer, stats)
+            choose = functools.partial(choose_columns, file.path, names=self.names)
+            index_rows(rows, file.path, choose, writer, stats)
         return stats
 
     def _rows(self, stream: BinaryIO, file: File, stats: DatasetStats) -> NumberedRows:
@@ -75,10 +77,11 @@ class TableScanner:
 def index_rows(
     rows: Iterable[tuple[int, Row | BadSample]],
     path: str,
-    names: ColumnNames,
+    choose: Callable[[Sequence[Row]], MediaColumns | TextColumns],
     writer: IndexWriter,
     stats: DatasetStats,
 ) -> None:
+    """`choose` says what the columns are, from the first rows."""
     rows = iter(rows)
     first = list(itertools.islice(rows, _FIRST_ROWS))
     if not first:
@@ -88,7 +91,7 @@ def index_rows(
     if 2 * len(readable) < len(first):
         number, defect = next(x for x in first if isinstance(x[1], BadSample))
         raise UserError(f"{path}, {unit} {number}: {defect}")
-    columns = choose_columns(path, readable, names)
+    columns = choose(readable)
     stats.details["columns"] = columns.describe()
     if isinstance(columns, MediaColumns) and columns.caption and not columns.label:
         stats.counts["texts"] += 1  # Even if every one is empty, these were meant to be pairs.
@@ -99,6 +102,7 @@ def index_rows(
             record, content = columns.record(row)
             check_file_size(len(content))
         except BadSample as defect:
+            # The reason enters the fingerprint, so a run would not go on if it were reworded.
             record, content = {"bad": str(defect)}, b""
         except ValueError as problem:
             raise UserError(f"{path}, {unit} {number}: {problem}") from None
@@ -111,7 +115,8 @@ def _tally(record: Record, content: bytes, stats: DatasetStats) -> None:
     if "text" in record:
         stats.counts["text"] += 1
     elif "file" in record:
-        stats.counts[modality_of(record["file"]) or _sniff(content)] += 1
+        modality = modality_of(record["file"]) or (content and modality_of_content(content))
+        stats.counts[modality or "unknown"] += 1
     for name in ("texts", "negatives", "answers"):
         if record.get(name):
             stats.counts[name] += 1
@@ -121,16 +126,6 @@ def _tally(record: Record, content: bytes, stats: DatasetStats) -> None:
         stats.add_labels(record["labels"], record["several"])
     if "score" in record:
         stats.add_scores([record["score"]])
-
-
-def _sniff(content: bytes) -> str:
-    if content.startswith(_AUDIO_MAGIC) or content[8:12] == b"WAVE":
-        return "audio"
-    if content.startswith(b"\x1a\x45\xdf\xa3") or (
-        content[4:8] == b"ftyp" and content[8:11] != b"avi"
-    ):
-        return "video"
-    return "image" if content else "unknown"
 
 
 def read_json(storage: Storage, file: File) -> Any:
