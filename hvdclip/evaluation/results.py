@@ -8,7 +8,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from hvdclip.atomic import flush_to_disk
+from hvdclip.atomic import atomic_path
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.runs.files import write_patiently
@@ -44,11 +44,8 @@ def publish(path: Path, content: bytes) -> None:
         if path.exists() and not path.is_file():  # Such as /dev/stdout.
             path.write_bytes(content)
             return
-        target = path.resolve()
-        aside = target.with_name(f".{target.name}.{os.getpid()}")
-        aside.write_bytes(content)
-        flush_to_disk(aside)
-        aside.replace(target)
+        with atomic_path(path.resolve()) as temporary:
+            temporary.write_bytes(content)
 
     write_patiently(path, write)
 

@@ -44,8 +44,8 @@ def model_card(
 
 
 def _history(checkpoint: Path, learned: dict[str, str]) -> list[str]:
-    facts = json.loads((checkpoint / checkpoints.MANIFEST).read_bytes())
-    run, step, identity = checkpoint.parents[1], facts["step"], facts["run"]
+    manifest = json.loads((checkpoint / checkpoints.MANIFEST).read_bytes())
+    run, step, identity = checkpoint.parents[1], manifest["step"], manifest["run"]
     settings = _data_of(run) | identity["settings"]
     settings["global_batch_size"] = identity["global_batch_size"]
     flags = {f"--{key.replace('_', '-')}": _public(x) for key, x in settings.items()}

@@ -1,4 +1,8 @@
-"""The hidden folder in which an export is written and checked before it gets its name."""
+"""The hidden folder in which an export is written and checked before it gets its name.
+
+`atomic_path` alone would leave a killed export's gigabytes behind. A stage has a lock, by which
+the next export tells that it may be cleared.
+"""
 
 from __future__ import annotations
 

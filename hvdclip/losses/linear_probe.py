@@ -107,7 +107,9 @@ class LPMetrics:
 def rank_classes(scores: Tensor, positive: Tensor) -> dict[str, np.ndarray]:
     """Each class's average precision (`map`) and ROC AUC (`mauc`), NaN where it has none.
 
-    They are scikit-learn's, ties included, from one sort a class instead of two curves.
+    They are scikit-learn's, ties included, from one sort a class instead of two curves. On 10,000
+    rows of 100 classes its two functions took 1.5 s and this 0.06 s, and a probe calls it up to 150
+    times. They also refuse the score −∞, which a class unseen in training has.
     """
     precisions, areas = np.full((2, scores.shape[1]), np.nan)
     for c, (column, wanted) in enumerate(zip(scores.numpy().T, positive.numpy().T, strict=True)):

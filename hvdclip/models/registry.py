@@ -1,17 +1,17 @@
 """Builds the model that `--model` names.
 
-A kind of model is one entry of `_KINDS` and one module here, which has
+A model library is one line of `_LIBRARIES` and one module here, which has
 
-    build(name, config, loss)               from a name or a folder, without its `hf:`
-    restore(folder, weights, config, loss)  from what `save_architecture` wrote, and a safetensors
+    build(name, config, needs)               from a name or a folder, without its prefix
+    restore(folder, weights, config, needs)  from what `save_architecture` wrote, and a safetensors
 
-`loss.siglip` asks either for a `logit_bias`, and `loss.mlp_loss` for heads and a `logit_scale_t`.
+`needs` says what the model must learn for the loss. A module is imported only when it is used.
 """
 
 from __future__ import annotations
 
 import importlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
@@ -19,10 +19,11 @@ import torch
 
 from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import PRESETS, ModelConfig
+from hvdclip.data.modalities.registry import find_modality
 from hvdclip.errors import UserError
-from hvdclip.losses.registry import configured_loss
 from hvdclip.models.base import TwoTowerModel
 from hvdclip.models.loading import hub_file, hub_json
+from hvdclip.models.loss_needs import LossNeeds
 from hvdclip.models.remote_code import remote_code
 from hvdclip.runs import checkpoints
 
@@ -31,20 +32,21 @@ _WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
 
 
 @dataclass(frozen=True)
-class _Kind:
+class _Library:
     module: str
+    prefix: str | None = None
+    """Of a `--model` that is its own."""
     model_types: tuple[str, ...] = ()
     """Those of transformers' config.json that it builds for `hf:`. Any other is a text encoder."""
 
 
-# By `TwoTowerModel.library`.
-_KINDS = {
-    "open_clip": _Kind("open_clip.model"),
-    "transformers": _Kind(
-        "hf.model",
-        ("clip", "siglip", "chinese_clip", "clap", "hvdclip_tiny_audio", "hvdclip_timm_text"),
-    ),
-    "sentence-transformers": _Kind("text.model"),
+_TWO_TOWERS = ("clip", "siglip", "chinese_clip", "clap", "hvdclip_tiny_audio", "hvdclip_timm_text")
+# By `TwoTowerModel.library`, which checkpoints store. A timm pair is stored as transformers'.
+_LIBRARIES = {
+    "open_clip": _Library("open_clip.model"),
+    "transformers": _Library("hf.model", model_types=_TWO_TOWERS),
+    "timm": _Library("hf.timm_pair", prefix="timm:"),
+    "sentence-transformers": _Library("text.model"),
 }
 
 
@@ -54,18 +56,18 @@ def build_model(
     """On the CPU, in float32. Fresh weights come from `seed`, and `loss` adds what it learns."""
     with torch.random.fork_rng(devices=[]), remote_code(trusted=config.trust_remote_code):
         torch.default_generator.manual_seed(seed)
-        model = _build(config, _with_needs(loss or LossConfig()))
+        model = _build(config, LossNeeds.from_config(loss or LossConfig()))
     for name in ("pooling", "query_prompt", "document_prompt", "max_length"):
-        if getattr(config, name) is not None and model.a.modality != "text":
+        if getattr(config, name) is not None and not find_modality(model.a.modality).is_text:
             raise UserError(f"--{name.replace('_', '-')} is for text encoders. Leave it out.")
     return model
 
 
-def _build(config: ModelConfig, loss: LossConfig) -> TwoTowerModel:
+def _build(config: ModelConfig, needs: LossNeeds) -> TwoTowerModel:
     name = str(_PRESETS / config.model) if config.model in PRESETS else config.model
-    if name.startswith("timm:"):
-        pairs = importlib.import_module(f"{__package__}.hf.timm_pair")
-        return pairs.build(name.removeprefix("timm:"), config, loss)
+    for library, entry in _LIBRARIES.items():
+        if entry.prefix and name.startswith(entry.prefix):
+            return _module(library).build(name.removeprefix(entry.prefix), config, needs)
     if name.endswith(_WEIGHT_SUFFIXES) and Path(name).is_file():
         raise UserError(
             f"--model {name} is a file of weights. Name its architecture, as in "
@@ -73,20 +75,20 @@ def _build(config: ModelConfig, loss: LossConfig) -> TwoTowerModel:
         )
     if name.startswith("hf:"):
         name = name.removeprefix("hf:")
-        return _module(_library_of(name)).build(name, config, loss)
+        return _module(_library_of(name)).build(name, config, needs)
     if not Path(name).is_dir():
-        return _module("open_clip").build(name, config, loss)
+        return _module("open_clip").build(name, config, needs)
     if (Path(name) / "open_clip_config.json").exists():
-        return _module("open_clip").build(f"local-dir:{name}", config, loss)
+        return _module("open_clip").build(f"local-dir:{name}", config, needs)
     if not _is_run(name):
-        return _module(_library_of(name)).build(name, config, loss)
+        return _module(_library_of(name)).build(name, config, needs)
     if config.pretrained:
         raise UserError(f"--model {name} has its own weights. Leave out --pretrained.")
-    path, facts = checkpoints.find(Path(name), weights_only=True)
-    if facts["library"] not in _KINDS:
-        raise UserError(f"{path} holds a {facts['library']} model. Upgrade hvdclip to read it.")
+    path, manifest = checkpoints.find(Path(name), weights_only=True)
+    if manifest["library"] not in _LIBRARIES:
+        raise UserError(f"{path} holds a {manifest['library']} model. Upgrade hvdclip to read it.")
     stored = path / checkpoints.ARCHITECTURE, path / checkpoints.WEIGHTS
-    return _module(facts["library"]).restore(*stored, config, loss)
+    return _module(manifest["library"]).restore(*stored, config, needs)
 
 
 def checkpoint_of(name: str) -> Path | None:
@@ -100,22 +102,10 @@ def _is_run(name: str) -> bool:
     return is_folder and not any(Path(name, mark).exists() for mark in marks)
 
 
-def _with_needs(loss: LossConfig) -> LossConfig:
-    """With `siglip` and `mlp_loss` saying what the loss needs of a model, whatever its name."""
-    if loss.loss is None and not loss.siglip:
-        return replace(loss, mlp_loss=bool(loss.options().get("mlp_loss")), loss_options=())
-    needs = configured_loss(loss).takes.required
-    return LossConfig(
-        loss="clip" if "logit_scale" in needs and "logit_bias" not in needs else None,
-        siglip="logit_bias" in needs,
-        mlp_loss="a_mlp" in needs or "b_mlp" in needs,
-    )
-
-
 def _library_of(name: str) -> str:
     content = hub_json(name, "config.json")
-    for library, kind in _KINDS.items():
-        if content.get("model_type") in kind.model_types:
+    for library, entry in _LIBRARIES.items():
+        if content.get("model_type") in entry.model_types:
             return library
     if "vision_config" in content or "audio_config" in content:
         raise UserError(
@@ -129,4 +119,4 @@ def _library_of(name: str) -> str:
 
 
 def _module(library: str) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{_KINDS[library].module}")
+    return importlib.import_module(f"{__package__}.{_LIBRARIES[library].module}")

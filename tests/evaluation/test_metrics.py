@@ -136,6 +136,8 @@ def test_intervals_are_scipys():
         ),
     ]:
         assert (ours["low"], ours["high"]) == pytest.approx(tuple(theirs))
+    agreed = intervals.over_seeds([0.5, 0.5])
+    assert agreed["low"] == agreed["high"] == 0.5
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -11,15 +11,14 @@ import fcntl
 import hashlib
 import json
 import logging
-import os
 import struct
 import sys
-import uuid
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from hvdclip.atomic import TEMPORARY_SUFFIX, atomic_path
 from hvdclip.cache import cache_folder
 from hvdclip.data.io.retries import retry
 from hvdclip.data.io.storage import Descriptor
@@ -77,31 +76,27 @@ def _folder() -> Path:
 @contextlib.contextmanager
 def index_writer(path: Path) -> Iterator[IndexWriter]:
     """The file appears complete or not at all, however many jobs write it."""
-    aside = path.with_name(f"{path.name}.{uuid.uuid4().hex}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(aside, "wb") as file:
+        # The file stays open, and so locked, until it has its name.
+        with contextlib.ExitStack() as opened, atomic_path(path) as temporary:
+            file = opened.enter_context(temporary.open("wb"))
             with contextlib.suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_EX)
             writer = IndexWriter(file)
             file.flush()
             yield writer
             file.flush()
-            os.fsync(file.fileno())
-            aside.replace(path)
     except OSError as error:
         raise UserError(
             f"cannot write the index {path}: {error.strerror}. "
             "Set HVDCLIP_CACHE to a folder that you can write and that has room."
         ) from None
-    finally:
-        with contextlib.suppress(OSError):
-            aside.unlink()
 
 
 def clear_unfinished_indexes() -> None:
     """Those of killed processes. A living writer locks its file before it writes the first byte."""
-    for path in _folder().glob("*/*.part"):
+    for path in _folder().glob(f"*/*{TEMPORARY_SUFFIX}"):
         with contextlib.suppress(OSError), path.open("r+b") as file:
             if path.stat().st_size:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

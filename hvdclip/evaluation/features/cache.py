@@ -7,14 +7,13 @@ import hashlib
 import logging
 import os
 import tempfile
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 
-from hvdclip.atomic import flush_to_disk
+from hvdclip.atomic import atomic_path
 from hvdclip.cache import cache_folder
 from hvdclip.distributed import trees
 from hvdclip.distributed.group import Group
@@ -78,19 +77,16 @@ class FeatureCache:
         return parcel
 
     def _write(self, key: str, parcel: Parcel) -> bool:
-        size, aside = sum(x.nbytes for x in parcel.values()), self._folder / uuid.uuid4().hex
+        size = sum(x.nbytes for x in parcel.values())
         if size > self._limit:
             return False
         try:
             self._shrink_to(self._limit - size)
-            save_file({name: x.contiguous() for name, x in parcel.items()}, aside)
-            flush_to_disk(aside)
-            aside.replace(self._path(key))
+            with atomic_path(self._path(key)) as temporary:
+                save_file({name: x.contiguous() for name, x in parcel.items()}, temporary)
         except (OSError, SafetensorError) as error:
             log.warning("going on without the feature cache in %s: %s", self._folder, error)
             self._limit = 0
-            with contextlib.suppress(OSError):
-                aside.unlink()
             return False
         return True
 

@@ -12,13 +12,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import PRESETS, ModelConfig, TowerConfig
 from hvdclip.errors import UserError
 from hvdclip.models import layers
 from hvdclip.models.base import TwoTowerModel
 from hvdclip.models.hf.towers import TOKENIZER_LOCK, AudioTower, ImageTower, TextTower
 from hvdclip.models.loading import explaining, hub_json, quiet_transformers, read_weights
+from hvdclip.models.loss_needs import LossNeeds
 from hvdclip.models.mlp_head import MlpHead
 from hvdclip.models.portable.timm_text import TimmTextConfig, TimmTextModel
 from hvdclip.models.portable.tiny_audio import TinyAudioConfig, TinyAudioModel
@@ -120,11 +120,11 @@ class TransformersModel(TwoTowerModel):
         """Without what a loss has added."""
         return {k: x for k, x in self.network.state_dict().items() if k in self._own_names}
 
-    def start(self, weights: str | Path | None, loss: LossConfig) -> TransformersModel:
-        """Load a file of weights, if any, and add what `loss` learns and the network lacks."""
+    def start(self, weights: str | Path | None, needs: LossNeeds) -> TransformersModel:
+        """Load a file of weights, if any, and add what the loss `needs` and the network lacks."""
         if weights is not None:
             self._load(Path(weights))
-        self._add(bias=loss.siglip, heads=loss.mlp_loss)
+        self._add(bias=needs.bias, heads=needs.heads)
         return self
 
     def _load(self, path: Path) -> None:
@@ -147,19 +147,19 @@ class TransformersModel(TwoTowerModel):
                 self.network.add_module(name, MlpHead(self.network.config.projection_dim))
 
 
-def build(name: str, config: ModelConfig, loss: LossConfig) -> TransformersModel:
+def build(name: str, config: ModelConfig, needs: LossNeeds) -> TransformersModel:
     folder = Path(name)
     is_empty = folder.is_dir() and not any(any(folder.glob(x)) for x in _WEIGHT_FILES)
     if is_empty and not config.pretrained and config.model not in PRESETS:
         log.warning("%s holds no weights, so the model starts from random ones", name)
     model = _open(name, config, with_weights=not is_empty and not config.pretrained)
-    return model.start(config.pretrained, loss)
+    return model.start(config.pretrained, needs)
 
 
 def restore(
-    folder: Path, weights: Path, config: ModelConfig, loss: LossConfig
+    folder: Path, weights: Path, config: ModelConfig, needs: LossNeeds
 ) -> TransformersModel:
-    return _open(str(folder), config, with_weights=False).start(weights, loss)
+    return _open(str(folder), config, with_weights=False).start(weights, needs)
 
 
 def _open(name: str, config: ModelConfig, *, with_weights: bool) -> TransformersModel:

@@ -9,11 +9,11 @@ import timm
 import torch
 import transformers
 
-from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import ModelConfig
 from hvdclip.errors import UserError, unknown_name
 from hvdclip.models.hf.model import TransformersModel, load_network, load_tokenizer
 from hvdclip.models.loading import explaining, hub_json, quiet_transformers
+from hvdclip.models.loss_needs import LossNeeds
 from hvdclip.models.portable.timm_text import (
     TimmTextConfig,
     TimmTextModel,
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _MOST_TOKENS = 512
 
 
-def build(name: str, config: ModelConfig, loss: LossConfig) -> TransformersModel:
+def build(name: str, config: ModelConfig, needs: LossNeeds) -> TransformersModel:
     """`name` is IMAGE_TOWER+hf:TEXT_TOWER."""
     image_name, _, text_name = name.partition("+hf:")
     if not image_name or not text_name:
@@ -54,7 +54,7 @@ def build(name: str, config: ModelConfig, loss: LossConfig) -> TransformersModel
         )
         network.vision_model.timm_model.load_state_dict(trunk.state_dict())
         network.text_model.load_state_dict(encoder_of(text).state_dict())
-    return TransformersModel(network, _processor(data), tokenizer).start(config.pretrained, loss)
+    return TransformersModel(network, _processor(data), tokenizer).start(config.pretrained, needs)
 
 
 def _image_tower(name: str) -> tuple[Any, dict[str, Any]]:

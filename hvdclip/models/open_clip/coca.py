@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hvdclip.models.base import Collated, Decoder, unit_vectors
+from hvdclip.models.open_clip.private import encode_text_with_tokens
 
 
 class CaptionDecoder(Decoder):
@@ -39,7 +40,7 @@ class CaptionDecoder(Decoder):
 
     def read(self, packed: Collated) -> tuple[Tensor, Tensor]:
         # The pooled token stands after the padding, which therefore cannot be cut before this.
-        vectors, states = self._network._encode_text(packed["tokens"], normalize=False)
+        vectors, states = encode_text_with_tokens(self._network, packed["tokens"])
         return unit_vectors(vectors), states[:, : packed["counted"].shape[1]]
 
     def attend(self, context: Tensor, states: Tensor) -> Tensor:
@@ -49,7 +50,7 @@ class CaptionDecoder(Decoder):
         return F.linear(hidden, *self._network.text_decoder.lm_head_params)
 
     def next_logits(self, context: Tensor, prefixes: Tensor) -> Tensor:
-        states = self._network._encode_text(prefixes, normalize=False)[1]
+        states = encode_text_with_tokens(self._network, prefixes)[1]
         logits = self.logits(self.attend(context, states)[:, -1])
         logits[:, self.start] = logits[:, self._tokenizer.vocab_size :] = -torch.inf
         return logits

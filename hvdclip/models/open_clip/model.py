@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import logging
 import math
@@ -13,12 +12,12 @@ import open_clip
 from open_clip.transformer import VisionTransformer
 from torch import nn
 
-from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import PRESETS, ModelConfig, TowerConfig
 from hvdclip.errors import UserError, unknown_name
 from hvdclip.models.base import TwoTowerModel
 from hvdclip.models.layers import timm_vit_width
 from hvdclip.models.loading import explaining
+from hvdclip.models.loss_needs import LossNeeds
 from hvdclip.models.open_clip.coca import CaptionDecoder
 from hvdclip.models.open_clip.towers import ImageTower, TextTower
 
@@ -34,11 +33,13 @@ class OpenClipModel(TwoTowerModel):
     a: ImageTower
     b: TextTower
 
-    def __init__(self, network: nn.Module, tokenizer: Any, model_cfg: dict[str, Any]) -> None:
+    def __init__(
+        self, network: nn.Module, tokenizer: Any, model_cfg: dict[str, Any], *, fast_path: bool
+    ) -> None:
         self.network = network
         self.model_cfg = model_cfg
-        self.a = ImageTower(network)
-        self.b = TextTower(network, tokenizer)
+        self.a = ImageTower(network, fast_path=fast_path)
+        self.b = TextTower(network, tokenizer, fast_path=fast_path)
         self.decoder = CaptionDecoder(network, tokenizer) if CaptionDecoder.fits(network) else None
         self.vit_width = _vit_width(self.network.visual)
 
@@ -70,22 +71,24 @@ class OpenClipModel(TwoTowerModel):
             self.network.text.config.save_pretrained(folder / TEXT_TOWER)
 
 
-def build(name: str, config: ModelConfig, loss: LossConfig) -> OpenClipModel:
-    return _build(name, config.pretrained, loss)
+def build(name: str, config: ModelConfig, needs: LossNeeds) -> OpenClipModel:
+    return _build(name, config.pretrained, config, needs)
 
 
-def restore(folder: Path, weights: Path, config: ModelConfig, loss: LossConfig) -> OpenClipModel:
-    return _build(f"local-dir:{folder}", str(weights), loss)
+def restore(folder: Path, weights: Path, config: ModelConfig, needs: LossNeeds) -> OpenClipModel:
+    return _build(f"local-dir:{folder}", str(weights), config, needs)
 
 
-def _build(name: str, pretrained: str | None, loss: LossConfig) -> OpenClipModel:
+def _build(
+    name: str, pretrained: str | None, config: ModelConfig, needs: LossNeeds
+) -> OpenClipModel:
     # It warns of random weights where they are wanted, or about to be replaced.
     logging.getLogger("open_clip.factory").setLevel(logging.ERROR)
     model_cfg = _read_model_cfg(name)
     if "vision_cfg" not in model_cfg:
         raise UserError(f"open_clip's {name} has no image tower. Use an image-text model.")
     overrides = {}
-    if loss.siglip and model_cfg.get("init_logit_bias") is None:
+    if needs.bias and model_cfg.get("init_logit_bias") is None:
         overrides = {"init_logit_scale": math.log(10), "init_logit_bias": -10.0}
     file = pretrained if pretrained and Path(pretrained).is_file() else None
     tag = None if file else pretrained
@@ -103,7 +106,7 @@ def _build(name: str, pretrained: str | None, loss: LossConfig) -> OpenClipModel
             open_clip.load_checkpoint(network, file, weights_only=True)
     if not isinstance(network, open_clip.CLIP | open_clip.CustomTextCLIP | open_clip.CoCa):
         raise UserError(f"open_clip's {name} is not a two-tower model. Use a CLIP, SigLIP or CoCa.")
-    return OpenClipModel(network, tokenizer, model_cfg | overrides)
+    return OpenClipModel(network, tokenizer, model_cfg | overrides, fast_path=config.fast_path)
 
 
 def _locate_text_tower(name: str, model_cfg: dict[str, Any]) -> dict[str, Any]:
@@ -133,7 +136,7 @@ def _read_model_cfg(name: str) -> dict[str, Any]:
         raise unknown_name("model", name, [*open_clip.list_models(), *PRESETS])
     with explaining(f"cannot read the {_CONFIG} of {name}"):
         if scheme == "hf-hub":
-            return copy.deepcopy(open_clip.factory._get_hf_config(place)["model_cfg"])
+            return open_clip.get_model_config(name)
         return json.loads(Path(place, _CONFIG).read_bytes())["model_cfg"]
 
 

@@ -13,12 +13,12 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.dynamic_module_utils import custom_object_save
 
-from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import ModelConfig, TowerConfig
 from hvdclip.errors import UserError
 from hvdclip.models import layers
 from hvdclip.models.base import TwoTowerModel
 from hvdclip.models.loading import explaining, hub_file, hub_json, quiet_transformers, read_weights
+from hvdclip.models.loss_needs import LossNeeds
 from hvdclip.models.text.recipe import Dense, TextRecipe, dense_path, read_recipe
 from hvdclip.models.text.tower import EncoderTower
 
@@ -76,15 +76,15 @@ class TextModel(TwoTowerModel):
             save_file(layer.state_dict(), folder / dense_path(number) / "model.safetensors")
 
 
-def build(name: str, config: ModelConfig, loss: LossConfig) -> TextModel:
-    return _build(name, config.pretrained, config, loss)
+def build(name: str, config: ModelConfig, needs: LossNeeds) -> TextModel:
+    return _build(name, config.pretrained, config, needs)
 
 
-def restore(folder: Path, weights: Path, config: ModelConfig, loss: LossConfig) -> TextModel:
-    return _build(str(folder), str(weights), config, loss)
+def restore(folder: Path, weights: Path, config: ModelConfig, needs: LossNeeds) -> TextModel:
+    return _build(str(folder), str(weights), config, needs)
 
 
-def _build(name: str, weights: str | None, config: ModelConfig, loss: LossConfig) -> TextModel:
+def _build(name: str, weights: str | None, config: ModelConfig, needs: LossNeeds) -> TextModel:
     with quiet_transformers(), explaining(f"cannot build hf:{name}"):
         recipe = read_recipe(name).with_flags(config)
         source = {"subfolder": recipe.encoder_path, "trust_remote_code": config.trust_remote_code}
@@ -92,7 +92,7 @@ def _build(name: str, weights: str | None, config: ModelConfig, loss: LossConfig
         tokenizer = _load_tokenizer(name, source, network)
         recipe = _completed(recipe, network, tokenizer, name)
         network.dense_layers = nn.Sequential(*map(_dense_layer, recipe.dense))
-    _add_loss_parameters(network, loss)
+    _add_loss_parameters(network, needs)
     with explaining(f"cannot load {weights or 'the Dense layers'} into hf:{name}"):
         if weights is not None:
             _load_weights(network, read_weights(Path(weights)))
@@ -176,10 +176,10 @@ def _dense_weights(name: str, path: str) -> dict[str, Tensor]:
     raise ValueError(f"{path} holds no weights")
 
 
-def _add_loss_parameters(network: Any, loss: LossConfig) -> None:
-    if loss.siglip or loss.loss == "clip":
-        network.logit_scale = nn.Parameter(torch.tensor(math.log(10 if loss.siglip else 1 / 0.07)))
-    if loss.siglip:
+def _add_loss_parameters(network: Any, needs: LossNeeds) -> None:
+    if needs.scale or needs.bias:
+        network.logit_scale = nn.Parameter(torch.tensor(math.log(10 if needs.bias else 1 / 0.07)))
+    if needs.bias:
         network.logit_bias = nn.Parameter(torch.tensor(-10.0))
 
 

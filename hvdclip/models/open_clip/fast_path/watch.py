@@ -1,0 +1,67 @@
+"""Notices hooks and adapters, which a forward pass that does not call the modules would skip.
+
+torch has no public way to ask for hooks, and `named_modules` is too slow to call on every pass.
+So this reads `_modules`, `_parameters` and the dicts of hooks, as `Module.__call__` does.
+"""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_own_hooks = operator.attrgetter(*_HOOKS)
+_global_hooks = operator.attrgetter(*(f"_global{name}" for name in _HOOKS))
+_LIBRARIES = ("torch.nn.modules.", "open_clip.")
+
+
+class Watch:
+    """Remembers `network` as it was built, but for those of its children that it is to `skip`."""
+
+    def __init__(self, network: nn.Module, skip: Collection[nn.Module]) -> None:
+        below = (x for child in network.children() if child not in skip for x in child.modules())
+        modules = [network, *below]
+        methods = {kind: _methods_of(kind) for kind in set(map(type, modules))}
+        self._methods = [(kind, *x) for kind, own in methods.items() for x in own.items()]
+        self._modules = [
+            (x, type(x), dict(x._modules), frozenset(methods[type(x)])) for x in modules
+        ]
+        self._dropouts = [x for x in modules if isinstance(x, nn.Dropout)]
+        self._is_stock = all(map(_is_stock, methods))
+
+    def change(self) -> str | None:
+        """What stands in the way at this moment, in words."""
+        if any(_global_hooks(torch_module)):
+            return "a global module hook"
+        if not self._is_stock or any(getattr(x, name) is not was for x, name, was in self._methods):
+            return "a class that is not open_clip's or torch's own"
+        if any(x.p for x in self._dropouts):
+            return "dropout"
+        for module, kind, children, methods in self._modules:
+            if any(_own_hooks(module)):
+                return f"a hook on a {kind.__name__}"
+            if type(module) is not kind or module._modules != children:
+                return f"an adapter in a {kind.__name__}"
+            if not methods.isdisjoint(vars(module)):
+                return f"a patched method of a {kind.__name__}"
+            for x in module._parameters.values():
+                # A tensor's hook would miss what is added straight into its gradient.
+                if x is not None and (type(x) is not nn.Parameter or x._backward_hooks):
+                    return f"a hooked or wrapped weight of a {kind.__name__}"
+        return None
+
+
+def _methods_of(kind: type) -> dict[str, Any]:
+    own = (name for name, x in vars(kind).items() if inspect.isfunction(x))
+    return {name: getattr(kind, name) for name in ("forward", *own) if not name.startswith("__")}
+
+
+def _is_stock(kind: Any) -> bool:
+    """A function's globals tell where it was written, whatever `functools.wraps` has copied."""
+    home = getattr(kind.forward, "__globals__", {}).get("__name__", "")
+    return kind.__module__.startswith(_LIBRARIES) and home.startswith(_LIBRARIES)
