@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from hvdclip.config import parsing
 from hvdclip.errors import UserError
+from hvdclip.launcher.command import is_python
 
 _NEGATIVE = re.compile(r"-([\d.]+e[-+]?\d+|inf|nan)", re.IGNORECASE)
 
@@ -123,12 +124,17 @@ def _register(parser: argparse.ArgumentParser, flag: parsing.Flag) -> None:
 def split_at_command(
     name: str, words: Sequence[str], commands: Sequence[str]
 ) -> tuple[Sequence[str], Sequence[str]]:
-    """A command's own words, and the command after `--` that it is to run."""
-    marks = ["--"] if "--" in words else commands
-    at = next((i for i, word in enumerate(words) if word in marks), len(words))
+    """A command's own words, and those after `--`: one of `commands`, or Python and a script."""
+
+    def can_be_run(word: str) -> bool:
+        return word in commands or is_python(word)
+
+    starts = (word == "--" if "--" in words else can_be_run(word) for word in words)
+    at = next((i for i, is_start in enumerate(starts) if is_start), len(words))
     own, command = words[:at], words[at + ("--" in words) :]
-    if not {"-h", "--help"} & set(own) and (not command or command[0] not in commands):
+    if not {"-h", "--help"} & set(own) and not (command and can_be_run(command[0])):
         raise UserError(
-            f"end `hvdclip {name}` with `--` and the command to run: {', '.join(commands)}."
+            f"end `hvdclip {name}` with `--` and the command to run: {', '.join(commands)}, "
+            "or python and a script."
         )
     return own, command

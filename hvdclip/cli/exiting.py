@@ -1,20 +1,21 @@
-"""Ends the program without the interpreter's teardown.
-
-With torch loaded that takes seconds, and it stops the heartbeat, so the launcher would take a
-worker that has finished for a frozen one.
-"""
+"""Ends the program quickly, and only for a good reason."""
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import gc
 import os
 import sys
-from typing import NoReturn
+from collections.abc import Iterator
+from typing import Any, NoReturn, TextIO, cast
 
 
 class QuickExit:
-    """Create it before importing libraries, so that their exit handlers still run, before ours."""
+    """Skips the interpreter's teardown, which takes seconds with torch and stops the heartbeat.
+
+    Create it before importing libraries, so that their exit handlers still run, before ours.
+    """
 
     def __init__(self) -> None:
         self._code: int | None = None
@@ -33,3 +34,39 @@ class QuickExit:
             sys.stderr.flush()
         finally:
             os._exit(self._code)
+
+
+@contextlib.contextmanager
+def ignoring_a_closed_stdout() -> Iterator[None]:
+    """When a reader such as `head` has had enough, the command still finishes its work."""
+    stdout = _Stdout(sys.stdout)
+    with contextlib.redirect_stdout(cast(TextIO, stdout)):
+        try:
+            yield
+        finally:
+            stdout.flush()
+
+
+class _Stdout:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._discarding_once_closed():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._discarding_once_closed():
+            self._stream.flush()
+
+    @contextlib.contextmanager
+    def _discarding_once_closed(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())

@@ -1,8 +1,9 @@
-"""Run train, eval, probe or embed as an elastic job that replaces dead and frozen workers.
+"""Run train, eval, probe, embed or a script as an elastic job, replacing dead and frozen workers.
 
 Example:
   hvdclip launch -np 4 -- train --config run.yaml
   hvdclip launch -np 16 --min-np 8 -H node1:8,node2:8 -- train --config run.yaml
+  hvdclip launch -np 4 -- python script.py
 """
 
 from __future__ import annotations
@@ -17,13 +18,16 @@ from hvdclip.cli.arguments import parse, split_at_command
 from hvdclip.cli.main import WORKER_COMMANDS
 from hvdclip.config.launcher import LaunchConfig
 from hvdclip.errors import JobStop, UserError
+from hvdclip.launcher.command import is_python, worker_arguments
 
 
 def main(words: Sequence[str]) -> int:
     own, command = split_at_command("launch", words, WORKER_COMMANDS)
     config = parse("launch", __doc__, LaunchConfig, own)
-    # A mistyped flag is found here, before any worker has started.
-    importlib.import_module(f"hvdclip.cli.{command[0]}").read_config(command[1:])
+    # A missing script or a mistyped flag is found here, before any worker has started.
+    arguments = worker_arguments(command)
+    if not is_python(command[0]):
+        importlib.import_module(f"hvdclip.cli.{command[0]}").read_config(command[1:])
     from hvdclip.elastic.environment import RUN_EXISTS
     from hvdclip.launcher.supervisor import Launcher
     from hvdclip.runs.layout import IDENTITY
@@ -35,7 +39,7 @@ def main(words: Sequence[str]) -> int:
     is_new = run is not None and not run.exists()
     env = {RUN_EXISTS: "1"} if run and (run / IDENTITY).exists() else {}
     try:
-        Launcher(config, ["-m", "hvdclip", *command], logs, env).run()
+        Launcher(config, arguments, logs, env).run()
     except JobStop as stop:
         if run and is_new and stop.exit_code == UserError.exit_code:
             remove_if_unused(run)

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import importlib
-import logging
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from hvdclip.cli.exiting import QuickExit
-from hvdclip.elastic import environment, heartbeat, stopping
-from hvdclip.elastic.notices import notices
+from hvdclip.cli.exiting import QuickExit, ignoring_a_closed_stdout
+from hvdclip.elastic import job, stopping
+from hvdclip.elastic.stderr_logging import log_to_stderr
 from hvdclip.errors import JobStop, unknown_name
 
 # Each command is the module of its name here. Its docstring is its help, and its
@@ -22,7 +20,7 @@ COMMANDS = {
     "install-horovod": "Build Horovod against the installed torch.",
     "doctor": "Say what is built, and run collectives, on the GPUs if any.",
     "demo": "Train on digits with two workers, and kill one on the way.",
-    "launch": "Run train, eval, probe or embed as an elastic job.",
+    "launch": "Run train, eval, probe, embed or a script as an elastic job.",
     "drill": "Check on your own model and data that faults change nothing.",
     "report": "Write one HTML page about one or more runs.",
     "status": "Show a run's progress, workers and faults.",
@@ -61,32 +59,24 @@ def run() -> NoReturn:
     # it back on when it starts its work.
     gc.set_threshold(500_000)
     exit_with = QuickExit()
-    _log_to_stderr()
     # Some versions of transformers read this once, on import. See `models.remote_code`.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     words = sys.argv[1:]
-    try:
-        is_work = words and words[0] in WORKER_COMMANDS and not {"-h", "--help"} & set(words)
-        code = _work(words) if is_work else main(words)
-    except JobStop as stop:
-        code = stopping.announce(stop)
-    except KeyboardInterrupt:
-        code = 130
+    is_work = words and words[0] in WORKER_COMMANDS and not {"-h", "--help"} & set(words)
+    with log_to_stderr(), ignoring_a_closed_stdout():
+        try:
+            code = _work(words) if is_work else main(words)
+        except JobStop as stop:
+            code = stopping.announce(stop)
+        except KeyboardInterrupt:
+            code = 130
     exit_with(code)
 
 
 def _work(words: Sequence[str]) -> int:
-    heartbeat.start()
-    notices.catch_signals()
-    environment.refuse_unconnected_copies()
-    # Horovod logs each lost worker as an uncaught exception. We report it ourselves.
-    os.environ.setdefault("HOROVOD_LOG_LEVEL", "fatal" if environment.is_elastic() else "warning")
-    try:
+    job.become_worker(is_one_call=True)
+    with job.refusing_early_exit():
         main(words)
-    except SystemExit as early:
-        if early.code:
-            raise
-        raise RuntimeError("something called exit() before the work was done") from early
     return stopping.announce_finish()
 
 
@@ -95,26 +85,3 @@ def _overview() -> str:
     example = "Example:\n  hvdclip train --model tiny --train-data pairs.csv --epochs 1"
     ending = "`hvdclip COMMAND --help` lists a command's flags."
     return "\n".join(["usage: hvdclip COMMAND [flags]", "", *lines, "", example, "", ending])
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
-
-
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # A progress bar replaces sys.stderr while it runs, to keep lines above itself.
-        with contextlib.suppress(BrokenPipeError):  # A worker outlives its launcher to save.
-            print(self.format(record), file=sys.stderr, flush=True)
-
-
-def _log_to_stderr() -> None:
-    handler = _Handler()
-    handler.setFormatter(_Formatter())
-    # What every worker would say alike is said by one.
-    handler.addFilter(lambda x: x.levelno > logging.INFO or environment.speaks_for_the_job())
-    log = logging.getLogger("hvdclip")
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False

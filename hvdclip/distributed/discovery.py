@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 
 import torch.distributed as dist
 
 from hvdclip.distributed.group import Group, SingleProcess
+from hvdclip.distributed.horovod.loading import horovod_is_running
 from hvdclip.distributed.torch_group import TorchGroup
 from hvdclip.errors import UserError
 
 _ALONE = ContextVar("alone", default=False)
-
-
-def horovod_is_running() -> bool:
-    hvd = sys.modules.get("horovod.torch")
-    return hvd is not None and hasattr(hvd, "is_initialized") and hvd.is_initialized()
 
 
 def current_group(*, sums_gradients: bool = False, confirms: bool = False) -> Group:

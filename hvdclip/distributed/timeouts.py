@@ -11,7 +11,8 @@ from hvdclip.errors import JobStop
 from hvdclip.outages import storage_timeout
 
 _VARIABLE = "HVDCLIP_COLLECTIVE_TIMEOUT"
-_FACTOR = ContextVar("patience", default=1.0)
+_FACTOR = ContextVar("timeout_factor", default=1.0)
+SLOW_WORK_FACTOR = 24
 
 
 class Stalled(JobStop, RuntimeError):

@@ -9,7 +9,7 @@ from typing import NoReturn
 from hvdclip.distributed.group import Group
 from hvdclip.distributed.horovod.names import HostsUpdatedInterrupt
 from hvdclip.elastic import environment
-from hvdclip.elastic.notices import Left, notices
+from hvdclip.elastic.lifecycle import Left, Request, lifecycle
 from hvdclip.errors import DataUnavailable, JobStop, UserError
 
 
@@ -32,9 +32,11 @@ def stop_or_regroup(group: Group, error: DataUnavailable | None) -> NoReturn:
     """
     mine = None if error is None else [str(error), error.path]
     reports = [x for x in group.gather_values(mine, "outage.reports") if x]
-    may_go_on = error is None and environment.is_elastic() and not notices.stopping
+    may_go_on = (
+        error is None and environment.is_elastic() and not lifecycle.is_asked_to(Request.STOP)
+    )
     goes_on = may_go_on and all(_can_read(path) for _, path in reports)
-    if not any(x for (x,) in group.gather_integers([goes_on], "outage.sound")):
+    if not any(x for (x,) in group.gather_integers([goes_on], "outage.goes_on")):
         raise DataOutage(reports[0][0])
     if not goes_on:
         raise _HostCannotRead(f"this worker leaves, as others can go on: {reports[0][0]}")

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 import importlib.util
 import os
-from typing import Literal
 
+from hvdclip.elastic.position import position
 from hvdclip.errors import UserError
-
-Starter = Literal["none", "mpi", "gloo", "elastic", "launcher"]
 
 # Set by `hvdclip launch` for its workers.
 JOB = "HVDCLIP_JOB"
@@ -22,24 +21,65 @@ RUN_EXISTS = "HVDCLIP_RUN_EXISTS"
 PAUSED_HOST_FACTOR = 10
 
 
+class Starter(enum.Enum):
+    """What started this process."""
+
+    NONE = enum.auto()
+    MPI = enum.auto()
+    HOROVODRUN = enum.auto()
+    ELASTIC_HOROVODRUN = enum.auto()
+    LAUNCHER = enum.auto()
+
+    @property
+    def uses_horovod(self) -> bool:
+        return self is not Starter.NONE
+
+    @property
+    def uses_mpi(self) -> bool:
+        return self is Starter.MPI
+
+    @property
+    def is_elastic(self) -> bool:
+        """The job goes on when a worker dies, and takes new ones in."""
+        return self in (Starter.ELASTIC_HOROVODRUN, Starter.LAUNCHER)
+
+    @property
+    def is_launcher(self) -> bool:
+        """It hears heartbeats, kills stuck workers, replaces even the last, and shows stops."""
+        return self is Starter.LAUNCHER
+
+    @property
+    def stops_through_the_store(self) -> bool:
+        """It knows nothing of stops, so the workers tell each other through its store."""
+        return self in (Starter.HOROVODRUN, Starter.ELASTIC_HOROVODRUN)
+
+    @property
+    def uses_horovods_driver(self) -> bool:
+        """It gives a new worker its rank at once, and sends news to a server in each worker."""
+        return self is Starter.ELASTIC_HOROVODRUN
+
+
 def starter() -> Starter:
     if JOB in os.environ:
-        return "launcher"
+        return Starter.LAUNCHER
     if "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ:
-        return "elastic" if os.environ.get("HOROVOD_ELASTIC") == "1" else "gloo"
-    return "mpi" if {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"} & os.environ.keys() else "none"
+        elastic = os.environ.get("HOROVOD_ELASTIC") == "1"
+        return Starter.ELASTIC_HOROVODRUN if elastic else Starter.HOROVODRUN
+    has_mpi = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"} & os.environ.keys()
+    return Starter.MPI if has_mpi else Starter.NONE
 
 
 def is_elastic() -> bool:
-    return starter() in ("elastic", "launcher")
+    return starter().is_elastic
 
 
 def job_has_begun() -> bool:
-    """Whether `hvdclip launch` had seen a finished step when it started this worker."""
-    return _first([FURTHEST_STEP], 0) > 0
+    """Whether the launcher had seen this call finish a step, or end, when it started this worker."""
+    return _first([FURTHEST_STEP], 0) > position.start_of_call
 
 
 def run_is_known_to_exist() -> bool:
+    """The launcher looks for the run folder of a `train` command, which is a single call."""
     return job_has_begun() or RUN_EXISTS in os.environ
 
 
@@ -64,7 +104,7 @@ def local_slot() -> int:
 
 
 def local_workers() -> int:
-    if starter() == "launcher":
+    if starter().is_launcher:
         return 1  # It has shared out the cores already.
     if os.environ.get("HOROVOD_GLOO_IFACE") == "lo":  # One machine, under any number of names.
         return announced_size()
@@ -78,12 +118,12 @@ def _first(names: list[str], default: int) -> int:
 def refuse_unconnected_copies() -> None:
     """Several workers that cannot reach each other would each train alone, into one folder."""
     size = announced_size()
-    if (size > 1 or starter() != "none") and importlib.util.find_spec("horovod") is None:
+    if (size > 1 or starter().uses_horovod) and importlib.util.find_spec("horovod") is None:
         raise UserError(
             f"this is one of {size} workers, but Horovod is not installed. "
             "Run `hvdclip install-horovod`, or start a single process."
         )
-    if size > 1 and starter() == "none":
+    if size > 1 and not starter().uses_horovod:
         raise UserError(
             f"this is one of {size} processes whose starter Horovod cannot use. "
             "Start them with `hvdclip launch`, horovodrun or mpirun."

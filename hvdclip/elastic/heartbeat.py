@@ -7,9 +7,11 @@ import os
 import threading
 import time
 
+from hvdclip.distributed.horovod.connections import connections
 from hvdclip.distributed.timeouts import collective_timeout
 from hvdclip.elastic import environment, store
-from hvdclip.elastic.notices import notices
+from hvdclip.elastic.lifecycle import Request, lifecycle
+from hvdclip.elastic.position import position
 from hvdclip.elastic.watchdog import exit_now
 
 SCOPE = "hvdclip_heartbeat"
@@ -23,7 +25,7 @@ _generation = 0
 def start() -> None:
     """Does nothing under any other starter, or the second time."""
     global _thread
-    if _thread is None and environment.starter() == "launcher":
+    if _thread is None and environment.starter().is_launcher:
         _thread = threading.Thread(target=_beat, name="heartbeat", daemon=True)
         _thread.start()
 
@@ -34,35 +36,40 @@ def enter_generation() -> None:
     if _thread is not None:
         with _lock:
             _generation = int(store.get(*GENERATION) or 0)
-            notices.hosts_changed = notices.peer_lost = False
+            lifecycle.withdraw(Request.ADMIT, Request.ABANDON)
 
 
 def _beat() -> None:
-    name, seen = os.environ["HOROVOD_HOSTNAME"], -1
+    seen = -1
     try:
-        # The launcher holds the request until it has news, or for a part of its patience.
-        while news := store.get(SCOPE, f"{name}:{seen}:{int(notices.leaving)}:{notices.step}"):
+        while news := _send_beat(seen):
             seen = _take_in(json.loads(news))
     except store.DriverLost:
-        if notices.member:
-            notices.leaving = True  # So that all save at the next step boundary.
+        if lifecycle.is_member:
+            lifecycle.ask_to_go(Request.LEAVE)  # So that all save at the next step boundary.
             time.sleep(2 * collective_timeout())
         exit_now("the launcher has gone")
     exit_now("the launcher has given this worker up")
 
 
+def _send_beat(seen: int) -> str | None:
+    """The launcher holds the request until it has news, or for a part of the heartbeat timeout."""
+    name, leaving = os.environ["HOROVOD_HOSTNAME"], int(lifecycle.is_asked_to(Request.LEAVE))
+    return store.get(SCOPE, f"{name}:{seen}:{leaving}:{position.progress}")
+
+
 def _take_in(news: dict[str, int]) -> int:
     """Returns the edition to wait beyond, or -1 to hear this one again."""
-    notices.stopping = bool(news["stopping"])
-    if news["leave"]:
-        notices.leaving = True
+    for name, request in [("stopping", Request.STOP), ("leave", Request.LEAVE)]:
+        if news[name]:
+            lifecycle.ask_to_go(request)
     with _lock:
         current = news["generation"] == _generation
         if current:
-            notices.hosts_changed = bool(news["hosts_changed"])
-            notices.peer_lost = bool(news["peer_lost"])
-        if current and notices.peer_lost:
-            notices.connections.cut()  # A frozen or unreachable peer closes nothing itself.
+            for name, request in [("hosts_changed", Request.ADMIT), ("peer_lost", Request.ABANDON)]:
+                (lifecycle.ask if news[name] else lifecycle.withdraw)(request)
+        if current and news["peer_lost"]:
+            connections.cut()  # A frozen or unreachable peer closes nothing itself.
     if news["member"] and not current:  # The main thread is about to enter that generation.
         time.sleep(0.02)
         return -1

@@ -9,15 +9,17 @@ import socket
 import sys
 from types import ModuleType, TracebackType
 from typing import Any
-from unittest import mock
 
 import psutil
 
 from hvdclip.clock import AwakeClock
-from hvdclip.distributed.discovery import horovod_is_running
+from hvdclip.distributed.horovod import internals
+from hvdclip.distributed.horovod.connections import connections
+from hvdclip.distributed.horovod.loading import horovod_is_running, import_horovod
 from hvdclip.distributed.timeouts import collective_timeout
-from hvdclip.elastic import environment, heartbeat, rendezvous, stopping
-from hvdclip.elastic.notices import Left, notices
+from hvdclip.elastic import heartbeat, rendezvous, stopping
+from hvdclip.elastic.environment import Starter, starter
+from hvdclip.elastic.lifecycle import Left, Phase, Request, lifecycle
 from hvdclip.elastic.watchdog import exit_if_stuck
 from hvdclip.errors import JobStop, UserError
 
@@ -35,54 +37,67 @@ def init(comm: Any = None) -> None:
     uncaught error aborts all ranks. In an elastic job, call it after slow set-up such as building
     the model: the other workers go on training, or at least wait safely, until then.
     """
-    starter = "mpi" if comm is not None else environment.starter()
-    if starter == "elastic":
+    started_by = Starter.MPI if comm is not None else starter()
+    if started_by.uses_horovods_driver:
         import_horovod()
         _listen_for_host_changes()
-    if starter == "none" or horovod_is_running():
-        notices.can_save = True
-        return
-    hvd = import_horovod()
-    if starter == "mpi":
-        _start_mpi(hvd, comm)
-    elif starter == "gloo":
-        _start_fixed_gloo(hvd)
-    else:
-        heartbeat.start()
-        _connect(hvd, has_place=starter == "elastic")
-    notices.member = notices.can_save = True
+    if started_by.uses_horovod and not horovod_is_running():
+        _start_horovod(started_by, comm)
+    elif not lifecycle.is_member:
+        heartbeat.enter_generation()  # The program may have called `hvd.init()` itself.
+    if not lifecycle.is_member:
+        lifecycle.enter(Phase.IDLE)
+
+
+def begin_work() -> None:
+    """At the start of a call, within `lifecycle.in_call`."""
+    init()
+    lifecycle.enter(Phase.WORKING)
+
+
+def replace_broken_group() -> None:
+    """A worker may have died while this one was idle, and a call's set-up needs a live Horovod."""
+    if lifecycle.phase is Phase.IDLE and starter().is_elastic and _group_is_broken():
+        lifecycle.enter(Phase.WORKING)
+        regroup()
 
 
 def regroup() -> None:
     """Leave the current group and join the next."""
-    hvd = import_horovod()
-    notices.member = True
-    # Only the launcher forms a group, whatever its size, for a worker that wants to save and go.
-    notices.can_save = environment.starter() == "launcher"
+    lifecycle.enter(Phase.REGROUPING)
     _stop_horovod()
-    if notices.leaving and not notices.can_save:
+    if lifecycle.is_asked_to(Request.LEAVE) and not lifecycle.can_save:
         raise Left("stopped by a signal.")
-    _connect(hvd, has_place=False)
-    notices.can_save = True
+    _connect(import_horovod(), has_place=False)
+    lifecycle.enter(Phase.WORKING)
+
+
+def _start_horovod(started_by: Starter, comm: Any) -> None:
+    hvd = import_horovod()
+    if lifecycle.phase is Phase.STARTING:
+        lifecycle.enter(Phase.JOINING)
+    if started_by.uses_mpi:
+        _start_mpi(hvd, comm)
+    elif started_by.is_elastic:
+        heartbeat.start()
+        _connect(hvd, has_place=started_by.uses_horovods_driver)
+    else:
+        _start_fixed_gloo(hvd)
 
 
 def _stop_horovod() -> None:
     """Without waiting for the other workers, whose collectives then fail."""
-    notices.connections.cut()
+    connections.cut()
     with exit_if_stuck("Horovod's shutdown", lambda: True):
         import_horovod().shutdown()
 
 
-def import_horovod() -> ModuleType:
-    try:
-        import horovod.torch as hvd
-    except Exception as error:  # Horovod has its own error for a build against another torch.
-        raise UserError(
-            f"Horovod does not load ({error}). Run `hvdclip install-horovod`."
-        ) from None
-    if not hasattr(hvd, "init"):
-        raise UserError("Horovod was built without torch. Run `hvdclip install-horovod`.")
-    return hvd
+def _peer_is_lost() -> bool:
+    return lifecycle.is_asked_to(Request.ABANDON)
+
+
+def _group_is_broken() -> bool:
+    return not horovod_is_running() or _peer_is_lost() or connections.are_broken()
 
 
 def _connect(hvd: ModuleType, *, has_place: bool) -> None:
@@ -90,17 +105,17 @@ def _connect(hvd: ModuleType, *, has_place: bool) -> None:
     while True:
         stopping.follow_the_job()
         if not has_place:
-            notices.hosts_changed = False
+            lifecycle.withdraw(Request.ADMIT)
             if not rendezvous.take_place():
                 raise Left("this worker has been removed from the job.")
             heartbeat.enter_generation()
         has_place = False
-        met = rendezvous.meet(_MEETING_SECONDS, lambda: notices.peer_lost)
+        met = rendezvous.meet(_MEETING_SECONDS, _peer_is_lost)
         if met and _start_gloo(hvd):
             return
-        failures += met and not notices.peer_lost
+        failures += met and not _peer_is_lost()
         # A joiner behind a firewall must not keep the others from their work for ever.
-        if failures >= _CONNECTION_ATTEMPTS * (10 if notices.member else 1):
+        if failures >= _CONNECTION_ATTEMPTS * (10 if lifecycle.is_member else 1):
             raise ConnectionError(
                 f"Gloo cannot connect the workers over {os.environ['HOROVOD_GLOO_IFACE']}. "
                 "They need all TCP ports between them; HOROVOD_LOG_LEVEL=error shows Gloo's reason."
@@ -111,7 +126,7 @@ def _start_fixed_gloo(hvd: ModuleType) -> None:
     if not rendezvous.meet(collective_timeout(), stopping.job_has_stopped):
         stopping.follow_the_job()
         raise JobStop("some workers never started. Look for their errors above.")
-    if not notices.catches_signals:  # A user's own program may wait in Horovod's collectives.
+    if not lifecycle.is_managed:  # A user's own program may wait in Horovod's collectives.
         hvd.init()
         return
     # Gloo's timeout also runs while the job is suspended, and such a job cannot regroup after it.
@@ -120,27 +135,25 @@ def _start_fixed_gloo(hvd: ModuleType) -> None:
     _init_watched(hvd)
 
 
-_gloo_has_started = False
-
-
 def _start_gloo(hvd: ModuleType) -> bool:
-    global _gloo_has_started
     # From its second start on, an elastic Horovod would ask the driver for a place again. It
     # remembers from the first that NCCL has to be interruptible.
-    restart, _gloo_has_started = _gloo_has_started or notices.member, True
-    os.environ["HOROVOD_ELASTIC"] = "0" if restart else "1"
+    is_first_start = lifecycle.phase is Phase.JOINING
+    os.environ["HOROVOD_ELASTIC"] = "1" if is_first_start else "0"
     # Or NCCL would connect in its first collective, where a shutdown cannot interrupt it.
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     try:
         _init_watched(hvd)
     except ValueError:
         log.warning("a worker was lost while the others connected; meeting again")
+        if is_first_start:
+            lifecycle.enter(Phase.REJOINING)
         _stop_horovod()
         return False
     finally:
         os.environ["HOROVOD_ELASTIC"] = "1"
-    if notices.peer_lost:
-        notices.connections.cut()
+    if _peer_is_lost():
+        connections.cut()
     return True
 
 
@@ -148,13 +161,13 @@ def _init_watched(hvd: ModuleType) -> None:
     waited, limit = AwakeClock(), collective_timeout()
     try:
         with (
-            exit_if_stuck("Horovod's start", lambda: notices.peer_lost or waited() > limit),
-            notices.connections.noting(),
+            exit_if_stuck("Horovod's start", lambda: _peer_is_lost() or waited() > limit),
+            connections.noting(),
         ):
             hvd.init()
     finally:
         # Each start registers Horovod's own handler, which could wait for ever.
-        for handler in (hvd.mpi_ops._basics.shutdown, _shut_down_at_exit):
+        for handler in (internals.exit_handler(hvd), _shut_down_at_exit):
             atexit.unregister(handler)
         atexit.register(_shut_down_at_exit, hvd)
 
@@ -163,7 +176,7 @@ def _shut_down_at_exit(hvd: ModuleType) -> None:
     waited, limit = AwakeClock(), collective_timeout()
 
     def is_hopeless() -> bool:
-        return notices.connections.are_broken() or waited() > limit
+        return connections.are_broken() or waited() > limit
 
     with exit_if_stuck("Horovod's shutdown", is_hopeless):
         hvd.shutdown()
@@ -172,12 +185,11 @@ def _shut_down_at_exit(hvd: ModuleType) -> None:
 def _listen_for_host_changes() -> None:
     """Horovod's notification server, on the job's interface instead of on all of them."""
     from horovod.common.elastic import notification_manager
-    from horovod.runner.common.util import network
 
     addresses = psutil.net_if_addrs()[os.environ["HOROVOD_GLOO_IFACE"]]
     own = next(x.address for x in addresses if x.family == socket.AF_INET)
-    notification_manager.register_listener(notices)
-    with mock.patch.object(network, "find_port", lambda serve: (serve((own, 0)), None)):
+    notification_manager.register_listener(lifecycle)
+    with internals.servers_listening_on(own):
         notification_manager.init()
 
 

@@ -8,28 +8,27 @@ import torch
 
 from hvdclip.distributed.discovery import current_group
 from hvdclip.distributed.horovod.names import HostsUpdatedInterrupt
-from hvdclip.elastic import environment
-from hvdclip.elastic.notices import Left, notices
+from hvdclip.elastic.environment import starter
+from hvdclip.elastic.lifecycle import Left, Request, lifecycle
 from hvdclip.errors import Interrupted
 
 
 def pause(before_leaving: Callable[[], None] = lambda: None) -> None:
     """Every worker must call it. If any is to leave, all first call `before_leaving`."""
-    if not (environment.is_elastic() or notices.catches_signals):
+    if not (starter().is_elastic or lifecycle.is_managed):
         return
-    leaving = notices.leaving
-    mine = torch.tensor([notices.hosts_changed, notices.stopping, leaving, not leaving])
-    agreed = current_group().reduce(mine.int(), "pause", "max").tolist()
-    hosts_changed, stopping, some_leave, some_stay = agreed
-    if stopping or some_leave:
+    admit, stop, leave = map(lifecycle.is_asked_to, (Request.ADMIT, Request.STOP, Request.LEAVE))
+    mine = torch.tensor([admit, stop, leave, not leave])
+    admit, stop, some_leave, some_stay = current_group().reduce(mine.int(), "pause", "max").tolist()
+    if stop or some_leave:
         before_leaving()
         # Only the launcher starts new workers when none is left.
-        goes_on = environment.starter() == "launcher" or (environment.is_elastic() and some_stay)
-        if stopping or not goes_on:
+        goes_on = starter().is_launcher or (starter().is_elastic and some_stay)
+        if stop or not goes_on:
             raise Interrupted("stopped by a signal. The same command continues from here.")
-        if leaving:
+        if leave:
             raise Left("this worker left between two steps.")
-    if hosts_changed or some_leave:
-        notices.hosts_changed = False
+    if admit or some_leave:
+        lifecycle.withdraw(Request.ADMIT)
         # Skipping the sync after a pure removal deadlocks when another host takes the slot.
         raise HostsUpdatedInterrupt(skip_sync=False)

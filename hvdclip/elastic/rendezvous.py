@@ -30,23 +30,23 @@ def take_place() -> bool:
     return True
 
 
-def meet(patience: float, hopeless: Callable[[], bool]) -> bool:
-    """Whether all the assigned workers came within `patience` seconds.
+def meet(timeout: float, hopeless: Callable[[], bool]) -> bool:
+    """Whether all the assigned workers came within `timeout` seconds.
 
     Giving up costs little in an elastic job: asking for a place again waits for a slow worker,
     and leaves out a dead one. The second round catches a worker that died during the first.
     """
-    return _round("arrived", patience, hopeless) and _round("ready", patience, hopeless)
+    return _round("arrived", timeout, hopeless) and _round("ready", timeout, hopeless)
 
 
-def _round(name: str, patience: float, hopeless: Callable[[], bool]) -> bool:
+def _round(name: str, timeout: float, hopeless: Callable[[], bool]) -> bool:
     rank, size = int(os.environ["HOROVOD_RANK"]), int(os.environ["HOROVOD_SIZE"])
     waited = AwakeClock()
 
     def appears(key: str) -> bool:
         pause = 0.002
         while store.get(_SCOPE, key) is None:
-            if waited() > patience or hopeless() or store.get(_SCOPE, "called_off"):
+            if waited() > timeout or hopeless() or store.get(_SCOPE, "called_off"):
                 store.put(_SCOPE, "called_off", "yes")
                 return False
             time.sleep(pause)

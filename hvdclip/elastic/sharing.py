@@ -14,7 +14,6 @@ from hvdclip.errors import DataUnavailable
 
 Result = TypeVar("Result")
 
-_SLOW_PATIENCE = 24
 _PIECES_IN_A_MESSAGE = 16
 
 
@@ -52,7 +51,7 @@ class SharedWork:
         A `slow` piece may keep the others waiting for longer than a collective normally may.
         """
         group = self.group
-        finished = self._level(group, name)
+        finished = self._sync(group, name)
         missing = [piece for piece in range(count) if piece not in finished]
         mine = missing[group.rank :: group.size]
 
@@ -60,7 +59,8 @@ class SharedWork:
             yield from compute(mine)
 
         results: Any = compute_mine()
-        with contextlib.closing(results), timeouts.longer(_SLOW_PATIENCE if slow else 1):
+        factor = timeouts.SLOW_WORK_FACTOR if slow else 1
+        with contextlib.closing(results), timeouts.longer(factor):
             for turn in range(-(-len(missing) // group.size)):
                 pieces, outage = mine[turn : turn + 1], None
                 try:
@@ -76,7 +76,7 @@ class SharedWork:
 
         Every worker must call it. The result is kept in place of the stage's pieces.
         """
-        finished = self._level(self.group, name)
+        finished = self._sync(self.group, name)
         if not finished:
             start = len(self._used)
             finished[0] = stage()
@@ -91,7 +91,7 @@ class SharedWork:
         else:
             self._finished.pop(name, None)
 
-    def _level(self, group: Group, name: str) -> dict[int, Any]:
+    def _sync(self, group: Group, name: str) -> dict[int, Any]:
         """Give every worker each piece that any of them holds."""
         self._used.append(name)
         finished = self._finished.setdefault(name, {})

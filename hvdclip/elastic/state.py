@@ -16,9 +16,10 @@ from hvdclip.distributed.group import Group
 from hvdclip.distributed.horovod.names import State
 from hvdclip.distributed.transfer import broadcast_tree
 from hvdclip.elastic.cursor import Cursor
-from hvdclip.elastic.notices import notices
+from hvdclip.elastic.lifecycle import lifecycle
 from hvdclip.elastic.parts import HandlerPart, OptimizerPart, ValuePart, part_for
 from hvdclip.elastic.pausing import pause
+from hvdclip.elastic.position import position
 from hvdclip.elastic.replicas import DAMAGED, NEW, Election, Repair, checksum, distance, elect
 from hvdclip.elastic.values import independent_copy, pickle_objects, unpickle_objects
 from hvdclip.errors import UserError
@@ -119,8 +120,8 @@ class ElasticState(State):
     def save(self) -> None:
         """The local half of a commit."""
         self._standing = max(self._standing, 0) + 1
-        notices.step = self.cursor.step
-        notices.updates += self._has_uncommitted_step()
+        position.step = self.cursor.step
+        position.updates += self._has_uncommitted_step()
         self._remember()
 
     def check_host_updates(self) -> None:
@@ -128,7 +129,7 @@ class ElasticState(State):
         pause()
 
     def on_hosts_updated(self, timestamp: int, update_res: int) -> None:
-        notices.on_hosts_updated(timestamp, update_res)
+        lifecycle.on_hosts_updated(timestamp, update_res)
 
     def restore(self) -> None:
         """Go back to the last commit."""

@@ -9,7 +9,8 @@ import sys
 import time
 
 from hvdclip.elastic import environment, store
-from hvdclip.elastic.notices import Left, notices
+from hvdclip.elastic.environment import starter
+from hvdclip.elastic.lifecycle import Left, lifecycle
 from hvdclip.errors import JobStop
 
 SCOPE = "hvdclip_stop"
@@ -21,17 +22,18 @@ class _Followed(JobStop):
 
 def announce(stop: JobStop) -> int:
     """Tell the user and the other workers, and return this worker's exit code."""
-    message, starter = f"hvdclip: {stop}", environment.starter()
+    message = f"hvdclip: {stop}"
     if isinstance(stop, _Followed):
         return stop.exit_code
     try:
-        alone = environment.announced_size() == 1 and starter != "launcher"
+        alone = environment.announced_size() == 1 and not starter().is_launcher
         if alone or isinstance(stop, Left | store.DriverLost):
             _say(message)
-        elif starter == "launcher":
+        elif starter().is_launcher:
             store.put(SCOPE, os.environ["HOROVOD_HOSTNAME"], json.dumps([stop.exit_code, message]))
-        elif starter in ("gloo", "elastic"):
-            _say_once_through_the_store(message, stop.exit_code)
+        elif starter().stops_through_the_store:
+            _put_exit_code(stop.exit_code)
+            _say_once_through_the_store(message)
         else:
             _say_once_by_rank(message, stop.exit_code)
     except store.DriverLost:
@@ -39,9 +41,23 @@ def announce(stop: JobStop) -> int:
     return stop.exit_code
 
 
+def stop_the_others(stop: JobStop) -> None:
+    """For a stop that is raised to a library's caller, who shows it."""
+    is_of_the_job = not isinstance(stop, _Followed | Left | store.DriverLost)
+    if is_of_the_job and starter().stops_through_the_store:
+        with contextlib.suppress(store.DriverLost):
+            _put_exit_code(stop.exit_code)
+
+
+def withdraw_stop() -> None:
+    """The caller has caught the stop and makes another call, so the job goes on."""
+    if lifecycle.is_member and job_has_stopped():
+        store.put(SCOPE, "exit_code", "")
+
+
 def announce_finish() -> int:
     """The launcher takes nothing else for success, since any library can make a worker exit 0."""
-    if environment.starter() == "launcher":
+    if starter().is_launcher:
         with contextlib.suppress(store.DriverLost):
             store.put(SCOPE, os.environ["HOROVOD_HOSTNAME"], json.dumps([0, ""]))
     return 0
@@ -61,7 +77,7 @@ def follow_the_job() -> None:
 
 def _exit_code_of_job() -> int | None:
     with contextlib.suppress(store.DriverLost):
-        if environment.starter() != "launcher" and (code := store.get(SCOPE, "exit_code")):
+        if starter().stops_through_the_store and (code := store.get(SCOPE, "exit_code")):
             return int(code)
     return None
 
@@ -71,10 +87,13 @@ def _say(message: str) -> None:
         print(message, file=sys.stderr, flush=True)
 
 
-def _say_once_through_the_store(message: str, exit_code: int) -> None:
+def _put_exit_code(exit_code: int) -> None:
     # What stops a joiner before its first step may be wrong with its host alone.
-    if notices.member or environment.starter() == "gloo":
+    if lifecycle.is_member or not starter().is_elastic:
         store.put(SCOPE, "exit_code", str(exit_code))
+
+
+def _say_once_through_the_store(message: str) -> None:
     if store.get(SCOPE, "speaker") is None:
         # The store has no compare-and-set, so the last claim to arrive within a moment wins.
         store.put(SCOPE, "speaker", store.own_name())
@@ -92,7 +111,7 @@ def _say_once_by_rank(message: str, exit_code: int) -> None:
     """mpirun and its like end all ranks with the first, so later ranks just hold back."""
     rank = environment.announced_rank()
     if rank > 0:
-        time.sleep((3 if notices.member else 15) + min(rank, 20) / 2)
+        time.sleep((3 if lifecycle.is_member else 15) + min(rank, 20) / 2)
     _say(message)
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is not None and mpi.Is_initialized():

@@ -44,7 +44,7 @@ def _request(method: str, scope: str, key: str, body: bytes | None) -> str | Non
         except (OSError, http.client.HTTPException) as error:
             has_ended = isinstance(error, ConnectionRefusedError)
             if has_ended or waited() > heartbeat_timeout * environment.PAUSED_HOST_FACTOR:
-                driver = "the launcher" if environment.starter() == "launcher" else "horovodrun"
+                driver = "the launcher" if environment.starter().is_launcher else "horovodrun"
                 cause = "has ended" if has_ended else f"cannot be reached ({error})"
                 raise DriverLost(f"{driver} {cause}. The same command continues.") from None
             time.sleep(0.2)

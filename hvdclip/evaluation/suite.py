@@ -11,7 +11,7 @@ from typing import Any
 
 from hvdclip.config import parsing
 from hvdclip.config.evaluation import DatasetConfig, EncoderConfig, TaskConfig
-from hvdclip.elastic.recovery import run_shared
+from hvdclip.elastic.job import run_shared
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation import results

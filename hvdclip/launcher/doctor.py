@@ -12,7 +12,7 @@ import torch
 
 from hvdclip.config.launcher import LaunchConfig
 from hvdclip.distributed.horovod.gpu_sharing import sharing_transport
-from hvdclip.elastic.membership import import_horovod
+from hvdclip.distributed.horovod.loading import import_horovod
 from hvdclip.errors import UserError
 from hvdclip.install import build, toolchain
 from hvdclip.launcher.supervisor import Launcher

@@ -85,7 +85,8 @@ class Launcher:
         """True when the job is over."""
         roster, pool = self.roster, self._pool
         pool.failures.note_progress(roster.furthest_step)
-        pool.kill_the_silent()
+        if not roster.closed:  # After that a worker's heartbeat ends before its process does.
+            pool.kill_the_silent()
         for worker in list(roster.workers.values()):
             self._look_after(worker)
         if self._signals and not roster.stopping:

@@ -65,7 +65,7 @@ def _claim_device(name: str) -> torch.device:
     if kind != "cuda" and gpus == 0:
         return torch.device("cpu")
     # A scheduler that shows each MPI rank one GPU has already chosen.
-    chosen = int(index) if index else 0 if gpus == 1 and starter() == "mpi" else local_slot()
+    chosen = int(index) if index else 0 if gpus == 1 and starter().uses_mpi else local_slot()
     if gpus and sharing_transport():
         chosen = chosen if index else chosen % gpus
         pose_as_own_host()

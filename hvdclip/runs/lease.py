@@ -41,7 +41,9 @@ def take(run: Path, job: str, workers: Sequence[dict[str, Any]]) -> int:
     while True:
         current = _newest(folder)
         holder = _read(folder / str(current))
-        if current and holder.get("job") != job and _is_held(folder, current, holder):
+        # A call that failed in this very process may have left the lease unreleased.
+        is_ours = holder.get("job") == job or describe_this_process() in holder.get("workers", [])
+        if current and not is_ours and _is_held(folder, current, holder):
             first = (holder.get("workers") or [{"host": "unknown", "pid": "unknown"}])[0]
             raise UserError(
                 f"another job is writing {run} (host {first['host']}, pid {first['pid']}). "
@@ -85,8 +87,9 @@ class Lease:
         self.generation, self._job = generation, job
         self._path = run / "lease" / str(generation)
         self._dropped = threading.Event()
+        self._renewer = threading.Thread(target=self._renew, name="lease", daemon=True)
         if renews:
-            threading.Thread(target=self._renew, name="lease", daemon=True).start()
+            self._renewer.start()
 
     def is_visible(self) -> bool:
         """False if this host does not share the folder with rank 0's."""
@@ -118,6 +121,8 @@ class Lease:
 
     def drop(self) -> None:
         self._dropped.set()
+        if self._renewer.is_alive():
+            self._renewer.join(_RENEWAL_SECONDS)  # No longer: it may be stuck on the storage.
 
     def release(self) -> None:
         """At the job's end, so that the next need not wait for the lapse."""

@@ -14,6 +14,7 @@ from hvdclip.cache import cache_folder
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.io.retries import NoSuchData
 from hvdclip.elastic import environment
+from hvdclip.elastic.position import position
 from hvdclip.errors import DataUnavailable
 from hvdclip.outages import wait_out
 
@@ -70,7 +71,7 @@ def file_counts_of_the_job() -> Iterator[FileCounts]:
     """For a command that has no run folder. Under `hvdclip launch`, the first worker that opens
     the data in this block leaves its counts in the cache, for those that replace it."""
     job = os.environ.get(environment.JOB)
-    path = cache_folder("logs") / f"{job}.files.json" if job else None
+    path = cache_folder("logs") / f"{job}.{position.call}.files.json" if job else None
     file_counts = FileCounts(
         json.loads(path.read_bytes()) if path and path.exists() else {}, allow_missing=None
     )

@@ -14,8 +14,9 @@ import torch
 from hvdclip.config.training import TrainConfig
 from hvdclip.data.dataset import Dataset
 from hvdclip.distributed.group import Group
-from hvdclip.elastic import environment, recovery
+from hvdclip.elastic import environment
 from hvdclip.elastic.data_outage import require_same_files
+from hvdclip.elastic.lifecycle import lifecycle
 from hvdclip.elastic.pausing import pause
 from hvdclip.elastic.state import PickleFreeState, is_intact, take_repairs
 from hvdclip.elastic.values import independent_copy
@@ -108,7 +109,7 @@ class Keeper:
             history.append(event("repaired", self.cursor.step, **asdict(repair)))
         history.append(event("workers", self.cursor.step, workers=roster))
         self._saved_step = group.run_on_rank0(lambda: self._start_writing(history), "run.attach")
-        self.attempted, recovery.last_reset = self.cursor.step, None
+        self.attempted, lifecycle.failed_at = self.cursor.step, None
         return True
 
     def commit(self, group: Group) -> None:
@@ -195,12 +196,11 @@ class Keeper:
             self._writer.mark_best(self.cursor.step)
 
     def _meet(self, group: Group) -> list[dict[str, Any]]:
-        reset = recovery.last_reset
         mine: dict[str, Any] = {
             "process": lease.describe_this_process(),
             "identity": self._identity,
             "attempted": self.attempted,
-            "failed_seconds_ago": time.time() - reset.time if reset and reset.failure else None,
+            "failed_seconds_ago": lifecycle.seconds_since_failure(),
         }
         workers = group.gather_values(mine, "run.workers")
         first = self.progress.identity or workers[0]["identity"]

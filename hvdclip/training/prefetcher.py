@@ -11,7 +11,7 @@ from hvdclip.data.io.retries import SECONDS_WHILE_STOPPING
 from hvdclip.data.loader import Loader
 from hvdclip.data.sample import BadRecord
 from hvdclip.data.sampler import Sampler
-from hvdclip.elastic.notices import notices
+from hvdclip.elastic.lifecycle import lifecycle
 from hvdclip.errors import DataUnavailable
 from hvdclip.models.compute import Compute
 from hvdclip.training.objectives.base import Batch, Objective
@@ -54,7 +54,7 @@ class Prefetcher:
         """Raises `DataUnavailable`, also if the job must stop and the data is late."""
         futures = [packed for _, packed in self._ahead[0]]
         while wait(futures, SECONDS_WHILE_STOPPING).not_done:
-            if notices.leaving or notices.stopping:
+            if lifecycle.must_stop:
                 raise DataUnavailable("the data did not come before the stop.")
         ready = [packed.result() for packed in futures]
         self._ahead.popleft()

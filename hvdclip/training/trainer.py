@@ -16,9 +16,9 @@ from hvdclip.data.dataset import Dataset
 from hvdclip.data.loader import Loader
 from hvdclip.distributed.discovery import current_group
 from hvdclip.distributed.group import Group
-from hvdclip.elastic import recovery
+from hvdclip.elastic import job
 from hvdclip.elastic.data_outage import DataDiffers, DataOutage
-from hvdclip.elastic.notices import Left
+from hvdclip.elastic.lifecycle import Left
 from hvdclip.elastic.store import DriverLost
 from hvdclip.errors import JobStop, UserError
 from hvdclip.models.base import TwoTowerModel
@@ -73,7 +73,7 @@ class Trainer:
         self._loader, self._compute = loader, compute
         trial = functools.partial(trace_objective, objective, compute, loader, len(source))
         surveyed = trial()
-        recovery.join()
+        job.join()
         self._stepper = TrainStep(objective, surveyed, compute, config.optimizer)
         accept_state_of(
             self._stepper.optimizer, lambda: first_reached(model.network, given_weights, trial)
@@ -87,7 +87,7 @@ class Trainer:
     def train(self) -> None:
         job_ends = False
         try:
-            recovery.elastic_run(lambda _: self._train_or_save())(self._keeper.state)
+            job.run_call(self._keeper.state, lambda _: self._train_or_save())
             job_ends = True
         except DriverLost:
             self._keeper.save_alone()

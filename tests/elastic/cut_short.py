@@ -10,7 +10,7 @@ import psutil
 import torch
 
 import hvdclip
-from hvdclip.elastic.notices import notices
+from hvdclip.distributed.horovod.connections import connections
 
 SIZE = 400 << 20
 
@@ -35,7 +35,7 @@ if __name__ == "__main__":
     try:
         hvd.synchronize(handle)
     except Exception as error:
-        notices.connections.cut()
+        connections.cut()
         hvd.shutdown()
         print("a survivor heard:", type(error).__name__, flush=True)
     time.sleep(3)  # horovodrun ends all workers with the first that exits.

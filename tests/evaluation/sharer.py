@@ -6,8 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+from hvdclip.elastic.job import run_shared
 from hvdclip.elastic.pausing import pause
-from hvdclip.elastic.recovery import run_shared
 
 
 def squares(folder, pieces):

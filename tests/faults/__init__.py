@@ -18,6 +18,7 @@ PLACES = {
     "init": ["horovod.torch:init"],
     "connect": ["hvdclip.elastic.membership:_start_gloo"],
     "start": ["hvdclip.elastic.membership:init"],
+    "calls": ["hvdclip.distributed.horovod.group:HorovodGroup.gather", "calls.places"],
     "shared work": ["hvdclip.distributed.horovod.group:HorovodGroup.gather", "shared.pieces"],
 }
 

@@ -43,7 +43,7 @@ def arm(folder, index, fault):
         if (
             not all(x in words for x in fault["argument"])
             or fault["rank"] not in (None, announced_rank())
-            or (keepers[0].attempted if keepers else 0) < fault["step"]
+            or (keepers[-1].attempted if keepers else 0) < fault["step"]
             or (fault["after"] is not None and not (folder / f"fired.{fault['after']}").exists())
         ):
             return
@@ -75,7 +75,7 @@ def act(action, arguments):
 
 def set_pace(plan):
     def wait(arguments):
-        keeper, group = keepers[0], arguments[1]
+        keeper, group = keepers[-1], arguments[1]
         short = group.size < plan["full_size"] and keeper.attempted < plan["full_until"]
         # horovodrun tells only rank 0 of a new host, and the others wait for rank 0 anyway.
         short = short and (group.rank == 0 or "HVDCLIP_JOB" in os.environ)
@@ -84,9 +84,9 @@ def set_pace(plan):
             time.sleep(0.01)
 
     def has_news():
-        from hvdclip.elastic.notices import notices
+        from hvdclip.elastic.lifecycle import Request, lifecycle
 
-        return notices.hosts_changed or notices.peer_lost or notices.stopping or notices.leaving
+        return any(map(lifecycle.is_asked_to, Request))
 
     before("hvdclip.training.keeper:Keeper.commit", wait)
 
@@ -99,7 +99,7 @@ def arm_all():
     gc.set_threshold(500_000)
     folder = Path(os.environ["TEST_FAULTS"])
     plan = json.loads((folder / "plan.json").read_text())
-    if sys.orig_argv[3] == "train":
+    if sys.orig_argv[3] == "train" or sys.orig_argv[2] == "hvdclip.launcher.script":
         before("hvdclip.training.keeper:Keeper.__init__", lambda args: keepers.append(args[0]))
         set_pace(plan)
     for target in plan["without"]:

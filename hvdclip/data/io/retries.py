@@ -7,7 +7,7 @@ import errno
 import time
 from collections.abc import Callable, Iterator
 
-from hvdclip.elastic.notices import notices
+from hvdclip.elastic.lifecycle import lifecycle
 from hvdclip.errors import DataUnavailable, UserError
 from hvdclip.outages import TIMEOUT_VARIABLE, Result, wait_out
 
@@ -39,7 +39,7 @@ def readable(path: str) -> Iterator[None]:
     try:
         yield
     except Changed:
-        raise NoSuchData(f"{path} is being written. Wait until it is whole.") from None
+        raise NoSuchData(f"{path} is being written. Wait until it is complete.") from None
     except OSError as error:
         if not is_lasting(error):
             raise
@@ -61,10 +61,8 @@ def retry(path: str, attempt: Callable[[], Result], *, was_there: bool = False) 
         return isinstance(error, OSError) and (was_there or not is_definite)
 
     def is_worth_waiting(error: Exception) -> bool:
-        must_stop = notices.leaving or notices.stopping
-        return is_outage(error) and not (
-            must_stop and time.monotonic() - start > SECONDS_WHILE_STOPPING
-        )
+        is_late = lifecycle.must_stop and time.monotonic() - start > SECONDS_WHILE_STOPPING
+        return is_outage(error) and not is_late
 
     try:
         return wait_out(attempt, is_worth_waiting)

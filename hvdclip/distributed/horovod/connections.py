@@ -10,9 +10,10 @@ import contextlib
 import os
 import re
 import socket
-import sys
 from collections.abc import Iterator, Set
 from pathlib import Path
+
+from hvdclip.distributed.horovod import internals
 
 
 class GlooConnections:
@@ -34,11 +35,11 @@ class GlooConnections:
         finally:
             self._inodes, self._older = self._current(), None
             self._surely_gloos = _watched_sockets(without=older_sets)
-            self._start = _start_of_horovod()
+            self._start = internals.current_start()
 
     def are_broken(self) -> bool:
         """Gloo's own thread closes the socket to a dead peer, even while Horovod's is blocked."""
-        if self._start is not _start_of_horovod():  # The user's program has started it anew.
+        if self._start is not internals.current_start():  # The user's program has started it anew.
             return False
         return self._were_cut or not all(_is_open(*x) for x in self._surely_gloos.items())
 
@@ -58,11 +59,6 @@ class GlooConnections:
 
 
 connections = GlooConnections()
-
-
-def _start_of_horovod() -> object:
-    """An object that each `hvd.init()` replaces."""
-    return getattr(sys.modules.get("horovod.torch.mpi_ops"), "_handle_map", None)
 
 
 def _is_open(descriptor: int, inode: int) -> bool:

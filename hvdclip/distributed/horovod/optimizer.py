@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hvdclip.distributed.discovery import horovod_is_running
 from hvdclip.distributed.group import Group
 from hvdclip.distributed.horovod.gpu_sharing import sharing_transport
+from hvdclip.distributed.horovod.loading import horovod_is_running
 from hvdclip.errors import UserError
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from hvdclip.atomic import flush_to_disk
 from hvdclip.config.evaluation import EmbedCommand
-from hvdclip.elastic.recovery import run_shared
+from hvdclip.elastic.job import run_shared
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation import results
