@@ -74,7 +74,7 @@ def is_elastic() -> bool:
 
 
 def job_has_begun() -> bool:
-    """Whether the launcher had seen this call finish a step, or end, when it started this worker."""
+    """Whether this call had finished a step, or ended, when the launcher started this worker."""
     return _first([FURTHEST_STEP], 0) > position.start_of_call
 
 

@@ -53,7 +53,7 @@ class Lifecycle:
         self.phase = Phase.STARTING
         self.last_signal: int | None = None
         self.failed_at: float | None = None
-        """When this worker left its last group, if for a failure. Whoever records that clears it."""
+        """When this worker left its last group, if for a failure. Its recorder clears it."""
         self._requests: set[Request] = set()  # Unlike flags in a number, a set needs no lock.
         self._managers = 0
         self._calls = 0

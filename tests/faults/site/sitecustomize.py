@@ -5,7 +5,7 @@ import sys
 
 WORKERS = [["-m", "hvdclip", command] for command in ("train", "eval", "probe", "embed", "doctor")]
 HEAVY = [["-m", "horovod.runner.launch"], ["-m", "hvdclip.launcher.collective_check"]]
-HEAVY += [["-m", "hvdclip.launcher.script"]]
+HEAVY += [["-m", "hvdclip.launcher.script"], ["-m", "tests.launcher.three_calls"]]
 HEAVY += [["-m", "tests.losses.worker"], ["-m", "tests.gpu.callee"]]
 HEAVY += [["-m", "tests.elastic.own_loop"], ["-m", "tests.elastic.stock_loop"]]
 
