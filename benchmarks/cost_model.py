@@ -61,6 +61,8 @@ def count_as_worker(result: str) -> None:
 
     def counted(self, group, *arguments, **options):
         with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+            # It tells modules apart by global hooks, for which the fast path would step aside.
+            counter.mod_tracker.__exit__()
             outcome = step(self, group, *arguments, **options)
         counts.append([counter.get_total_flops(), psutil.net_io_counters(True)["lo"].bytes_sent])
         if group.rank == 0:

@@ -120,7 +120,8 @@ def run_all(text, files, tmp_path, monkeypatch):
             command(*words)
 
 
-TEXTS = {x.name: "".join(blocks(x, "sh")) for x in PAGES}
+# The commands of extending.md need its Python too, and test_extending.py runs both.
+TEXTS = {x.name: "".join(blocks(x, "sh")) for x in PAGES if x.name != "extending.md"}
 TEXTS |= {x.name: re.sub(r"(?m)^#", "", x.read_text()) for x in RECIPES}
 
 

@@ -47,7 +47,7 @@ class OtherModality(UserError):
 
 
 @contextlib.contextmanager
-def decoding(noun: str, content: bytes) -> Iterator[None]:
+def decoding(noun: str, content: bytes, *, may_be_markup: bool = False) -> Iterator[None]:
     """Blames the sample for what a decoder raises, which on damaged input is nearly anything."""
     if not content:
         raise BadSample("the file is empty. Fetch it again, or remove the sample.")
@@ -58,7 +58,7 @@ def decoding(noun: str, content: bytes) -> Iterator[None]:
     except Exception as error:
         # Without the buffer's address, every worker gives the same reason.
         cause = re.sub(r" ?<_io\.BytesIO[^>]*>|: '<none>'", "", str(error)).rstrip(".")
-        if content[:256].lstrip().startswith(b"<"):
+        if content[:256].lstrip().startswith(b"<") and not may_be_markup:
             cause = "it is a web page or other markup"
         raise BadSample(
             f"the {noun} cannot be decoded: {cause}. Fetch it again, or remove the sample."

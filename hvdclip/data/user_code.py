@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import inspect
 import marshal
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +32,19 @@ def code_digest(function: Callable[..., Any]) -> str:
     if not inspect.isfunction(function):
         raise UserError(f"{function!r} is no plain function. Register one written with def.")
     file = Path(inspect.getfile(inspect.unwrap(function)))
-    captured = function.__defaults__, [x.cell_contents for x in function.__closure__ or ()]
-    digest = hashlib.sha256(repr((function.__qualname__, captured)).encode())
+    # Without addresses, so that every worker finds the same digest.
+    captured = re.sub(r" at 0x\w+", "", repr([function.__qualname__, *_captured(function)]))
+    digest = hashlib.sha256(captured.encode())
     # A notebook's cell has no file.
     digest.update(file.read_bytes() if file.is_file() else marshal.dumps(function.__code__))
     return digest.hexdigest()[:32]
+
+
+def _captured(function: Any) -> Iterator[Any]:
+    yield function.__defaults__, function.__kwdefaults__
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # A variable that is assigned only later.
+            yield cell.cell_contents
 
 
 class UserFunction:

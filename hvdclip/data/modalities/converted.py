@@ -25,7 +25,7 @@ class ConvertedModality(Modality):
 
     def decoded(self, content: Content) -> Any:
         assert isinstance(content, bytes)
-        with decoding(self.noun, content):
+        with decoding(self.noun, content, may_be_markup=True):
             return self.decode.function(content)
 
     def measure(self, content: Content) -> dict[str, float]:

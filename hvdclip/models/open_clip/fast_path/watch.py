@@ -7,6 +7,7 @@ So this reads `_modules`, `_parameters` and the dicts of hooks, as `Module.__cal
 from __future__ import annotations
 
 import inspect
+import itertools
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -15,7 +16,8 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_own_hooks = operator.attrgetter(*_HOOKS)
+_own_hooks = operator.itemgetter(*_HOOKS)
+_children = operator.itemgetter("_modules")
 _global_hooks = operator.attrgetter(*(f"_global{name}" for name in _HOOKS))
 _LIBRARIES = ("torch.nn.modules.", "open_clip.")
 
@@ -25,12 +27,12 @@ class Watch:
 
     def __init__(self, network: nn.Module, skip: Collection[nn.Module]) -> None:
         below = (x for child in network.children() if child not in skip for x in child.modules())
-        modules = [network, *below]
+        self._modules = modules = [network, *below]
         methods = {kind: _methods_of(kind) for kind in set(map(type, modules))}
         self._methods = [(kind, *x) for kind, own in methods.items() for x in own.items()]
-        self._modules = [
-            (x, type(x), dict(x._modules), frozenset(methods[type(x)])) for x in modules
-        ]
+        self._kinds = list(map(type, modules))
+        self._children = [dict(_children(vars(x))) for x in modules]
+        self._names = [frozenset(methods[kind]) for kind in self._kinds]
         self._dropouts = [x for x in modules if isinstance(x, nn.Dropout)]
         self._is_stock = all(map(_is_stock, methods))
 
@@ -42,17 +44,19 @@ class Watch:
             return "a class that is not open_clip's or torch's own"
         if any(x.p for x in self._dropouts):
             return "dropout"
-        for module, kind, children, methods in self._modules:
-            if any(_own_hooks(module)):
-                return f"a hook on a {kind.__name__}"
-            if type(module) is not kind or module._modules != children:
-                return f"an adapter in a {kind.__name__}"
-            if not methods.isdisjoint(vars(module)):
-                return f"a patched method of a {kind.__name__}"
-            for x in module._parameters.values():
-                # A tensor's hook would miss what is added straight into its gradient.
-                if x is not None and (type(x) is not nn.Parameter or x._backward_hooks):
-                    return f"a hooked or wrapped weight of a {kind.__name__}"
+        # Attribute access on a module is slow, and a ViT-B has hundreds of them.
+        states = list(map(vars, self._modules))
+        if any(itertools.chain.from_iterable(map(_own_hooks, states))):
+            return "a hook"
+        kinds, children = list(map(type, self._modules)), list(map(_children, states))
+        if kinds != self._kinds or children != self._children:
+            return "an adapter"
+        if not all(x.keys().isdisjoint(y) for x, y in zip(states, self._names, strict=True)):
+            return "a patched method"
+        weights = [x for state in states for x in state["_parameters"].values() if x is not None]
+        # A tensor's hook would miss what is added straight into its gradient.
+        if any(type(x) is not nn.Parameter or x._backward_hooks for x in weights):
+            return "a weight with a hook or of another class"
         return None
 
 
