@@ -16,9 +16,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 def load_hvdclip(report: dict):
     import hvdclip.models.open_clip.model  # noqa: F401
     from hvdclip.cli.main import run
-    from hvdclip.training.keeper import Keeper
+    from hvdclip.training.trainer import Trainer
 
-    commit = Keeper.commit
+    commit = Trainer._commit
 
     def timed_commit(*arguments):
         start = time.perf_counter()
@@ -29,7 +29,7 @@ def load_hvdclip(report: dict):
         sys.argv[1:] = ["train", *words]
         run()
 
-    Keeper.commit = timed_commit
+    Trainer._commit = timed_commit
     return train
 
 
@@ -48,7 +48,7 @@ def main() -> None:
     memory = PeakMemory()
 
     def after_step(optimizer, *_):
-        # Horovod's optimiser calls the hook twice for one step.
+        # Under open_clip, Horovod's optimiser calls the hook twice for one step.
         step = int(next(iter(optimizer.state.values()))["step"])
         if step > steps[-1]:
             steps.append(step)

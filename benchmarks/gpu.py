@@ -23,15 +23,16 @@ import hvdclip
 from hvdclip.config.data import ReadConfig
 from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import ComputeConfig, ModelConfig, TowerConfig
-from hvdclip.config.training import OptimizerConfig
+from hvdclip.config.training import GradientConfig, OptimizerConfig
 from hvdclip.data.loader import Loader
 from hvdclip.data.opening import open_dataset
 from hvdclip.distributed.group import SingleProcess
 from hvdclip.models.compute import Compute
 from hvdclip.models.registry import build_model
-from hvdclip.training.adamw import with_presets
+from hvdclip.training.adamw import build_adamw, with_presets
 from hvdclip.training.objectives.choice import build_objective
 from hvdclip.training.objectives.trace import trace_objective
+from hvdclip.training.optimizer import trained_parameters
 from hvdclip.training.prefetcher import MicroBatch
 from hvdclip.training.step import TrainStep
 from hvdclip.training.stopwatch import Stopwatch
@@ -48,10 +49,10 @@ def steps(options, compute):
     source = open_dataset(shards("short"), ReadConfig())
     objective = build_objective(LossConfig(), model, source)
     loader = Loader(source, model.a.transform(), workers=0)
-    adamw = with_presets(OptimizerConfig(), model.vit_width)
-    stepper = TrainStep(
-        objective, trace_objective(objective, compute, loader, len(source)), compute, adamw
-    )
+    settings = with_presets(OptimizerConfig(), model.vit_width)
+    adamw = build_adamw(trained_parameters(model.network), settings)
+    trace = trace_objective(objective, compute, loader, len(source))
+    stepper = TrainStep(objective, trace, compute, adamw, GradientConfig())
     ids = np.arange(BATCHES * options.batch).reshape(BATCHES, -1) % len(source)
     loaded = [loader.submit(x, seed=0, epoch=0).result() for x in ids]
     packed = ({k: compute.pin(x) for k, x in objective.collate(rows).items()} for rows in loaded)
@@ -61,7 +62,7 @@ def steps(options, compute):
 
     def ours():
         group, work = SingleProcess(sums_gradients=True), [next(our_batches)]
-        stepper.step(group, work, rate=1e-5, key=(0, 0), count=0, watch=Stopwatch())
+        stepper.step(group, work, lr=1e-5, key=(0, 0), count=0, watch=Stopwatch())
 
     peer = open_clip.create_model(options.model, output_dict=True).to(compute.device)
     optimizer = torch.optim.AdamW(peer.parameters(), 1e-5, fused=True)

@@ -16,17 +16,22 @@ _HOMES = {
     "InfoNCELoss": "losses.infonce",
     "LPLoss": "losses.linear_probe",
     "LPMetrics": "losses.linear_probe",
+    "Run": "api",
     "SigLipLoss": "losses.siglip",
     "UserError": "errors",
     "elastic_run": "elastic.recovery",
+    "embed": "api",
+    "evaluate": "api",
     "get_loss": "losses.registry",
     "init": "elastic.membership",
     "load_model": "models.inference",
+    "probe": "api",
     "register_format": "data.formats.registry",
     "register_loss": "losses.registry",
     "register_modality": "data.modalities.registry",
     "register_task": "evaluation.registry",
     "single_process_group": "distributed.discovery",
+    "train": "api",
 }
 
 __all__ = sorted(_HOMES)

@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import re
+import sysconfig
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
+
+_PACKAGE = f"{Path(__file__).parent}/"
 
 
 class JobStop(Exception):
@@ -42,3 +48,14 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UserError:
     return UserError(
         f"unknown {kind} {name!r}. The nearest are: {', '.join(nearest or names[:5])}."
     )
+
+
+def describe_error(error: BaseException) -> str:
+    """One line about an error in a user's code, with the last place in that code."""
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), _PACKAGE)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [x for x in frames if not x.filename.startswith(libraries)]
+    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    # Without objects' addresses, every worker says the same.
+    text = re.sub(r" at 0x[0-9a-f]+", "", " ".join(str(error).split()))[:500].rstrip(".")
+    return f"{type(error).__name__}: {text}{place}" if text else f"{type(error).__name__}{place}"

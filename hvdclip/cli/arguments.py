@@ -65,10 +65,7 @@ def given_values(
             f"unknown flag {word}. {advice.get(word) or parsing.suggestion(config_class, word)}"
         )
     raw = {name: value for name, value in vars(given).items() if value not in (None, [])}
-    from_file = parsing.read_settings(config_class, raw.pop("config")) if "config" in raw else {}
-    if {"steps", "epochs"} & raw.keys():  # Two spellings of one setting, the run's length.
-        from_file = {k: v for k, v in from_file.items() if k not in ("steps", "epochs")}
-    return from_file | parsing.convert_values(config_class, raw)
+    return parsing.with_config_file(config_class, raw)
 
 
 def _joined_to_their_flags(words: Sequence[str]) -> list[str]:

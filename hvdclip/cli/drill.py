@@ -5,6 +5,7 @@ than that, or if rounding is too large to tell.
 
 Example:
   hvdclip drill -np 3 -- train --config run.yaml
+  hvdclip drill -np 3 -- python script.py
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from typing import TYPE_CHECKING
 from hvdclip.cli import train
 from hvdclip.cli.arguments import parse, split_at_command
 from hvdclip.config.launcher import DrillConfig
+from hvdclip.launcher.command import is_python, worker_arguments
 
 if TYPE_CHECKING:
     from hvdclip.launcher.drill.verdict import Verdict
@@ -32,13 +34,15 @@ _DIFFERENCES = {
 def main(words: Sequence[str]) -> int:
     own, command = split_at_command("drill", words, ["train"])
     config = parse("drill", __doc__, DrillConfig, own)
-    settings = train.read_config(command[1:])
+    arguments, in_script = worker_arguments(command), is_python(command[0])
+    if not in_script:
+        train.read_config(command[1:])
     from hvdclip.launcher.drill.runner import drill
     from hvdclip.runs.records import to_line
 
     with tempfile.TemporaryDirectory(prefix="hvdclip-drill-") as scratch:
         folder = Path(config.output or scratch)
-        verdict = drill(config, command, settings, folder)
+        verdict = drill(config, arguments, folder, in_script=in_script)
         (folder / "drill.json").write_text(to_line(asdict(verdict) | {"holds": verdict.holds}))
     print(describe(verdict))
     return 0 if verdict.holds else 1

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hvdclip import api
 from hvdclip.cli.arguments import parse
 from hvdclip.config.evaluation import EmbedCommand
+from hvdclip.config.parsing import flat_values
 
 
 def read_config(words: Sequence[str]) -> EmbedCommand:
@@ -17,8 +19,5 @@ def read_config(words: Sequence[str]) -> EmbedCommand:
 
 
 def main(words: Sequence[str]) -> int:
-    config = read_config(words)
-    from hvdclip.evaluation.features.embedding import embed
-
-    embed(config)
+    api.embed(**flat_values(read_config(words)))
     return 0

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hvdclip import api
 from hvdclip.cli.arguments import parse
 from hvdclip.config.evaluation import EvalCommand
-from hvdclip.errors import UserError
+from hvdclip.config.parsing import flat_values
 
 
 def read_config(words: Sequence[str]) -> EvalCommand:
@@ -19,15 +20,5 @@ def read_config(words: Sequence[str]) -> EvalCommand:
 
 
 def main(words: Sequence[str]) -> int:
-    config = read_config(words)
-    from hvdclip.evaluation.registry import find_task
-    from hvdclip.evaluation.suite import Entry, evaluate, read_suite
-
-    if config.suite:
-        entries = read_suite(config.suite, config.settings)
-    else:
-        entries = [Entry(find_task(str(config.task)), config.settings)]
-        if not isinstance(config.settings, entries[0].task.config_class):
-            raise UserError(f"--task {config.task} has flags of its own. Use `hvdclip probe`.")
-    evaluate(entries, config.encoder, config.output, as_suite=bool(config.suite))
+    api.evaluate(**flat_values(read_config(words)))
     return 0

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hvdclip import api
 from hvdclip.cli.arguments import parse
 from hvdclip.config.evaluation import ProbeCommand
+from hvdclip.config.parsing import flat_values
 
 
 def read_config(words: Sequence[str]) -> ProbeCommand:
@@ -17,9 +19,5 @@ def read_config(words: Sequence[str]) -> ProbeCommand:
 
 
 def main(words: Sequence[str]) -> int:
-    config = read_config(words)
-    from hvdclip.evaluation.probe.task import Probe
-    from hvdclip.evaluation.suite import Entry, evaluate
-
-    evaluate([Entry(Probe, config.settings)], config.encoder, config.output)
+    api.probe(**flat_values(read_config(words)))
     return 0

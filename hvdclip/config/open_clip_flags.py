@@ -14,6 +14,7 @@ _INSTEAD = {
         "Leave it out; hvdclip works this out by itself."
     ),
     "--save-most-recent --delete-previous-checkpoint": "Use --keep-checkpoints.",
+    "--opt --opt-kwargs --momentum": "Build the optimiser in --optimizer package.module:function.",
     "--skip-scheduler": "Use --lr-scheduler const --warmup 0.",
     "--use-bn-sync": "Use --fixed-micro-batches, which makes batch norm the same at any size.",
     "--cache-dir": "Set HF_HOME instead.",
@@ -30,7 +31,7 @@ _INSTEAD = {
 }
 
 _UNSUPPORTED = """
-    --opt --opt-kwargs --opt-fallback-list --momentum --wd-exclude --text-layer-decay
+    --opt-fallback-list --wd-exclude --text-layer-decay
     --image-layer-decay --visual-layer-decay --audio-layer-decay --text-pooler-own-group
     --lock-text-freeze-layer-norm --distill-model --distill-pretrained --use-bnb-linear
     --torchscript --trace --copy-codebase --imagenet-v2 --torchcompile-strategy

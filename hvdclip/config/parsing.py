@@ -180,3 +180,12 @@ def read_settings(config_class: Any, path: str | Path) -> dict[str, Any]:
         raise UserError(f"{path} holds no settings. Write one `name: value` a line.")
     raw.pop("format_version", None)  # A run's own config.yaml carries one.
     return convert_values(config_class, raw, f"{path}: ")
+
+
+def with_config_file(config_class: Any, raw: Mapping[str, Any]) -> dict[str, Any]:
+    """The typed values of `raw`, over those of the file that its `config` names."""
+    own = {name: value for name, value in raw.items() if name != "config"}
+    from_file = read_settings(config_class, raw["config"]) if "config" in raw else {}
+    if {"steps", "epochs"} & own.keys():  # Two spellings of one setting, the run's length.
+        from_file = {k: v for k, v in from_file.items() if k not in ("steps", "epochs")}
+    return from_file | convert_values(config_class, own)

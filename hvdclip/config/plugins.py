@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +16,13 @@ _imported = False
 
 
 def load_plugin(kind: str, name: str) -> Any:
+    """The module may lie in the working folder, as it may for `python -m hvdclip`."""
     module, _, attribute = name.partition(":")
+    top = module.partition(".")[0]
+    if not {"", os.getcwd()} & set(sys.path) and (
+        os.path.exists(f"{top}.py") or os.path.isdir(top)
+    ):
+        sys.path.append(os.getcwd())
     try:
         return getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError, TypeError, ValueError) as error:

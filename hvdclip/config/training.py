@@ -18,20 +18,25 @@ from hvdclip.errors import UserError
 class BatchConfig:
     global_batch_size: int | None = flag(
         None,
-        "Samples in a step, over all workers; fixed for the whole run.",
+        "The samples in one optimiser step, over all workers. It is fixed for the whole run.",
         unset="--batch-size × --accum-freq × the workers at the first start",
         minimum=1,
     )
-    batch_size: int = flag(64, "The most samples that a worker encodes at once.", minimum=1)
-    accum_freq: int = flag(1, "Multiplies the default global batch size.", minimum=1)
+    batch_size: int = flag(
+        64, "The micro-batch size: the most samples that a worker encodes at once.", minimum=1
+    )
+    accum_freq: int = flag(
+        1, "Micro-batches for each worker in the default --global-batch-size.", minimum=1
+    )
     fixed_micro_batches: bool = flag(
         False,
-        "Cut the batch at the same places at any worker count, for dropout and batch norm.",
+        "Cut the global batch at the same places at any worker count, which makes dropout and "
+        "batch norm independent of that count.",
         trajectory=True,
     )
     seed: int = flag(
         0,
-        "Keys the weights, the order and the augmentation.",
+        "The seed of the initial weights, the order of the samples, augmentation and dropout.",
         minimum=0,
         maximum=MAX_SEED,
         trajectory=True,
@@ -40,9 +45,15 @@ class BatchConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
+    optimizer: str | None = flag(
+        None,
+        "Your own optimiser as package.module:function, which is given the parameter groups.",
+        unset="AdamW",
+        trajectory=True,
+    )
     lr: float | None = flag(
         None,
-        "Peak learning rate.",
+        "The peak learning rate.",
         unset="5e-4; 4e-4 from ViT-L up",
         minimum=0,
         maximum=MAX_FACTOR,
@@ -61,11 +72,18 @@ class OptimizerConfig:
         None, "AdamW's epsilon.", unset="1e-6 for a ViT, else 1e-8", minimum=0, trajectory=True
     )
     wd: float = flag(
-        0.2, "Weight decay; gains, biases and temperatures have none.", minimum=0, trajectory=True
+        0.2,
+        "The weight decay. Gains, biases and temperatures have none.",
+        minimum=0,
+        trajectory=True,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientConfig:
     grad_clip_norm: float | None = flag(
         None,
-        "Clip the gradient to this norm.",
+        "Clip the gradient to this L2 norm.",
         unset="no clipping",
         minimum=1e-12,
         maximum=MAX_FACTOR,
@@ -73,7 +91,7 @@ class OptimizerConfig:
     )
     fp16_allreduce: bool = flag(
         False,
-        "Send gradients as float16; the result then depends on the worker count.",
+        "Send gradients as float16. The result then depends on the worker count.",
         trajectory=True,
     )
 
@@ -82,25 +100,40 @@ class OptimizerConfig:
 class ScheduleConfig:
     epochs: int | None = flag(None, "Train for this many epochs.", unset="use --steps", minimum=1)
     steps: int | None = flag(None, "Train for this many steps.", unset="use --epochs", minimum=1)
+    stop_at_step: int | None = flag(
+        None,
+        "Save and stop at this step, without changing the learning-rate schedule.",
+        unset="the end of the run",
+        minimum=1,
+    )
     warmup: float = flag(
-        0.1, "Warm-up in steps or, below 1, as a share of the run.", minimum=0, trajectory=True
+        0.1,
+        "The learning rate's warm-up, in steps or, below 1, as a share of the run.",
+        minimum=0,
+        trajectory=True,
     )
     lr_scheduler: str = flag(
         "cosine",
-        "The rate after warm-up.",
+        "The shape of the learning rate after warm-up.",
         choices=["cosine", "const", "const-cooldown"],
         trajectory=True,
     )
-    lr_cycles: float = flag(0.5, "Cosine periods after warm-up.", minimum=0, trajectory=True)
+    lr_cycles: float = flag(
+        0.5, "The periods of the cosine schedule after warm-up.", minimum=0, trajectory=True
+    )
     epochs_cooldown: float | None = flag(
         None,
-        "Epochs over which const-cooldown falls.",
+        "The epochs over which the const-cooldown schedule lowers the learning rate.",
         unset="the last fifth of the run",
         minimum=0,
         trajectory=True,
     )
-    lr_cooldown_end: float = flag(0.0, "The rate that it falls to.", minimum=0, trajectory=True)
-    lr_cooldown_power: float = flag(1.0, "The power of its curve.", minimum=0, trajectory=True)
+    lr_cooldown_end: float = flag(
+        0.0, "The learning rate at the end of the cooldown.", minimum=0, trajectory=True
+    )
+    lr_cooldown_power: float = flag(
+        1.0, "The exponent of the cooldown curve.", minimum=0, trajectory=True
+    )
 
     def __post_init__(self) -> None:
         if (self.epochs is None) == (self.steps is None):
@@ -109,29 +142,20 @@ class ScheduleConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    logs: str = flag("logs", "The folder of runs, on storage that all hosts share.", place="path")
+    logs: str = flag(
+        "logs",
+        "The folder that holds the run folders, on storage that all hosts share.",
+        place="path",
+    )
     name: str | None = flag(
         None,
-        "The run's folder under --logs.",
+        "The name of the run's folder under --logs.",
         unset="the model and a digest of the settings",
         place="path",
     )
     resume: str = flag(
-        "latest", "The checkpoint to continue from: latest, or its folder.", place="path"
+        "latest", "The checkpoint to continue from: latest, or a checkpoint's folder.", place="path"
     )
-    save_frequency: int = flag(1, "Epochs between checkpoints; 0 for none.", minimum=0)
-    save_every_steps: int = flag(0, "Steps between checkpoints; 0 for none.", minimum=0)
-    save_every_minutes: float = flag(30.0, "Minutes between checkpoints; 0 for none.", minimum=0)
-    keep_checkpoints: int = flag(3, "How many of the newest to keep; 0 keeps all.", minimum=0)
-    best_metric: str | None = flag(
-        None, "Also keep the checkpoint that is best by this evaluation metric.", unset="none"
-    )
-    stop_at_step: int | None = flag(
-        None, "Save and stop here, leaving the schedule as it is.", unset="the end", minimum=1
-    )
-    log_every_n_steps: int = flag(100, "Steps between progress lines off a terminal.", minimum=1)
-    report_to: str = flag("tensorboard", "Where curves go: tensorboard, wandb, both or none.")
-    profile: bool = flag(False, "Write a trace of a few steps to the run folder.")
 
     def __post_init__(self) -> None:
         if self.name is None:
@@ -145,6 +169,33 @@ class RunConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    save_frequency: int = flag(1, "Epochs between checkpoints; 0 for none.", minimum=0)
+    save_every_steps: int = flag(0, "Steps between checkpoints; 0 for none.", minimum=0)
+    save_every_minutes: float = flag(30.0, "Minutes between checkpoints; 0 for none.", minimum=0)
+    keep_checkpoints: int = flag(
+        3, "How many of the newest checkpoints to keep; 0 keeps all.", minimum=0
+    )
+    best_metric: str | None = flag(
+        None, "Also keep the checkpoint that is best by this evaluation metric.", unset="none"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MonitoringConfig:
+    log_every_n_steps: int = flag(
+        100, "Steps between progress lines, where the output is not a terminal.", minimum=1
+    )
+    report_to: str = flag(
+        "tensorboard", "The trackers that get the metrics: tensorboard, wandb, both or none."
+    )
+    profile: bool = flag(False, "Write a profiler trace of a few steps to the run folder.")
+    callbacks: tuple[str, ...] = flag(
+        (), "Your own callbacks as package.module:name, which are given each step's record."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     model: ModelConfig
     data: TrainDataConfig
@@ -152,8 +203,11 @@ class TrainConfig:
     batch: BatchConfig
     schedule: ScheduleConfig
     optimizer: OptimizerConfig
+    gradients: GradientConfig
     loss: LossConfig
     towers: TowerConfig
     compute: ComputeConfig
     validation: ValidationConfig
     run: RunConfig
+    checkpoints: CheckpointConfig
+    monitoring: MonitoringConfig

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from random import Random
 from typing import Any, Protocol
@@ -30,3 +32,11 @@ class LoadedBatch:
     samples: list[Sample]
     """With no `content` but a text. In training, `texts` is the one caption drawn this epoch."""
     bad: list[BadRecord]
+
+
+class BatchLoader(Protocol):
+    def submit(
+        self, ids: Iterable[int], *, seed: int | None = None, epoch: int | None = None
+    ) -> Future[LoadedBatch]:
+        """With `epoch`, for training: random draws follow (seed, epoch, id). The future can be
+        cancelled until it is done."""

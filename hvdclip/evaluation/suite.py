@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,8 +67,8 @@ def read_suite(path: str, defaults: TaskConfig) -> list[Entry]:
 
 def evaluate(
     entries: Sequence[Entry], config: EncoderConfig, output: str | None, *, as_suite: bool = False
-) -> list[results.Result]:
-    """Every worker of the job calls it. Rank 0 prints the table and writes the results.
+) -> dict[str, Any]:
+    """Every worker of the job calls it. Rank 0 prints the table, and writes what it returns.
 
     All data is opened first, so a mistake in the last entry costs no work. The file is written
     again after each task, so a failure keeps those before it.
@@ -87,23 +88,22 @@ def evaluate(
             log.warning("%s: %s", task.dataset_name, warning)
         return summary.as_result(task, outcome, config.model)
 
-    def job(work: SharedWork) -> list[results.Result]:
+    def job(work: SharedWork) -> dict[str, Any]:
         done: list[results.Result] = []
         if path is not None:
             results.make_folder(work, path.resolve().parent)
         for number in range(len(tasks)):
             done.append(work.once(f"task.{number}", functools.partial(run_task, work, number)))
-            content: Any = {"format_version": results.FORMAT_VERSION, "results": done}
+            suite = {"format_version": results.FORMAT_VERSION, "results": done}
+            content = suite if as_suite else done[0]
             if path is not None:
-                write = functools.partial(
-                    results.write_json, path, content if as_suite else done[0]
-                )
+                write = functools.partial(results.write_json, path, content)
                 work.group.run_on_rank0(write, "results.write")
         # Until the table is out, no worker may take the job for finished.
         work.group.run_on_rank0(
             lambda: print(summary.table(tasks, done), flush=True), "results.print"
         )
-        return done
+        return json.loads(json.dumps(content))
 
     return run_shared(job)
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from hvdclip.config.data import ReadConfig
 from hvdclip.config.evaluation import HeadConfig, ProbeConfig, TaskConfig, ValidationConfig
 from hvdclip.data.batch import LoadedBatch
+from hvdclip.data.custom.loader import CustomLoader
 from hvdclip.data.permutation import permute
-from hvdclip.distributed.group import SingleProcess
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
+from hvdclip.evaluation.custom_validation import CustomValidation
 from hvdclip.evaluation.features.encoder import Encoder, Pass
 from hvdclip.evaluation.features.subset import Subset
 from hvdclip.evaluation.probe.task import Probe
@@ -27,9 +27,9 @@ from hvdclip.evaluation.tasks.similarity import Similarity
 from hvdclip.evaluation.tasks.zeroshot import ZeroShot
 from hvdclip.models.base import TwoTowerModel
 from hvdclip.models.compute import Compute
-from hvdclip.training.evaluators import Evaluator
 from hvdclip.training.file_counts import FileCounts
 from hvdclip.training.objectives.base import Objective
+from hvdclip.training.validator import Evaluator
 
 log = logging.getLogger(__name__)
 
@@ -67,19 +67,14 @@ class _HeldOutPairs(SingleDatasetTask):
         return outcome
 
     def _columns(self, rows: LoadedBatch) -> dict[str, Tensor]:
-        objective, batch = self._objective, self._objective.collate(rows)
-        encoded = objective.encode({k: self.encoder.compute.send(x) for k, x in batch.items()})
-        loss = objective.global_term(encoded.features | objective.arguments(), SingleProcess())
-        if encoded.sample_term is not None:
-            loss = loss + encoded.sample_term / max(1, objective.count(batch))
-        losses = loss.to(torch.float64).repeat(len(rows.ids))
-        return {"vectors": encoded.features["a"], "loss": losses}
+        loss, features = self._objective.evaluate(rows, self.encoder.compute)
+        return {"vectors": features["a"], "loss": loss.repeat(len(rows.ids))}
 
 
 @dataclass
 class _Scheduled:
     name: str
-    task: Task
+    task: Task | CustomValidation
     frequency: int
     by_steps: bool
     prefix: str = ""
@@ -101,6 +96,16 @@ class _Scheduled:
         self.has_warned = True
         details = outcome.details | {"samples": outcome.samples, "bad_samples": len(outcome.bad)}
         return {self.prefix + k: x for k, x in outcome.metrics.items()} | {"details": details}
+
+
+def custom_evaluators(
+    config: ValidationConfig, loader: CustomLoader, objective: Objective, compute: Compute
+) -> list[Evaluator]:
+    """For validation data that is a user's own dataset."""
+    if not config.val_frequency:
+        return []
+    task = CustomValidation(loader, objective, compute, config.eval_batch_size)
+    return [_Scheduled("val", task, config.val_frequency, config.eval_by_steps)]
 
 
 def build_evaluators(

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-_NAMES = {
+OUR_NAMES = {
     "image_features": "a",
     "audio_features": "a",
     "text_features": "b",
@@ -25,11 +25,11 @@ def refuse_others(owner: str, given: Collection[str], ignored: Collection[str]) 
 
 def under_our_names(owner: str, foreign: Mapping[str, Any], **ours: Any) -> list[Any]:
     """The values of `ours`, in order, each taken from `foreign` if it came under another name."""
-    refuse_others(owner, foreign, [name for name in _NAMES if _NAMES[name] in ours])
+    refuse_others(owner, foreign, [name for name in OUR_NAMES if OUR_NAMES[name] in ours])
     for name, value in foreign.items():
-        if ours[_NAMES[name]] is not None:
-            raise TypeError(f"{owner} got {_NAMES[name]!r} twice, once as {name!r}")
-        ours[_NAMES[name]] = value
+        if ours[OUR_NAMES[name]] is not None:
+            raise TypeError(f"{owner} got {OUR_NAMES[name]!r} twice, once as {name!r}")
+        ours[OUR_NAMES[name]] = value
     if ours["a"] is None or ours["b"] is None:
         raise TypeError(f"{owner} needs the features of both towers")
     return list(ours.values())

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from torch import nn
 
 from hvdclip.config.loss import LossConfig
 from hvdclip.config.plugins import import_installed_plugins, load_plugin
@@ -64,13 +68,29 @@ def register_loss(
     return register
 
 
+@contextlib.contextmanager
+def registered(name: str, loss: Any) -> Iterator[None]:
+    """Within the block, `name` stands for a function, a class or a module that is already built."""
+    if not callable(loss):
+        raise UserError(f"the loss is a {type(loss).__name__}, but must be a name or a callable.")
+    _LOSSES[name] = _entry_of(loss)
+    try:
+        yield
+    finally:
+        del _LOSSES[name]
+
+
 def get_loss(name: str, *, group: Any = None, **options: Any) -> Loss:
     """A registered loss or `package.module:Name`, exact over `group`, built with `options`."""
     entry = _find(name)
     definition, is_class = entry.definition, isinstance(entry.definition, type)
+    dense: Any
     try:
         inspect.signature(definition).bind_partial(**options)
-        dense = definition(**options) if is_class else functools.partial(definition, **options)
+        if isinstance(definition, nn.Module) and not options:
+            dense = copy.copy(definition)  # The caller's own keeps its group.
+        else:
+            dense = definition(**options) if is_class else functools.partial(definition, **options)
     except TypeError as error:
         raise UserError(f"cannot build the loss {name!r}: {error}. Check its options.") from error
     if isinstance(dense, Loss) and type(dense).forward.__module__.startswith(__package__):
@@ -93,7 +113,10 @@ def _find(name: str) -> _Entry:
         if name not in _LOSSES:
             raise unknown_name("loss", name, [*_LOSSES, "package.module:Class"])
         return _LOSSES[name]
-    definition = load_plugin("loss", name)
+    return _entry_of(load_plugin("loss", name))
+
+
+def _entry_of(definition: Callable[..., Any]) -> _Entry:
     return next((x for x in _LOSSES.values() if x.definition is definition), _Entry(definition))
 
 

@@ -48,6 +48,11 @@ _LIBRARIES = {
     "timm": _Library("hf.timm_pair", prefix="timm:"),
     "sentence-transformers": _Library("text.model"),
 }
+_NOT_REBUILT = {
+    "torch": "holds a module that only your own code can build. Load its model.safetensors into "
+    "that module with load_state_dict.",
+    "probe": "is the checkpoint of a probe's fine-tuning. Give the model that was probed.",
+}
 
 
 def build_model(
@@ -85,6 +90,8 @@ def _build(config: ModelConfig, needs: LossNeeds) -> TwoTowerModel:
     if config.pretrained:
         raise UserError(f"--model {name} has its own weights. Leave out --pretrained.")
     path, manifest = checkpoints.find(Path(name), weights_only=True)
+    if manifest["library"] in _NOT_REBUILT:
+        raise UserError(f"{path} {_NOT_REBUILT[manifest['library']]}")
     if manifest["library"] not in _LIBRARIES:
         raise UserError(f"{path} holds a {manifest['library']} model. Upgrade hvdclip to read it.")
     stored = path / checkpoints.ARCHITECTURE, path / checkpoints.WEIGHTS

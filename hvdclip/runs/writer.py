@@ -16,7 +16,6 @@ from pathlib import Path
 import psutil
 
 from hvdclip.atomic import atomic_path, flush_to_disk
-from hvdclip.config.training import RunConfig
 from hvdclip.distributed import trees
 from hvdclip.runs import checkpoints, layout, records, trackers
 from hvdclip.runs.files import write_patiently
@@ -27,9 +26,17 @@ log = logging.getLogger(__name__)
 
 class RunWriter:
     def __init__(
-        self, run: Path, run_id: str, config: RunConfig, lease: Lease, journal: records.Journal
+        self,
+        run: Path,
+        run_id: str,
+        lease: Lease,
+        journal: records.Journal,
+        *,
+        report_to: str,
+        keep_checkpoints: int,
     ) -> None:
-        self._run, self._run_id, self._config = run, run_id, config
+        self._run, self._run_id = run, run_id
+        self._report_to, self._keep_checkpoints = report_to, keep_checkpoints
         self._lease, self._journal = lease, journal
         self._background = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
@@ -118,7 +125,7 @@ class RunWriter:
         with self._appending:
             missing = {x for kind in records.KINDS for x in records.reconcile(run, kind, journal)}
         self._close_curves()
-        for kind in trackers.destinations(self._config.report_to):
+        for kind in trackers.destinations(self._report_to):
             destination = kind(run, self._lease.generation, journal.first_step, self._run_id)
             self._curves.append(destination)
             _plot(destination, [x for x in journal.entries if kind.rewinds or x[2] in missing])
@@ -138,7 +145,7 @@ class RunWriter:
                 flush_to_disk(self._run / f"{kind}.jsonl")
             if not path.exists():
                 checkpoints.write(path, content, self._lease.check)
-            checkpoints.prune(self._run, self._config.keep_checkpoints)
+            checkpoints.prune(self._run, self._keep_checkpoints)
 
         self._write(f"the checkpoint {path}", write)
         seconds = round(time.monotonic() - start, 3)

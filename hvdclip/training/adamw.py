@@ -11,6 +11,7 @@ from torch import nn
 
 from hvdclip.config.training import OptimizerConfig
 from hvdclip.errors import UserError
+from hvdclip.training.optimizer import split_by_decay
 
 _VIT_BASE_WIDTH = 896  # Base is 768 wide and its "plus" variant 896; large is 1024.
 
@@ -32,7 +33,7 @@ def build_adamw(
 ) -> torch.optim.AdamW:
     """`config` has been through `with_presets`."""
     assert config.lr is not None and config.beta2 is not None and config.eps is not None
-    free, decayed = _in_groups(parameters)
+    free, decayed = split_by_decay(parameters)
     groups: list[dict[str, Any]] = [{"params": free, "weight_decay": 0}, {"params": decayed}]
     betas = (config.beta1, config.beta2)
     return torch.optim.AdamW(groups, config.lr, betas, config.eps, config.wd, fused=True)
@@ -52,7 +53,7 @@ def accept_state_of(
         sizes = [len(group["params"]) for group in state["param_groups"]]
         if sum(sizes) >= len(own):
             return state
-        old = _in_groups(subset())
+        old = split_by_decay(subset())
         if sizes != list(map(len, old)):
             raise UserError(
                 "the checkpoint does not say which parameters it has trained. Put the model that "
@@ -68,16 +69,3 @@ def accept_state_of(
         }
 
     optimizer.register_load_state_dict_pre_hook(renumber)
-
-
-def _in_groups(parameters: Mapping[str, nn.Parameter]) -> list[list[nn.Parameter]]:
-    """Those without weight decay, and those with it."""
-    return [
-        [x for name, x in parameters.items() if _takes_decay(name, x) == decays]
-        for decays in (False, True)
-    ]
-
-
-def _takes_decay(name: str, parameter: nn.Parameter) -> bool:
-    """Gains, biases and temperatures do not, even where they are shaped to broadcast."""
-    return sum(side > 1 for side in parameter.shape) > 1 and not name.endswith("bias")

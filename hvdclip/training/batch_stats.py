@@ -26,26 +26,26 @@ class BatchStats:
 
 
 def gather_batch_stats(
-    group: Group, feed: Prefetcher, objective: Objective, *, save_is_due: bool
+    group: Group, batches: Prefetcher, objective: Objective, *, save_is_due: bool
 ) -> tuple[Sequence[MicroBatch], BatchStats]:
     """With this worker's micro-batches. Every worker must call it.
 
     A save is due for all if it is by any one's clock. None begins the step if one lacks its data.
     """
     try:
-        micro_batches, outage = feed.next(), None
+        micro_batches, outage = batches.next(), None
     except DataUnavailable as error:
         micro_batches, outage = [], error
     ids = [sample for micro_batch in micro_batches for sample in micro_batch.ids]
     bad = [asdict(record) for micro_batch in micro_batches for record in micro_batch.bad]
     count = sum(objective.count(x.batch) for x in micro_batches if x.ids)
     mine = [len(ids), _digest(ids), count, len(bad), int(save_is_due), outage is not None]
-    answers = group.gather_integers(mine, "roll_call")
+    answers = group.gather_integers(mine, "batch_stats")
     samples, digest, count, any_bad, due, outages = map(sum, zip(*answers, strict=True))
     if outages:
         stop_or_regroup(group, outage)
     if any_bad:
-        bad = [record for part in group.gather_values(bad, "roll_call.bad") for record in part]
+        bad = [record for part in group.gather_values(bad, "batch_stats.bad") for record in part]
     return micro_batches, BatchStats(samples, f"{digest % 2**64:016x}", count, bad, due > 0)
 
 

@@ -33,6 +33,7 @@ FIRST_DEFAULTS: dict[str, Any] = {
     "epochs_cooldown": None,
     "lr_cooldown_end": 0.0,
     "lr_cooldown_power": 1.0,
+    "optimizer": None,
     "lr": None,
     "beta1": 0.9,
     "beta2": None,

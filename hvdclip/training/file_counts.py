@@ -34,15 +34,15 @@ class FileCounts:
         """Waits for what the run has seen before, as it would have if it had not been stopped."""
 
         def attempt() -> Dataset:
-            source = open_dataset()
+            dataset = open_dataset()
             self.counts[name] = {
                 "data": spec,
-                "samples": len(source),
-                "listed": source.info.listed_files,
-                "missing": len(source.info.missing_files),
+                "samples": len(dataset),
+                "listed": dataset.info.listed_files,
+                "missing": len(dataset.info.missing_files),
             }
             self._compare(name)
-            return source
+            return dataset
 
         if self._before.get(name, {}).get("data") != spec:
             return attempt()

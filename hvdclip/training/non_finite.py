@@ -14,14 +14,14 @@ from hvdclip.models.compute import Compute
 from hvdclip.training.objectives.base import Batch, Objective
 from hvdclip.training.prefetcher import MicroBatch
 
-_LOWER_THE_RATE = "Try a lower --lr, a longer --warmup or --grad-clip-norm."
+_LOWER_THE_LR = "Try a lower --lr, a longer --warmup or --grad-clip-norm."
 
 
 def explain_non_finite(
     group: Group,
     objective: Objective,
     compute: Compute,
-    source: Dataset,
+    dataset: Dataset,
     micro_batches: Sequence[MicroBatch],
     load: Callable[[np.ndarray], LoadedBatch],
 ) -> str:
@@ -33,7 +33,7 @@ def explain_non_finite(
 
     def first_non_finite(batch: Batch) -> str | None:
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), compute.autocast():
-            features = objective.encode({k: compute.send(x) for k, x in batch.items()}).features
+            features = objective.encode(objective.to_device(batch, compute)).features
         names = [x for x in objective.embeddings if x in features]
         return next((x for x in names if not features[x].isfinite().all()), None)
 
@@ -53,13 +53,13 @@ def explain_non_finite(
     answers = group.gather_values((mine, some_are_finite), "non_finite")
     culprits = [culprit for part, _ in answers for culprit in part]
     if not culprits:
-        return _LOWER_THE_RATE
+        return _LOWER_THE_LR
     sample, name = culprits[0]
-    file, row = source.locate(sample)
+    file, row = dataset.locate(sample)
     cause = f"The {objective.embeddings[name]} is not finite for {file}, {row}"
     if not any(finite for _, finite in answers):
-        return f"{cause}, nor are the other samples' embeddings. {_LOWER_THE_RATE}"
+        return f"{cause}, nor are the other samples' embeddings. {_LOWER_THE_LR}"
     return (
         f"{cause}{', and for more samples' * (len(culprits) > 1)}. Look at that sample, and at "
-        "the weights that it uses. If it is sound, try --precision fp32 or a lower --lr."
+        "the weights that it uses. If both are fine, try --precision fp32 or a lower --lr."
     )

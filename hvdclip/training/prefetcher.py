@@ -6,15 +6,16 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-from hvdclip.data.batch import LoadedBatch
+from hvdclip.data.batch import BatchLoader, LoadedBatch
+from hvdclip.data.dataset import Dataset
 from hvdclip.data.io.retries import SECONDS_WHILE_STOPPING
-from hvdclip.data.loader import Loader
 from hvdclip.data.sample import BadRecord
-from hvdclip.data.sampler import Sampler
+from hvdclip.distributed.group import Group
 from hvdclip.elastic.lifecycle import lifecycle
 from hvdclip.errors import DataUnavailable
 from hvdclip.models.compute import Compute
 from hvdclip.training.objectives.base import Batch, Objective
+from hvdclip.training.plan import TrainingPlan
 
 _STEPS_AHEAD = 2
 
@@ -29,36 +30,43 @@ class MicroBatch:
     """Empty if every sample was bad."""
 
 
+@dataclass(frozen=True)
+class TrainData:
+    dataset: Dataset
+    loader: BatchLoader
+    batches_ahead: int = 0
+    """How many micro-batches must be on order to keep the loader's workers busy."""
+
+
 class Prefetcher:
-    """Serves `steps` in order, for one plan. A reset makes a new one."""
+    """Serves the plan's steps from `first_step` on, in one group. A reset makes a new one."""
 
     def __init__(
         self,
-        loader: Loader,
-        order: Sampler,
+        data: TrainData,
         objective: Objective,
         compute: Compute,
-        *,
-        seed: int,
-        plan: list[range],
-        steps: range,
+        plan: TrainingPlan,
+        group: Group,
+        first_step: int,
     ) -> None:
-        self._loader, self._order, self._objective = loader, order, objective
-        self._compute, self._seed, self._plan = compute, seed, plan
-        self._steps = iter(steps)
-        self._packer = ThreadPoolExecutor(1, "pack")
+        self._loader, self._objective, self._compute = data.loader, objective, compute
+        self._plan, self._rows = plan, plan.micro_batches(group.rank, group.size)
+        self._steps = iter(range(first_step, plan.end))
+        self._steps_ahead = max(_STEPS_AHEAD, -(-data.batches_ahead // max(1, len(self._rows))))
+        self._collator = ThreadPoolExecutor(1, "collate")
         self._ahead: deque[list[tuple[Future[LoadedBatch], Future[MicroBatch]]]] = deque()
         self._order_next()
 
     def next(self) -> list[MicroBatch]:
         """Raises `DataUnavailable`, also if the job must stop and the data is late."""
-        futures = [packed for _, packed in self._ahead[0]]
+        futures = [collated for _, collated in self._ahead[0]]
         while wait(futures, SECONDS_WHILE_STOPPING).not_done:
             if lifecycle.must_stop:
                 raise DataUnavailable("the data did not come before the stop.")
-        ready = [packed.result() for packed in futures]
+        ready = [collated.result() for collated in futures]
         self._ahead.popleft()
-        while len(self._ahead) < _STEPS_AHEAD and self._order_next():
+        while len(self._ahead) < self._steps_ahead and self._order_next():
             pass
         return ready
 
@@ -66,21 +74,22 @@ class Prefetcher:
         for futures in self._ahead:
             for loading, _ in futures:
                 loading.cancel()
-        self._packer.shutdown(wait=False, cancel_futures=True)
+        self._collator.shutdown(cancel_futures=True)
 
     def _order_next(self) -> bool:
         if (step := next(self._steps, None)) is None:
             return False
-        epoch, epoch_step = divmod(step, self._order.steps_per_epoch)
-        ids = self._order.batch(epoch, epoch_step)
+        sampler, seed = self._plan.sampler, self._plan.batch.seed
+        epoch, epoch_step = divmod(step, sampler.steps_per_epoch)
+        ids = sampler.batch(epoch, epoch_step)
         self._ahead.append([])
-        for rows in self._plan:
-            loading = self._loader.submit(ids[rows.start : rows.stop], seed=self._seed, epoch=epoch)
-            self._ahead[-1].append((loading, self._packer.submit(self._pack, rows.start, loading)))
+        for rows in self._rows:
+            loading = self._loader.submit(ids[rows.start : rows.stop], seed=seed, epoch=epoch)
+            collating = self._collator.submit(self._collate, rows.start, loading)
+            self._ahead[-1].append((loading, collating))
         return True
 
-    def _pack(self, start: int, loading: Future[LoadedBatch]) -> MicroBatch:
-        rows = loading.result()
-        batch = self._objective.collate(rows) if rows.ids else {}
-        pinned = {name: self._compute.pin(packed) for name, packed in batch.items()}
-        return MicroBatch(start, rows.ids, rows.bad, pinned)
+    def _collate(self, start: int, loading: Future[LoadedBatch]) -> MicroBatch:
+        rows, objective = loading.result(), self._objective
+        batch = objective.pin(objective.collate(rows), self._compute) if rows.ids else {}
+        return MicroBatch(start, rows.ids, rows.bad, batch)

@@ -28,7 +28,7 @@ class Schedule:
         """If not, a run can be made longer and still be the run that it would have been."""
         return self.config.lr_scheduler != "const" or 0 < self.config.warmup < 1
 
-    def rate(self, step: int) -> float:
+    def lr(self, step: int) -> float:
         """For the update that follows `step` finished ones."""
         config = self.config
         if step < self.warmup:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tests.faults import actions
 
-keepers = []
+states = []
 
 
 def locate(target):
@@ -43,7 +43,7 @@ def arm(folder, index, fault):
         if (
             not all(x in words for x in fault["argument"])
             or fault["rank"] not in (None, announced_rank())
-            or (keepers[-1].attempted if keepers else 0) < fault["step"]
+            or (states[-1].attempted if states else 0) < fault["step"]
             or (fault["after"] is not None and not (folder / f"fired.{fault['after']}").exists())
         ):
             return
@@ -75,8 +75,8 @@ def act(action, arguments):
 
 def set_pace(plan):
     def wait(arguments):
-        keeper, group = keepers[-1], arguments[1]
-        short = group.size < plan["full_size"] and keeper.attempted < plan["full_until"]
+        state, group = states[-1], arguments[1]
+        short = group.size < plan["full_size"] and state.attempted < plan["full_until"]
         # horovodrun tells only rank 0 of a new host, and the others wait for rank 0 anyway.
         short = short and (group.rank == 0 or "HVDCLIP_JOB" in os.environ)
         deadline = time.monotonic() + (15 if short else plan["step_seconds"])
@@ -88,7 +88,7 @@ def set_pace(plan):
 
         return any(map(lifecycle.is_asked_to, Request))
 
-    before("hvdclip.training.keeper:Keeper.commit", wait)
+    before("hvdclip.training.trainer:Trainer._commit", wait)
 
 
 def arm_all():
@@ -99,8 +99,8 @@ def arm_all():
     gc.set_threshold(500_000)
     folder = Path(os.environ["TEST_FAULTS"])
     plan = json.loads((folder / "plan.json").read_text())
-    if sys.orig_argv[3] == "train" or sys.orig_argv[2] == "hvdclip.launcher.script":
-        before("hvdclip.training.keeper:Keeper.__init__", lambda args: keepers.append(args[0]))
+    if sys.orig_argv[3] in ("train", "probe") or sys.orig_argv[2] == "hvdclip.launcher.script":
+        before("hvdclip.training.state:TrainState.__init__", lambda args: states.append(args[0]))
         set_pace(plan)
     for target in plan["without"]:
         setattr(*locate(target), lambda *_: 0)

@@ -9,11 +9,14 @@ import pytest
 
 from hvdclip.cli.drill import describe
 from hvdclip.cli.main import main
-from hvdclip.cli.train import read_config
+from hvdclip.config.model import ModelConfig
 from hvdclip.data.sampler import Sampler
-from hvdclip.distributed.horovod import optimizer
+from hvdclip.distributed.horovod.optimizer import GradientSum
 from hvdclip.launcher.drill.fault_injector import Fault
+from hvdclip.launcher.drill.orders import Start
 from hvdclip.launcher.drill.runner import compare
+from hvdclip.models.registry import build_model
+from hvdclip.training.step import TrainStep
 from tests.jobs import job_environment, require
 from tests.runs import steps_done
 
@@ -41,11 +44,9 @@ def test_a_sound_run_passes(drilled):
     assert not (folder / "untouched").exists()
 
 
-def lose_the_update(update, adamw):
+def lose_the_update(update, step, parameters, norm, lr):
     """The moments still move, which makes it the harder to see."""
-    for group in adamw.param_groups:
-        group["lr"] = 0.0
-    update(adamw)
+    update(step, parameters, norm, 0.0)
 
 
 def repeat_the_batch(batch, order, epoch, epoch_step):
@@ -60,9 +61,9 @@ def scale_the_gradient(synchronize, *arguments):
 
 
 PLANTED = {
-    "a lost update": (optimizer, "step_synchronized", lose_the_update),
+    "a lost update": (TrainStep, "_update", lose_the_update),
     "a repeated batch": (Sampler, "batch", repeat_the_batch),
-    "a gradient off by a factor": (optimizer, "synchronize", scale_the_gradient),
+    "a gradient off by a factor": (GradientSum, "synchronize", scale_the_gradient),
 }
 
 
@@ -77,13 +78,18 @@ def test_a_planted_fault_fails(drilled, training, tmp_path, planted):
     with mock.patch.object(owner, name, once_wrong):
         run = training.here(tmp_path / "run", *LONG_RUN, "--stop-at-step", 60, precision="fp32")
     assert next(calls) == 60
-    config = read_config(training.words(run, *LONG_RUN, precision="fp32")[1:])
-    verdict = compare(drilled[0] / "unbroken", run, [], config, drilled[0] / "control")
+    start = Start.read(drilled[0] / "start.safetensors")
+    verdict = compare(drilled[0] / "unbroken", run, [], start, drilled[0] / "control")
     assert not verdict.holds and "The promise FAILS" in describe(verdict)
     assert verdict.other_batches == (planted == "a repeated batch")
     if planted == "a lost update":
         assert verdict.weight_distance < 1e-2, "a fixed tolerance would have passed it"
         assert verdict.weight_distance > 2 * verdict.tolerance
+
+
+def start_of(training):
+    network = build_model(ModelConfig(model=training.model)).network
+    return Start(dict(network.named_parameters()), depends_on_cuts=False)
 
 
 def test_no_verdict_where_rounding_could_hide_a_lost_update(training, tmp_path):
@@ -92,21 +98,21 @@ def test_no_verdict_where_rounding_could_hide_a_lost_update(training, tmp_path):
         return training.here(tmp_path / name, *flags, precision="amp_bf16")
 
     unbroken, control = train("unbroken", 10), train("control", 5)
-    config = read_config(training.words(unbroken, *LONG_RUN, precision="amp_bf16")[1:])
+    start = start_of(training)
     joins = [Fault("join", 2, time=1.0)]
-    verdict = compare(unbroken, control, joins, config, control)
+    verdict = compare(unbroken, control, joins, start, control)
     assert not verdict.holds and "too coarse to judge" in describe(verdict)
-    verdict = compare(unbroken, control, joins, config, 0.25)
+    verdict = compare(unbroken, control, joins, start, 0.25)
     assert verdict.holds and "--tolerance 0.25, at which a lost update" in describe(verdict)
 
 
 def test_other_and_missing_samples_are_counted(training, tmp_path):
-    reference, config = training.reference(), read_config(training.words(tmp_path)[1:])
-    assert "The promise holds" in describe(compare(reference, reference, [], config, reference))
+    reference, start = training.reference(), start_of(training)
+    assert "The promise holds" in describe(compare(reference, reference, [], start, reference))
     reseeded = training.reference("fp64", "--seed", 1)
     # A control run that differs from its first step on excuses nothing.
-    other = compare(reference, reseeded, [], config, reseeded)
+    other = compare(reference, reseeded, [], start, reseeded)
     assert other.fails and other.other_batches == 30 and other.tolerance == 1e-6
     short = training.here(tmp_path / "run", "--stop-at-step", 2)
-    verdict = compare(reference, short, [], config, 1e-2)
+    verdict = compare(reference, short, [], start, 1e-2)
     assert verdict.fails and verdict.lost_samples == 50 * (30 - steps_done(short))

@@ -17,7 +17,7 @@ from hvdclip.data.sample import BadSample
 from hvdclip.elastic import environment
 from hvdclip.errors import JobStop
 from hvdclip.runs import checkpoints
-from hvdclip.training.keeper import Keeper
+from hvdclip.training.run_directory import RunDirectory
 from hvdclip.training.trainer import Trainer
 from tests.data.files import encode, members_of, noise, opened, write_files, write_shards, write_tar
 from tests.evaluation.labelled import write_table
@@ -66,7 +66,7 @@ def strike(monkeypatch):
     monkeypatch.setattr(log, "handlers", [])
 
     def step_after_fault(self, *arguments):
-        due.pop(self._cursor.step + 1, lambda: None)()
+        due.pop(self.state.cursor.step + 1, lambda: None)()
         return step(self, *arguments)
 
     def plan(outage, steps):
@@ -262,7 +262,7 @@ def test_a_run_folder_that_is_away_while_a_job_opens_it(
     folder, outage = logs / "run", Outage(logs, os.mkdir)
     training.here(folder, "--save-every-steps", 2, "--stop-at-step", 4)
     strike(outage, [])
-    owner, name = (Keeper, "_take_lease") if moment == "take_lease" else (checkpoints, moment)
+    owner, name = RunDirectory if moment == "take_lease" else checkpoints, moment
     original, struck = getattr(owner, name), []
 
     def in_an_outage(*arguments, **options):

@@ -123,7 +123,7 @@ def test_the_state_of_an_optimiser_without_the_unreached_parameters_loads():
 def test_the_first_releases_moments_go_to_the_experts_that_it_trained(tmp_path, monkeypatch):
     """It trained those that the trial reached at the start. Here the choice moves with a weight."""
     start = routed.write_routed(tmp_path / "model").words.weight[2, 0].item()
-    forward, reached = routed.Routed.forward, {}
+    forward, build, reached = routed.Routed.forward, adamw.build_adamw, {}
 
     def moving(network, input_ids, **more):
         is_untrained = network.words.weight[2, 0].item() == start
@@ -133,11 +133,11 @@ def test_the_first_releases_moments_go_to_the_experts_that_it_trained(tmp_path, 
     def build_as_then(parameters, config):
         chosen = "words", "experts.0"
         reached.update({k: x for k, x in parameters.items() if k.startswith(chosen)})
-        return adamw.build_adamw(reached, config)
+        return build(reached, config)
 
     monkeypatch.setattr(routed.Routed, "forward", moving)
     with monkeypatch.context() as patch:
-        patch.setattr("hvdclip.training.step.build_adamw", build_as_then)
+        patch.setattr(adamw, "build_adamw", build_as_then)
         command(*words(tmp_path, "run", "--stop-at-step", 1))
     command(*words(tmp_path, "run", "--stop-at-step", 3))
     moments = checkpoints.read_state(last_checkpoint(tmp_path / "run"))["optimizer"]

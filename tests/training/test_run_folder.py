@@ -110,7 +110,7 @@ def test_a_constant_rate_lets_a_run_grow_and_a_checkpoint_branch(training, tmp_p
 
 
 def test_a_non_finite_loss_stops_with_the_last_good_state(training, tmp_path):
-    with pytest.raises(JobStop, match="last good state") as stop:
+    with pytest.raises(JobStop, match=r"Step \d+ is saved") as stop:
         training.here(tmp_path / "run", "--lr", 1e30, "--warmup", 0, precision="fp32")
     assert stop.value.exit_code == 3
     assert saved(tmp_path / "run") == [steps_done(tmp_path / "run")] == [1]

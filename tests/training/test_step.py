@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hvdclip.config.data import ReadConfig
 from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import ModelConfig, TowerConfig
-from hvdclip.config.training import OptimizerConfig, ScheduleConfig
+from hvdclip.config.training import GradientConfig, OptimizerConfig, ScheduleConfig
 from hvdclip.data.loader import Loader
 from hvdclip.data.opening import open_dataset
 from hvdclip.distributed.group import SingleProcess
@@ -23,6 +23,7 @@ from hvdclip.models.registry import build_model
 from hvdclip.training.adamw import build_adamw, with_presets
 from hvdclip.training.objectives.choice import build_objective
 from hvdclip.training.objectives.trace import trace_objective
+from hvdclip.training.optimizer import trained_parameters
 from hvdclip.training.plan import micro_batches
 from hvdclip.training.prefetcher import MicroBatch
 from hvdclip.training.schedule import Schedule
@@ -101,18 +102,19 @@ def test_gradients_are_those_of_one_dense_pass(training, tmp_path, case):
     expected_loss.backward()
     expected = {k: x.grad for k, x in dense.named_parameters() if x.grad is not None}
 
-    surveyed = trace_objective(objective, compute, loader, len(source))
-    stepper = TrainStep(objective, surveyed, compute, with_presets(OptimizerConfig(), None))
+    trace = trace_objective(objective, compute, loader, len(source))
+    adamw = build_adamw(trained_parameters(model.network), with_presets(OptimizerConfig(), None))
+    train_step = TrainStep(objective, trace, compute, adamw, GradientConfig())
     found = {}
-    stepper.optimizer.register_step_pre_hook(
-        lambda *_: found.update({k: x.grad.clone() for k, x in surveyed.parameters.items()})
+    train_step.optimizer.register_step_pre_hook(
+        lambda *_: found.update({k: x.grad.clone() for k, x in trace.parameters.items()})
     )
     work = [
         MicroBatch(c.start, x.ids, [], objective.collate(x))
         for c, x in zip(CUTS, pieces, strict=True)
     ]
     group = SingleProcess(sums_gradients=True)
-    outcome = stepper.step(group, work, rate=0.0, key=(0, 0), count=0, watch=Stopwatch())
+    outcome = train_step.step(group, work, lr=0.0, key=(0, 0), count=0, watch=Stopwatch())
 
     assert outcome.loss == pytest.approx(expected_loss.item(), abs=1e-10)
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-10)
@@ -121,7 +123,7 @@ def test_gradients_are_those_of_one_dense_pass(training, tmp_path, case):
     # Encoding a micro-batch again must leave running statistics alone.
     torch.testing.assert_close(dict(model.network.named_buffers()), dict(dense.named_buffers()))
     # No weight has moved, so a second step shows any gradient that the first left behind.
-    stepper.step(group, work, rate=0.0, key=(0, 1), count=0, watch=Stopwatch())
+    train_step.step(group, work, lr=0.0, key=(0, 1), count=0, watch=Stopwatch())
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-10)
 
 
@@ -138,7 +140,7 @@ def test_plans_cover_the_batch_once_and_evenly(total, limit, size, fixed):
 
 def rates(steps=12, **settings):
     schedule = Schedule(ScheduleConfig(steps=steps, **settings), peak=1.0, steps_per_epoch=4)
-    return [schedule.rate(step) for step in range(steps)]
+    return [schedule.lr(step) for step in range(steps)]
 
 
 def test_schedules():

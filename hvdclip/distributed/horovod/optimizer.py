@@ -1,15 +1,14 @@
-"""An optimiser whose gradients are summed over workers, with or without Horovod."""
+"""Sums gradients over the workers, through Horovod's `DistributedOptimizer`."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
+import sys
 from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from hvdclip.distributed.group import Group
 from hvdclip.distributed.horovod.gpu_sharing import sharing_transport
@@ -17,16 +16,76 @@ from hvdclip.distributed.horovod.loading import horovod_is_running
 from hvdclip.errors import UserError
 
 
-def sum_over_workers(
-    optimizer: Optimizer,
-    parameters: Mapping[str, nn.Parameter],
-    *,
-    left_out: Collection[nn.Parameter] = (),
-    as_float16: bool = False,
-) -> Optimizer:
-    """The caller sums those `left_out`. Wrapping drops the optimiser's state, so load it later."""
-    if not horovod_is_running():
-        return optimizer
+class GradientSum:
+    """Sums the parameters' gradients over the workers, while the backward pass still runs.
+
+    Horovod rebuilds an optimiser that it wraps from its groups alone, which a user's own need not
+    survive. So it wraps a stand-in that never steps.
+    """
+
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        *,
+        left_out: Collection[nn.Parameter] = (),
+        as_float16: bool = False,
+    ) -> None:
+        """Build it once the job has been joined. The caller sums those `left_out`."""
+        self._parameters = list(parameters.values())
+        self._horovod = _hook(parameters, left_out, as_float16) if horovod_is_running() else None
+
+    def expect_passes(self, passes: int) -> None:
+        """Horovod sends each gradient as soon as the step's last backward pass has made it."""
+        if self._horovod is not None:
+            self._horovod.set_backward_passes_per_step(max(1, passes))
+
+    def synchronize(self, group: Group, reached: Container[Tensor]) -> set[Tensor]:
+        """Wait for the summed gradients. Every worker must call it, even after no backward pass.
+
+        `reached` holds the parameters that this worker's passes gave a gradient. It returns those
+        that any worker's did. The others are not sent and keep no gradient, as in one process,
+        where Horovod would give them zeros and so weight decay and momentum.
+        """
+        parameters, horovod = self._parameters, self._horovod
+        hooked = set() if horovod is None else horovod._requires_update
+        flags = [x in reached for x in parameters]
+        if group.size > 1:
+            # These travel while the workers compare, so that an ordinary step waits no longer.
+            _send_unsent(horovod, (x for x in parameters if x in hooked and x in reached))
+            flags = group.reduce(torch.tensor(flags, dtype=torch.int32), "reached", "max").tolist()
+        anywhere: set[Tensor] = set(itertools.compress(parameters, flags))
+        if horovod is not None:
+            horovod._requires_update = hooked & anywhere
+            try:
+                horovod.synchronize()
+            finally:
+                horovod._requires_update = hooked
+        for parameter in parameters:
+            if parameter not in anywhere:
+                parameter.grad = None
+            elif parameter.grad is None:  # One that the caller sums.
+                parameter.grad = torch.zeros_like(parameter)
+        return anywhere
+
+    def drop(self) -> None:
+        """Forget the gradients, and whatever a failed step has left in flight."""
+        if self._horovod is not None:
+            drop_gradients(self._horovod)
+        else:
+            for parameter in self._parameters:
+                parameter.grad = None
+
+    def remove_hooks(self) -> None:
+        """From now on a backward pass sends nothing."""
+        if self._horovod is not None:
+            # A graph that is still alive keeps its hooks, which then count down for ever.
+            self._horovod.set_backward_passes_per_step(sys.maxsize)
+            self._horovod._grad_accs.clear()
+
+
+def _hook(
+    parameters: Mapping[str, nn.Parameter], left_out: Collection[nn.Parameter], as_float16: bool
+) -> Any:
     import horovod.torch as hvd
 
     compression = hvd.Compression.fp16 if as_float16 else hvd.Compression.none
@@ -39,9 +98,10 @@ def sum_over_workers(
         )
     # Averaging would need a factor of the worker count inside the towers. `groups=` would fuse
     # better, but it broadcasts in the constructor, where a joiner waits for ever.
+    stand_in = torch.optim.SGD(parameters.values())
     for parameter in left_out:  # Horovod hooks whatever needs a gradient at this moment.
         parameter.requires_grad_(False)
-    wrapped = hvd.DistributedOptimizer(optimizer, parameters.items(), compression, op=hvd.Sum)
+    wrapped = hvd.DistributedOptimizer(stand_in, parameters.items(), compression, op=hvd.Sum)
     for parameter in left_out:
         parameter.requires_grad_(True)
     guard_sums(wrapped)
@@ -91,50 +151,10 @@ def _is_distributed(optimizer: Any) -> bool:
     return hasattr(optimizer, "skip_synchronize")
 
 
-def expect_passes(optimizer: Any, passes: int) -> None:
-    """Horovod sends each gradient as soon as its last backward pass of this step has made it."""
-    if _is_distributed(optimizer):
-        optimizer.set_backward_passes_per_step(max(1, passes))
-
-
-def synchronize(optimizer: Any, group: Group, reached: Container[Tensor]) -> set[Tensor]:
-    """Wait for the summed gradients. Every worker must call it, even after no backward pass.
-
-    `reached` holds the parameters that this worker's passes gave a gradient. It returns those that
-    any worker's did. The others are not sent and keep no gradient, as in one process, where
-    Horovod would give them zeros and so weight decay and momentum.
-    """
-    parameters = [x for settings in optimizer.param_groups for x in settings["params"]]
-    hooked = optimizer._requires_update if _is_distributed(optimizer) else set()
-    flags = [x in reached for x in parameters]
-    if group.size > 1:
-        # These travel while the workers compare, so that an ordinary step waits no longer.
-        _send_unsent(optimizer, (x for x in parameters if x in hooked and x in reached))
-        flags = group.reduce(torch.tensor(flags, dtype=torch.int32), "reached", "max").tolist()
-    anywhere = set(itertools.compress(parameters, flags))
-    if _is_distributed(optimizer):
-        optimizer._requires_update = hooked & anywhere
-        try:
-            optimizer.synchronize()
-        finally:
-            optimizer._requires_update = hooked
-    for parameter in parameters:
-        if parameter not in anywhere:
-            parameter.grad = None
-        elif parameter.grad is None:  # One that the caller sums.
-            parameter.grad = torch.zeros_like(parameter)
-    return anywhere
-
-
 def _send_unsent(optimizer: Any, parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
         if optimizer._handles.get(parameter, [None])[0] is None:
             optimizer._handles[parameter] = optimizer._allreduce_grad_async(parameter)
-
-
-def step_synchronized(optimizer: Any) -> None:
-    with optimizer.skip_synchronize() if _is_distributed(optimizer) else contextlib.nullcontext():
-        optimizer.step()
 
 
 def drop_gradients(optimizer: Any) -> None:

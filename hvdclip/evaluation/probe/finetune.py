@@ -1,65 +1,57 @@
-"""Trains a tower together with a probe's head, by the trainer's own step and elastic state."""
+"""Trains a tower together with a probe's head, in the one training loop."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import logging
+import shutil
+import uuid
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from hvdclip.config.evaluation import ProbeConfig
-from hvdclip.config.training import OptimizerConfig, ScheduleConfig
-from hvdclip.data.batch import LoadedBatch
+from hvdclip.config.parsing import flat_values
+from hvdclip.config.training import (
+    BatchConfig,
+    CheckpointConfig,
+    GradientConfig,
+    OptimizerConfig,
+    ScheduleConfig,
+)
 from hvdclip.data.dataset import Dataset
-from hvdclip.data.sampler import Sampler
+from hvdclip.data.index.cache import digest_of
 from hvdclip.distributed.group import Group
 from hvdclip.distributed.trees import copy_to_cpu
-from hvdclip.elastic.state import PickleFreeState
 from hvdclip.errors import UserError
 from hvdclip.evaluation.features.encoder import Encoder
-from hvdclip.evaluation.metrics.classification import targets_of
-from hvdclip.losses.linear_probe import LPLoss
-from hvdclip.models.base import TwoTowerModel
-from hvdclip.training import plan
-from hvdclip.training.adamw import with_presets
-from hvdclip.training.batch_stats import gather_batch_stats
-from hvdclip.training.objectives.base import Batch, Encoded, Objective
+from hvdclip.evaluation.probe.head_objective import HeadObjective
+from hvdclip.runs import checkpoints, layout
+from hvdclip.runs.libraries import library_versions
+from hvdclip.training.adamw import build_adamw, with_presets
+from hvdclip.training.bad_samples import BadSampleLimit
+from hvdclip.training.callbacks.base import Callback
+from hvdclip.training.checkpointer import Checkpointer
+from hvdclip.training.job import TrainingJob
 from hvdclip.training.objectives.trace import trace_objective
-from hvdclip.training.prefetcher import Prefetcher
-from hvdclip.training.schedule import Schedule
+from hvdclip.training.optimizer import trained_parameters
+from hvdclip.training.plan import TrainingPlan
+from hvdclip.training.prefetcher import TrainData
+from hvdclip.training.resume.opening import Opening, record_run
+from hvdclip.training.run_directory import NoRunDirectory, RunDirectory
+from hvdclip.training.state import TrainState
 from hvdclip.training.step import NonFinite, TrainStep
-from hvdclip.training.stopwatch import Stopwatch
+from hvdclip.training.trainer import Trainer
+from hvdclip.training.validator import Validator
 
 log = logging.getLogger(__name__)
 
-
-class _HeadObjective(Objective):
-    def __init__(
-        self, model: TwoTowerModel, head: nn.Sequential, config: ProbeConfig, multi_label: bool
-    ) -> None:
-        assert config.adam.loss is not None
-        self.network = nn.ModuleDict({"model": model.network, "head": head})
-        self._tower, self._head, self._loss = model.a, head, LPLoss(config.adam.loss)
-        self._projected, self._multi_label = config.features == "projected", multi_label
-        self._classes = len(head.get_parameter("output.bias"))
-
-    def collate(self, rows: LoadedBatch) -> Batch:
-        classes = self._classes
-        targets = targets_of(rows.samples, range(classes), classes, multi_label=self._multi_label)
-        return {"a": self._tower.collate(rows.inputs), "labels": {"targets": targets}}
-
-    def encode(self, batch: Batch) -> Encoded:
-        tower, packed = self._tower, batch["a"]
-        vectors = tower.embed(packed) if self._projected else tower.encode(packed, projected=False)
-        losses = self._loss.row_losses(self._head(vectors), batch["labels"]["targets"])
-        return Encoded(sample_term=losses.sum())
-
-    def count(self, batch: Batch) -> int:
-        return len(batch["labels"]["targets"])
+LIBRARY = "probe"
 
 
 class FineTuning:
@@ -70,62 +62,124 @@ class FineTuning:
     """
 
     def __init__(
-        self, encoder: Encoder, head: nn.Sequential, source: Dataset, config: ProbeConfig, key: str
+        self, encoder: Encoder, head: nn.Sequential, dataset: Dataset, config: ProbeConfig, key: str
     ) -> None:
-        """Build it once the job has been joined. The labels of `source` index the head's rows."""
+        """Build it once the job has been joined. The labels of `dataset` index the head's rows."""
         self.encoder = replace(encoder, model=copy.deepcopy(encoder.model), weights=key, cache=None)
-        self.head, self._source, self._config = head, source, config
-        model, compute = self.encoder.model, encoder.compute
+        self.head, self._dataset, self._config = head, dataset, config
+        compute, settings = encoder.compute, config.adam
         compute.place(head)
-        self._objective = _HeadObjective(model, head, config, source.info.multi_label)
-        with self.encoder.open_loader(source) as loader, torch.enable_grad():
-            surveyed = trace_objective(self._objective, compute, loader, len(source))
-        self._objective.network.eval()
-        adam = with_presets(OptimizerConfig(lr=config.adam.finetune_lr, wd=0.0), vit_width=None)
-        self._stepper = TrainStep(self._objective, surveyed, compute, adam)
-        self._state = PickleFreeState(
-            self._objective.network,
-            self._stepper.optimizer,
-            self._stepper.scaler,
-            load_checkpoint=lambda state: state.load_state_dict(self._initial),
+        objective = HeadObjective(self.encoder.model, head, config, dataset.info.multi_label)
+        with self.encoder.open_loader(dataset) as loader, torch.enable_grad():
+            trace = trace_objective(objective, compute, loader, len(dataset))
+        network = objective.network.eval()
+        adam = with_presets(OptimizerConfig(lr=settings.finetune_lr, wd=0.0), vit_width=None)
+        optimizer = build_adamw(trained_parameters(network), adam)
+        self._step = TrainStep(objective, trace, compute, optimizer, GradientConfig())
+        start = copy_to_cpu(network.state_dict())
+        self._state = TrainState(network, optimizer, self._step.scaler, lambda: start)
+        self._plan = TrainingPlan.from_config(
+            min(settings.global_batch_size, len(dataset)),
+            dataset=dataset,
+            batch=BatchConfig(batch_size=encoder.batch_size, seed=config.seeds[0]),
+            schedule=ScheduleConfig(epochs=settings.finetune_epochs),
+            peak_lr=settings.finetune_lr,
         )
-        self._initial: dict[str, Any] = copy_to_cpu(self._state.state_dict())
+        self._identity = self._identify(encoder.weights)
 
-    def run(self, group: Group) -> None:
-        """Every worker must call it, again after each reset. It goes on from the last step."""
+    def run(self, group: Group, folder: Path | None) -> None:
+        """Every worker must call it, again after each reset. It goes on from the last step, or
+        from the last checkpoint in `folder`."""
         self._state.restore()  # Not at the failure, when NCCL may still write to the gradients.
         self._state.sync()
-        try:
-            self._run_steps(group)
-        except NonFinite as trouble:
-            raise UserError(f"in fine-tuning {trouble}. Try a lower --finetune-lr.") from None
+        with self.encoder.open_loader(self._dataset) as loader, torch.enable_grad():
+            trainer = self._trainer(
+                TrainData(self._dataset, loader), self._directory(group, folder)
+            )
+            job = TrainingJob(trainer, lambda _: self._plan, self._identity)
+            try:
+                with job.closing():
+                    reached = job.run(group)
+            except NonFinite as stop:
+                raise UserError(
+                    f"in fine-tuning {stop.__cause__}. Try a lower --finetune-lr."
+                ) from None
+        if self._state.cursor.step != reached:
+            job.load_weights(reached)
 
-    def _run_steps(self, group: Group) -> None:
-        settings, seed, cursor = self._config.adam, self._config.seeds[0], self._state.cursor
-        size = min(settings.global_batch_size, len(self._source))
-        order = Sampler(self._source, seed=seed, batch_size=size)
-        length = ScheduleConfig(epochs=settings.finetune_epochs)
-        schedule = Schedule(length, settings.finetune_lr, order.steps_per_epoch)
-        rows = plan.micro_batches(
-            size, self.encoder.batch_size, group.rank, group.size, fixed=False
+    def _identify(self, weights: str) -> dict[str, Any]:
+        config = replace(self._config, reading=replace(self._config.reading, workers=0))
+        inputs = weights, self.encoder.compute.precision, self._dataset.info.fingerprint
+        return {
+            "kind": LIBRARY,
+            "id": uuid.uuid4().hex,
+            "settings": {},
+            "model_files": {},
+            "data": digest_of(*inputs, repr(config)),
+            "samples": len(self._dataset),
+            "libraries": library_versions(),
+            "global_batch_size": self._plan.global_batch_size,
+            "steps": self._plan.steps,
+        }
+
+    def _trainer(self, data: TrainData, directory: RunDirectory) -> Trainer:
+        state, architecture = self._state, self.encoder.model.save_architecture
+        checkpointer = Checkpointer(
+            CheckpointConfig(), state, directory, library=LIBRARY, save_architecture=architecture
         )
-        with self.encoder.open_loader(self._source) as loader, torch.enable_grad():
-            steps = range(cursor.step, schedule.total)
-            parts = loader, order, self._objective, self.encoder.compute
-            with contextlib.closing(Prefetcher(*parts, seed=seed, plan=rows, steps=steps)) as feed:
-                for step in steps:
-                    batches, roll = gather_batch_stats(
-                        group, feed, self._objective, save_is_due=False
-                    )
-                    outcome = self._stepper.step(
-                        group,
-                        batches,
-                        rate=schedule.rate(step),
-                        key=(seed, step),
-                        count=roll.count,
-                        watch=Stopwatch(),
-                    )
-                    cursor.advance(order.steps_per_epoch)
-                    if cursor.epoch_step == 0 and group.rank == 0:
-                        log.info("Fine-tuned epoch %d: loss %.4g.", cursor.epoch, outcome.loss)
-                    self._state.commit()
+        return Trainer(
+            state=state,
+            data=data,
+            train_step=self._step,
+            directory=directory,
+            checkpointer=checkpointer,
+            validator=Validator([], state, checkpointer),
+            bad_sample_limit=BadSampleLimit(1, len(data.dataset)),
+            callbacks=[_EpochLog()],
+        )
+
+    def _directory(self, group: Group, folder: Path | None) -> RunDirectory:
+        """Unlike training, a probe needs no shared storage. Without it, it saves nothing."""
+        if folder is None or not self._is_shared(group, folder):
+            return NoRunDirectory(self._state, self._identity)
+        opener = functools.partial(self._open, folder)
+        return RunDirectory(
+            folder, self._state, opener, exists=False, report_to="none", keep_checkpoints=1
+        )
+
+    def _is_shared(self, group: Group, folder: Path) -> bool:
+        def make() -> None:
+            if (folder / layout.IDENTITY).exists() and (
+                layout.read_identity(folder).get("kind") != LIBRARY
+            ):
+                raise UserError(f"{folder} holds a training run. Choose another --output.")
+            with contextlib.suppress(OSError):
+                folder.mkdir(exist_ok=True)
+
+        group.run_on_rank0(make, "finetune.folder")
+        has_begun = self._state.progress.identity is not None
+        sees = (folder / layout.IDENTITY if has_begun else folder).exists()
+        is_shared = all(x for (x,) in group.gather_integers([sees], "finetune.shared"))
+        if not is_shared and group.rank == 0:
+            log.warning("not every worker sees %s, so fine-tuning saves no checkpoints", folder)
+        return is_shared
+
+    def _open(self, folder: Path, workers: int) -> Opening:
+        """Another model, data or settings replace the folder's run, as they replace the result."""
+        is_there = (folder / layout.IDENTITY).exists()
+        if is_there and layout.read_identity(folder)["data"] != self._identity["data"]:
+            shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+            for records in folder.glob("*.jsonl"):
+                records.unlink()
+        checkpoint, manifest = checkpoints.newest_intact(folder) or (None, {"step": 0})
+        settings = flat_values(self._config)
+        return record_run(folder, self._identity, settings, checkpoint, manifest["step"])
+
+
+class _EpochLog(Callback):
+    def begin(self, plan: TrainingPlan) -> None:
+        self._steps_per_epoch = plan.sampler.steps_per_epoch
+
+    def on_step(self, record: layout.Record) -> None:
+        if record["step"] % self._steps_per_epoch == 0 and record["loss"] is not None:
+            log.info("Fine-tuned epoch %d: loss %.4g.", record["epoch"] + 1, record["loss"])

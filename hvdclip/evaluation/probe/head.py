@@ -102,7 +102,7 @@ def _train(
     for epoch in range(epochs):
         order = torch.randperm(count, generator=random).to(data.vectors.device)
         for step, rows in enumerate(order.split(size), start=epoch * steps):
-            optimizer.param_groups[0]["lr"] = schedule.rate(step)
+            optimizer.param_groups[0]["lr"] = schedule.lr(step)
             optimizer.zero_grad()
             with torch.enable_grad():
                 loss.row_losses(head(data.vectors[rows]), data.targets[rows]).mean().backward()

@@ -86,7 +86,7 @@ class Probe(Task):
             head, fitted = self._fit(work, data, int(seen.sum()), seed)
             if config.adam.finetune_epochs:
                 ids = torch.tensor(features["train"].ids)[fitted].tolist()
-                encoder, head = self._finetune(work, head, ids, seen)
+                encoder, head = self._finetune(work, head, ids, seen, output)
                 tuned = encoder.extract(work, self._datasets["test"], config.features)
                 test = replace(test, vectors=tuned.vectors)
             scores = test.vectors.new_full((len(test.targets), len(classes)), -math.inf)
@@ -163,7 +163,7 @@ class Probe(Task):
         return _Head(state, {"strength": strength, "sweep": tried} | sizes), fitted
 
     def _finetune(
-        self, work: SharedWork, head: _Head, ids: list[int], seen: Tensor
+        self, work: SharedWork, head: _Head, ids: list[int], seen: Tensor, output: Path | None
     ) -> tuple[Encoder, _Head]:
         if self._tuning is None:
             numbers = (seen.cumsum(0) - 1)[self._numbers["train"]].tolist()
@@ -171,7 +171,7 @@ class Probe(Task):
             dataset.info = replace(dataset.info, multi_label=self._multi_label)
             start = build_head(head.state)
             self._tuning = FineTuning(self.encoder, start, dataset, self.config, self.key)
-        self._tuning.run(work.group)
+        self._tuning.run(work.group, output and output.with_suffix(".finetune"))
         state = trees.copy_to_cpu(self._tuning.head.state_dict())
         return self._tuning.encoder, replace(head, state=state)
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdclip.config.launcher import DrillConfig, LaunchConfig
-from hvdclip.config.training import TrainConfig
 from hvdclip.errors import UserError
 from hvdclip.launcher.drill.fault_injector import Fault, FaultInjector
+from hvdclip.launcher.drill.orders import DrillOrders, Start
 from hvdclip.launcher.drill.verdict import Verdict, compare
 from hvdclip.launcher.supervisor import Launcher
 from hvdclip.runs import layout
@@ -17,31 +17,40 @@ from hvdclip.runs import layout
 log = logging.getLogger(__name__)
 
 _FEWEST_STEPS = 20
+_STEP_SECONDS = 0.1
 
 
-def drill(config: DrillConfig, words: Sequence[str], train: TrainConfig, folder: Path) -> Verdict:
-    """`words` is the user's train command, and `train` what it means."""
+def drill(
+    config: DrillConfig, arguments: Sequence[str], folder: Path, *, in_script: bool
+) -> Verdict:
+    """Each worker runs Python with `arguments`: the user's train command, or their script."""
     unbroken, control, broken = runs = [folder / x for x in ("unbroken", "control", "broken")]
     if any(run.exists() for run in runs):
         raise UserError(f"{folder} holds an earlier drill. Choose another --output.")
+    start = folder.absolute() / "start.safetensors"
+    start.unlink(missing_ok=True)
 
-    def launcher(run: Path, workers: int, *more: str) -> Launcher:
-        own = ["--logs", str(folder), "--name", run.name, "--stop-at-step", str(config.steps)]
-        own += ["--resume", "latest", "--report-to", "none", *more]
+    def launcher(run: Path, workers: int, batch: int | None = None) -> Launcher:
+        flags = {"logs": str(folder.absolute()), "name": run.name, "stop_at_step": config.steps}
+        flags |= {"resume": "latest", "report_to": "none"}
+        flags |= {"global_batch_size": batch} if batch else {}
+        orders = DrillOrders(flags, str(start), _STEP_SECONDS * (run == broken), in_script)
         settings = LaunchConfig(num_proc=workers, heartbeat_timeout=config.heartbeat_timeout)
-        return Launcher(settings, ["-m", "hvdclip", *words, *own], run / "workers")
+        return Launcher(settings, arguments, run / "workers", orders.as_environment())
 
     log.info("First, unbroken.")
     launcher(unbroken, config.num_proc).run()
+    if not start.exists():
+        raise UserError("the script ended without calling hvdclip.train, which a drill tests.")
     steps = (layout.last_record(unbroken, "metrics") or {"step": 0})["step"]
     if steps < _FEWEST_STEPS:
         raise UserError(
             f"the run has {steps} steps, and a drill needs {_FEWEST_STEPS}. Lengthen it."
         )
-    batch = "--global-batch-size", str(layout.read_identity(unbroken)["global_batch_size"])
+    batch = layout.read_identity(unbroken)["global_batch_size"]
     if config.tolerance is None:
         log.info("Again with one worker fewer, to measure rounding.")
-        launcher(control, config.num_proc - 1, *batch).run()
+        launcher(control, config.num_proc - 1, batch).run()
     last = config.num_proc - 1
     faults = [
         Fault("kill", steps * 1 // 10, rank=0),
@@ -51,7 +60,7 @@ def drill(config: DrillConfig, words: Sequence[str], train: TrainConfig, folder:
         Fault("kill", steps * 6 // 10, rank=last),
     ]
     log.info("Again, under faults.")
-    struck = launcher(broken, config.num_proc, *batch)
+    struck = launcher(broken, config.num_proc, batch)
     struck.run(FaultInjector(struck, broken, faults, config.num_proc).tick)
     yardstick = control if config.tolerance is None else config.tolerance
-    return compare(unbroken, broken, faults, train, yardstick)
+    return compare(unbroken, broken, faults, Start.read(start), yardstick)

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from torch import Tensor
 
+from hvdclip.config.parsing import build, read_settings
 from hvdclip.config.training import TrainConfig
 from hvdclip.launcher.drill.fault_injector import Fault, seconds_to_recover
-from hvdclip.models.registry import build_model
+from hvdclip.launcher.drill.orders import Start
 from hvdclip.runs import checkpoints, layout
-from hvdclip.training.objectives.trace import depends_on_cuts
 
 # Each holds a relative difference under "loss", "grad_norm" and "weights".
 Differences = dict[str, float]
@@ -76,11 +76,11 @@ class Verdict:
 
 
 def compare(
-    unbroken: Path, broken: Path, faults: Sequence[Fault], train: TrainConfig, control: Path | float
+    unbroken: Path, broken: Path, faults: Sequence[Fault], start: Start, control: Path | float
 ) -> Verdict:
     """`control` is the control run, or the user's tolerance in its place."""
-    network = build_model(train.model, train.loss, seed=train.batch.seed).network
-    reference = _Reference(unbroken, dict(network.named_parameters()))
+    train = build(TrainConfig, read_settings(TrainConfig, unbroken / "config.yaml"))
+    reference = _Reference(unbroken, start.parameters)
     precision, lost_update = train.compute.precision, reference.smallest_update(faults)
     found, noise = reference.differences(broken), None
     if isinstance(control, Path):
@@ -110,14 +110,14 @@ def compare(
         tolerance=bounds["weights"],
         lost_update=lost_update,
         too_coarse=not (is_sharp and is_rounding),
-        advice=_advice(train, depends_on_cuts(network)),
+        advice=_advice(train, start.depends_on_cuts),
     )
 
 
 def _advice(train: TrainConfig, cuts_matter: bool) -> str:
     if cuts_matter and not train.batch.fixed_micro_batches:
         return "The model has dropout or batch norm: add --fixed-micro-batches."
-    if train.optimizer.fp16_allreduce:
+    if train.gradients.fp16_allreduce:
         return "Leave out --fp16-allreduce, whose result depends on the worker count."
     if train.compute.precision != "fp64":
         return "Run it again with --precision fp64, where rounding cannot be the cause."

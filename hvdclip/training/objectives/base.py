@@ -6,15 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
+from typing import Any
 
 from torch import Tensor, nn
 
 from hvdclip.data.batch import LoadedBatch
 from hvdclip.data.dataset import Dataset
-from hvdclip.distributed.group import Group
-from hvdclip.models.base import Collated
+from hvdclip.distributed.group import Group, SingleProcess
+from hvdclip.models.compute import Compute
 
-Batch = dict[str, Collated]
+Batch = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,18 @@ class Objective(ABC):
     def collate(self, rows: LoadedBatch) -> Batch:
         """One or more rows as CPU tensors. It runs in the background."""
 
+    def pin(self, batch: Batch, compute: Compute) -> Batch:
+        """It runs in the background, so that `to_device` need not wait."""
+        return {name: compute.pin(tensors) for name, tensors in batch.items()}
+
+    def to_device(self, batch: Batch, compute: Compute) -> Batch:
+        return {name: compute.send(tensors) for name, tensors in batch.items()}
+
     @abstractmethod
     def encode(self, batch: Batch) -> Encoded:
         """Without gradients enabled, it may leave out the per-sample term."""
 
-    def check(self, source: Dataset, flag: str) -> None:  # noqa: B027
+    def check(self, dataset: Dataset, flag: str) -> None:  # noqa: B027
         """Refuse data that it cannot use. `flag` is where the user named it."""
 
     def count(self, batch: Batch) -> int:
@@ -57,6 +65,15 @@ class Objective(ABC):
         It is not called if `encode` gives no features.
         """
         raise NotImplementedError
+
+    def evaluate(self, rows: LoadedBatch, compute: Compute) -> tuple[Tensor, dict[str, Tensor]]:
+        """The float64 loss of these rows as a batch of their own, and their features."""
+        batch = self.collate(rows)
+        encoded = self.encode(self.to_device(batch, compute))
+        loss = self.global_term(encoded.features | self.arguments(), SingleProcess())
+        if encoded.sample_term is not None:
+            loss = loss + encoded.sample_term / max(1, self.count(batch))
+        return loss.double(), encoded.features
 
     def after_update(self) -> None:  # noqa: B027
         pass

@@ -21,8 +21,8 @@ _TOKENS_AT_ONCE = 2048
 class CaptionObjective(PairObjective):
     """The token loss is a per-sample term, so the trainer divides it by the global token count."""
 
-    def __init__(self, model: TwoTowerModel, config: LossConfig, source: Dataset) -> None:
-        super().__init__(model, config, source)
+    def __init__(self, model: TwoTowerModel, config: LossConfig, dataset: Dataset) -> None:
+        super().__init__(model, config, dataset)
         assert model.decoder is not None
         self._decoder = model.decoder
 
@@ -37,7 +37,7 @@ class CaptionObjective(PairObjective):
         captions = batch["b"]
         a, context = self._model.a.embed_with_tokens(batch["a"])
         b, states = self._decoder.read(captions)
-        features = self._features(a, b, batch["facts"])
+        features = self._features(a, b, batch["extras"])
         if self.network.training and not torch.is_grad_enabled():
             return Encoded(features)
         hidden = self._decoder.attend(context, states).flatten(0, 1)

@@ -28,11 +28,6 @@ def check_loss(name: str, loss: Loss, config: LossConfig, model: TwoTowerModel) 
             f"the loss {name} takes {missing}, but this model gives only {', '.join(offered)}. "
             f"{remedy}"
         )
-    for own, _ in loss.named_parameters():
-        raise UserError(
-            f"the loss {name} has a parameter of its own, {own.removeprefix('dense.')}, which "
-            "checkpoints would not hold. Take logit_scale or logit_bias as an argument instead."
-        )
     for flag, needed, given in [
         ("--mask-duplicates", "positive_ids", config.mask_duplicates),
         ("--hard-negatives", "negatives", config.hard_negatives),
@@ -46,10 +41,10 @@ def check_data(
     takes: LossSignature,
     config: LossConfig,
     model: TwoTowerModel,
-    source: Dataset,
+    dataset: Dataset,
     flag: str,
 ) -> None:
-    info = source.info
+    info = dataset.info
     if info.modality != model.a.modality or not info.has_texts:
         partners = f"{find_modality(model.a.modality).roles[1]}s"
         raise UserError(
@@ -59,47 +54,47 @@ def check_data(
         )
     if "labels" in takes.required and not info.has_scores:
         raise UserError(
-            f"{_place(source, 0)} has no label, which the loss {name} needs. Add a column named "
+            f"{_place(dataset, 0)} has no label, which the loss {name} needs. Add a column named "
             f"score or label, or use --loss {model.default_loss}."
         )
     if not info.has_negatives and ("negatives" in takes.required or config.hard_negatives):
         raise UserError(
-            f"{_place(source, 0)} has no negatives, and nor has any other row. Add them, or "
+            f"{_place(dataset, 0)} has no negatives, and nor has any other row. Add them, or "
             f"{'leave out --hard-negatives' if config.hard_negatives else 'choose another --loss'}."
         )
     if info.has_negatives and "negatives" not in takes and config.hard_negatives != 0:
         raise UserError(
-            f"{_place(source, _first_with_negatives(source))} has negatives, which the loss {name} "
-            "cannot use. Use --loss infonce, or --hard-negatives 0 to leave them out."
+            f"{_place(dataset, _first_with_negatives(dataset))} has negatives, which the loss "
+            f"{name} cannot use. Use --loss infonce, or --hard-negatives 0 to leave them out."
         )
-    _check_labels(name, takes, source)
+    _check_labels(name, takes, dataset)
 
 
-def _check_labels(name: str, takes: LossSignature, source: Dataset) -> None:
+def _check_labels(name: str, takes: LossSignature, dataset: Dataset) -> None:
     if (labels := takes.labels) is not None:
         allowed = (labels.low, labels.high) if labels.ends_only else None
-        row = source.first_score_outside(labels.low, labels.high, allowed=allowed)
+        row = dataset.first_score_outside(labels.low, labels.high, allowed=allowed)
         problem = f"needs labels {labels}. Rescale them, or choose another --loss."
     else:
-        row = None if "labels" in takes else source.first_score_outside(1, 1)
+        row = None if "labels" in takes else dataset.first_score_outside(1, 1)
         problem = (
             "takes every pair for a match. Use --loss cosine_similarity or contrastive, or keep "
             "only the matching pairs."
         )
     if row is not None:
         raise UserError(
-            f"{_place(source, row)} has the label {source.read(row).score:g}, but the loss {name} "
-            f"{problem}"
+            f"{_place(dataset, row)} has the label {dataset.read(row).score:g}, but the loss "
+            f"{name} {problem}"
         )
 
 
-def _first_with_negatives(source: Dataset) -> int | None:
-    for index in range(min(len(source), _ROWS_SEARCHED)):
+def _first_with_negatives(dataset: Dataset) -> int | None:
+    for index in range(min(len(dataset), _ROWS_SEARCHED)):
         with contextlib.suppress(BadSample):
-            if source.read(index).negatives:
+            if dataset.read(index).negatives:
                 return index
     return None
 
 
-def _place(source: Dataset, index: int | None) -> str:
-    return "the data" if index is None else ", ".join(source.locate(index))
+def _place(dataset: Dataset, index: int | None) -> str:
+    return "the data" if index is None else ", ".join(dataset.locate(index))

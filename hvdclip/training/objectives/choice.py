@@ -11,10 +11,10 @@ from hvdclip.training.objectives.captions import CaptionObjective
 from hvdclip.training.objectives.pairs import PairObjective
 
 
-def build_objective(config: LossConfig, model: TwoTowerModel, source: Dataset) -> Objective:
+def build_objective(config: LossConfig, model: TwoTowerModel, dataset: Dataset) -> Objective:
     weight = config.coca_caption_loss_weight
     if model.decoder is not None and weight:
-        return CaptionObjective(model, config, source)
+        return CaptionObjective(model, config, dataset)
     if weight and hasattr(model.network, "text_decoder"):
         raise UserError(
             "this CoCa's text tower sees the whole caption, so its decoder would learn to copy. "
@@ -24,4 +24,4 @@ def build_objective(config: LossConfig, model: TwoTowerModel, source: Dataset) -
         raise UserError("this model has no caption decoder. Leave out --coca-caption-loss-weight.")
     if not config.coca_contrastive_loss_weight:
         raise UserError("no loss is left. Give --coca-contrastive-loss-weight a value above 0.")
-    return PairObjective(model, config, source)
+    return PairObjective(model, config, dataset)

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hvdclip.data.batch import LoadedBatch
-from hvdclip.data.loader import Loader
+from hvdclip.data.batch import BatchLoader, LoadedBatch
 from hvdclip.distributed.group import SingleProcess
 from hvdclip.errors import UserError
 from hvdclip.models.compute import Compute
@@ -29,12 +28,14 @@ class Trace:
     has_sample_term: bool
 
 
-def trace_objective(objective: Objective, compute: Compute, loader: Loader, samples: int) -> Trace:
+def trace_objective(
+    objective: Objective, compute: Compute, loader: BatchLoader, samples: int
+) -> Trace:
     """Changes neither weights nor statistics, calls no collective, and warms the worker up."""
-    batch = objective.collate(_some_rows(loader, samples))
+    batch = objective.collate(load_some(loader, samples))
     objective.network.eval()
     with torch.compiler.set_stance("force_eager"), compute.autocast():
-        encoded = objective.encode({name: compute.send(x) for name, x in batch.items()})
+        encoded = objective.encode(objective.to_device(batch, compute))
     objective.network.train()
     terms = [] if encoded.sample_term is None else [encoded.sample_term]
     if encoded.features:
@@ -69,15 +70,16 @@ def first_reached(
         network.load_state_dict(now)
 
 
-def _some_rows(loader: Loader, samples: int) -> LoadedBatch:
-    for count in (2, 16, 128):
+def load_some(loader: BatchLoader, samples: int, first_try: int = 2) -> LoadedBatch:
+    """Usable samples from all over the data."""
+    for count in (first_try, 16, 128):
         ids = np.linspace(0, samples - 1, min(count, samples), dtype=np.int64)
         if (rows := loader.submit(ids, seed=0, epoch=0).result()).ids:
             return rows
     first = rows.bad[0]
     raise UserError(
         f"none of {len(rows.bad)} samples from all over the data can be used. The first is "
-        f"{first.file}, {first.row}: {first.reason} `hvdclip check` lists them all."
+        f"{first.file}, {first.row}: {first.reason} For files, `hvdclip check` lists all."
     )
 
 

@@ -38,16 +38,13 @@ def run_folder(given: Mapping[str, Any]) -> Path:
     return Path(config.run.logs) / f"{model}-{digest}"
 
 
-def identify(
-    config: TrainConfig, source: Dataset, defaults: dict[str, Any], model_files: dict[str, Any]
-) -> Identity:
-    """All that is known before the workers have met."""
+def identify(config: TrainConfig, dataset: Dataset, defaults: dict[str, Any]) -> Identity:
+    """What the settings and the data tell, before the workers have met."""
     return {
         "settings": _settings(config, defaults | dict.fromkeys(FIRST_PRESETS)),
         "defaults": defaults,
-        "model_files": model_files,
-        "data": source.info.fingerprint,
-        "samples": len(source),
+        "data": dataset.info.fingerprint,
+        "samples": len(dataset),
         "libraries": library_versions(),
     }
 
@@ -75,22 +72,34 @@ def changed_settings(stored: Identity, current: Identity) -> list[str]:
     ]
 
 
-def refuse_changes(stored: Identity, current: Identity, origin: Path) -> None:
-    """Compares what `current` holds. `origin` is the run or the checkpoint that has `stored`."""
-    changes = changed_settings(stored, current)
+def differences(stored: Identity, current: Identity) -> list[str]:
+    """In words. The items, shapes and optimiser are recorded for users' own objects."""
+    found = changed_settings(stored, current)
+    old, new = (x.get("items", {}) for x in (stored, current))
     if stored["data"] != current["data"]:
-        changes.append(
+        found.append(
             f"the data has changed ({stored['samples']} samples, now {current['samples']})"
         )
+    elif items := [index for index in old if new.get(index, old[index]) != old[index]]:
+        found.append(f"the data has changed (item {items[0]} is another)")
+    old, new = (x.get("shapes", {}) for x in (stored, current))
+    if names := [name for name in old | new if old.get(name) != new.get(name)]:
+        was, now = (x.get(names[0], "absent") for x in (old, new))
+        found.append(f"the model's {names[0]} was {was}, and is {now} now")
+    if not found and stored.get("optimizer") != current.get("optimizer"):
+        found.append(f"the optimiser was {stored['optimizer']}, and is {current['optimizer']} now")
+    return found
+
+
+def refuse_changes(stored: Identity, current: Identity, origin: Path) -> None:
+    """Compares what `current` holds. `origin` is the run or the checkpoint that has `stored`."""
+    changes = differences(stored, current)
     for name, words in [("global_batch_size", "--global-batch-size"), ("steps", "the step count")]:
         if name in current and stored[name] != current[name]:
             changes.append(f"{words} was {stored[name]}, and is {current[name]} now")
     if changes:
-        raise refusal(changes, origin)
-
-
-def refusal(changes: list[str], origin: Path) -> UserError:
-    return UserError(
-        f"this would not continue the run in {origin}: {'; '.join(changes)}. Undo that, or start a "
-        f"new run from its weights: --model {origin} with a new --name, and without --resume."
-    )
+        weights = "" if "shapes" in stored else f" from its weights: --model {origin}"
+        raise UserError(
+            f"this would not continue the run in {origin}: {'; '.join(changes)}. Undo that, or "
+            f"start a new run{weights} with a new --name, and without --resume."
+        )

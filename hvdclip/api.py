@@ -1,0 +1,128 @@
+"""`train`, `evaluate`, `probe` and `embed`, for Python programs and for the command line.
+
+Each takes its command's flags as keywords, and imports nothing heavy until they are checked.
+Every worker of a job must make the same calls in the same order.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hvdclip.config.evaluation import EmbedCommand, EvalCommand, ProbeCommand
+from hvdclip.config.keywords import is_text, name_of, read_keywords
+from hvdclip.config.open_clip_flags import ADVICE
+from hvdclip.config.parsing import build
+from hvdclip.config.training import TrainConfig
+from hvdclip.elastic.job import as_worker
+from hvdclip.elastic.stderr_logging import log_to_stderr
+from hvdclip.errors import UserError
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder. It can stand wherever a path can, such as in `evaluate(model=run)`."""
+
+    path: Path
+    step: int
+    """How many steps are done."""
+    checkpoint: Path
+    """The folder of that step, which holds `model.safetensors`."""
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def train(
+    model: Any = None,
+    train_data: Any = None,
+    *,
+    val_data: Any = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    loss: Any = None,
+    optimizer: Any = None,
+    callbacks: Sequence[Any] = (),
+    **flags: Any,
+) -> Run:
+    """Train a model, or continue the run that the same call began.
+
+    `model` is any `--model` text, or an `nn.Module`, which is trained in place. `train_data` and
+    `val_data` are texts too, or anything with `__len__` and `__getitem__`. `loss` is a name or a
+    callable, and `optimizer` a function from parameter groups to an optimiser. A callback is a
+    function of each step's record, or an object with `on_step` or `on_evaluation`.
+    """
+    parts = {"model": model, "train_data": train_data, "val_data": val_data}
+    parts |= {"loss": loss, "optimizer": optimizer}
+    own = {name: x for name, x in parts.items() if x is not None and not is_text(x)}
+    listed = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
+    texts = parts | {name: name_of(x) for name, x in own.items()}
+    texts["callbacks"] = [x for x in listed if is_text(x)] or None
+    given = read_keywords(TrainConfig, flags | texts, ADVICE)
+    name = build(TrainConfig, given).run.name
+    with _working(f"hvdclip.train(name={name!r})"):
+        from hvdclip.assembly import training
+        from hvdclip.assembly.objects import CustomObjects, precision_of
+        from hvdclip.launcher.drill.orders import DrillOrders
+        from hvdclip.losses.registry import registered
+        from hvdclip.runs.layout import checkpoint_path
+
+        naming = registered(given["loss"], own.pop("loss")) if "loss" in own else None
+        others = [x for x in listed if not is_text(x)]
+        objects = CustomObjects(**own, collate_fn=collate_fn, callbacks=others)
+        given = precision_of(objects.model) | given
+        drill = DrillOrders.from_environment()
+        with naming or contextlib.nullcontext():
+            path, step = training.train(given | drill.flags, objects, drill.callbacks())
+    drill.end_script()
+    return Run(path, step, checkpoint_path(path, step))
+
+
+def evaluate(**flags: Any) -> dict[str, Any]:
+    """Run one `task` on `data`, or a `suite`. Returns what the JSON file of `output` holds."""
+    config = build(EvalCommand, read_keywords(EvalCommand, flags))
+    with _working("hvdclip.evaluate"):
+        from hvdclip.evaluation import suite
+        from hvdclip.evaluation.registry import find_task
+
+        if config.suite:
+            entries = suite.read_suite(config.suite, config.settings)
+        else:
+            entries = [suite.Entry(find_task(str(config.task)), config.settings)]
+            if not isinstance(config.settings, entries[0].task.config_class):
+                raise UserError(f"--task {config.task} has flags of its own. Use `hvdclip probe`.")
+        return suite.evaluate(entries, config.encoder, config.output, as_suite=bool(config.suite))
+
+
+def probe(**flags: Any) -> dict[str, Any]:
+    """Fit a classifier on a model's features. Returns what the JSON file of `output` holds."""
+    config = build(ProbeCommand, read_keywords(ProbeCommand, flags))
+    with _working("hvdclip.probe"):
+        from hvdclip.evaluation import suite
+        from hvdclip.evaluation.probe.task import Probe
+
+        return suite.evaluate([suite.Entry(Probe, config.settings)], config.encoder, config.output)
+
+
+def embed(**flags: Any) -> dict[str, Any]:
+    """Write the features of `data` into the folder `output`. Returns its `embedding.json`."""
+    config = build(EmbedCommand, read_keywords(EmbedCommand, flags))
+    with _working("hvdclip.embed"):
+        from hvdclip.evaluation.features import embedding
+
+        return embedding.embed(config)
+
+
+@contextlib.contextmanager
+def _working(call: str) -> Iterator[None]:
+    """The caller's process is a worker within the block, and afterwards as it was before."""
+    with log_to_stderr(), as_worker(call), contextlib.ExitStack() as undo:
+        import torch
+
+        from hvdclip.data.randomness import generators_restored
+
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        with generators_restored(), torch.enable_grad():
+            yield

@@ -1,0 +1,113 @@
+"""The workload of a model that hvdclip builds from `--model`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from dataclasses import replace
+
+from torch import Tensor
+
+from hvdclip.assembly.custom_data import start_loader, start_training_loader
+from hvdclip.assembly.objects import CustomObjects
+from hvdclip.assembly.setup import RunSetup
+from hvdclip.assembly.workload import Workload
+from hvdclip.config.training import TrainConfig
+from hvdclip.data.custom.dataset import CustomDataset
+from hvdclip.data.custom.loader import Decode
+from hvdclip.data.dataset import Dataset
+from hvdclip.data.loader import Loader
+from hvdclip.data.opening import open_training_dataset
+from hvdclip.elastic import environment
+from hvdclip.errors import UserError
+from hvdclip.evaluation.validation import build_evaluators, custom_evaluators
+from hvdclip.models.base import TwoTowerModel
+from hvdclip.models.compute import Compute
+from hvdclip.models.modalities import other_modalities, reader_of
+from hvdclip.models.registry import build_model
+from hvdclip.training.file_counts import TRAINING, FileCounts
+from hvdclip.training.objectives.choice import build_objective
+from hvdclip.training.objectives.trace import depends_on_cuts
+from hvdclip.training.prefetcher import TrainData
+from hvdclip.training.resume.origin import Origin, find_origin, identify_model_files
+
+
+def build_workload(
+    setup: RunSetup, objects: CustomObjects, compute: Compute, cleanup: contextlib.ExitStack
+) -> Workload:
+    config, origin = setup.config, setup.origin
+    if objects.collate_fn is not None:
+        raise UserError("collate_fn is for a module of your own, as this model collates by itself.")
+    model = _build(config, origin)
+    compute.place(model.network)
+    # The flag is about the files that were missing when the user gave it.
+    allow_missing = config.data.allow_missing_files and not environment.job_has_begun()
+    file_counts = FileCounts(origin.file_counts() if origin else {}, allow_missing=allow_missing)
+    dataset = _open_training_data(config, objects, model, file_counts)
+    reader = reader_of(model, dataset.info.modality, replace(config.reading, views=1))
+    objective = build_objective(config.loss, reader, dataset)
+    evaluators, validation = [], config.validation
+    if objects.val_data is not None:
+        held_out = CustomDataset(objects.val_data, str(validation.val_data), dataset.info.modality)
+        loader = start_loader(
+            held_out, Decode(reader.a.transform()), config.reading.workers, cleanup
+        )
+        evaluators = custom_evaluators(validation, loader, objective, compute)
+        validation = replace(validation, val_data=None)
+    evaluators += build_evaluators(
+        validation, model, compute, config.reading, objective, file_counts
+    )
+    data, digests = _start_loading(config, dataset, reader, compute, cleanup)
+    identity = {"model_files": identify_model_files(origin, config), "files": file_counts.counts}
+    return Workload(
+        model=model,
+        objective=objective,
+        data=data,
+        evaluators=evaluators,
+        identity=identity | ({"items": digests} if digests else {}),
+        depends_on_cuts=depends_on_cuts(model.network),
+        initial_weights=lambda: _weights(config, find_origin(setup.path, config.run.resume)),
+        given_weights=lambda: _weights(config, None),
+    )
+
+
+def _build(config: TrainConfig, origin: Origin | None) -> TwoTowerModel:
+    chosen = origin.model_config(config.model) if origin else config.model
+    model = build_model(chosen, config.loss, seed=config.batch.seed)
+    model.configure_training(config.towers)
+    return model
+
+
+def _weights(config: TrainConfig, origin: Origin | None) -> dict[str, Tensor]:
+    return _build(config, origin).network.state_dict()
+
+
+def _open_training_data(
+    config: TrainConfig, objects: CustomObjects, model: TwoTowerModel, file_counts: FileCounts
+) -> Dataset:
+    spec, modality = config.data.train_data, model.a.modality
+    if objects.train_data is not None:
+        return CustomDataset(objects.train_data, spec, config.reading.modality or modality)
+    others = other_modalities(model, texts=False)
+    opener = functools.partial(open_training_dataset, config.data, config.reading, modality, others)
+    return file_counts.open(TRAINING, spec, opener)
+
+
+def _start_loading(
+    config: TrainConfig,
+    dataset: Dataset,
+    reader: TwoTowerModel,
+    compute: Compute,
+    cleanup: contextlib.ExitStack,
+) -> tuple[TrainData, dict[str, str]]:
+    transform = reader.a.transform(config.data.aug_cfg)
+    if isinstance(dataset, CustomDataset):
+        return start_training_loader(dataset, Decode(transform), config, cleanup)
+    loader = Loader(
+        dataset,
+        transform,
+        workers=config.reading.workers,
+        processes=compute.device.type == "cuda",
+        hard_negatives=config.loss.hard_negatives,
+    )
+    return TrainData(dataset, cleanup.enter_context(loader)), {}

@@ -1,0 +1,43 @@
+"""Finds a job's run folder, and the settings that hold there."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hvdclip.config.parsing import build, flags_of, flat_values
+from hvdclip.config.training import TrainConfig
+from hvdclip.errors import UserError
+from hvdclip.training.defaults import current_defaults, defaults_of
+from hvdclip.training.resume.identity import run_folder, with_defaults
+from hvdclip.training.resume.origin import Origin, find_origin
+
+
+@dataclass(frozen=True)
+class RunSetup:
+    path: Path
+    origin: Origin | None
+    """What the job continues or branches from."""
+    config: TrainConfig
+    given: Collection[str]
+    """The flags that the user set."""
+    defaults: dict[str, Any]
+    """Those that the run began with."""
+
+    @classmethod
+    def find(cls, given: Mapping[str, Any]) -> RunSetup:
+        path = run_folder(given)
+        origin = find_origin(path, build(TrainConfig, given).run.resume)
+        defaults = defaults_of(origin.identity) if origin else current_defaults()
+        return cls(path, origin, with_defaults(given, defaults), set(given), defaults)
+
+
+def refuse_flags(config: Any, *, but: Collection[str] = (), because: str) -> None:
+    """No flag is ignored in silence. Refuses each one of `config` that is not at its default."""
+    values = flat_values(config)
+    for flag in flags_of(type(config)):
+        default = list(flag.default) if isinstance(flag.default, tuple) else flag.default
+        if flag.name not in but and values[flag.name] != default:
+            raise UserError(f"{flag.spelling} does nothing with {because}. Leave it out.")

@@ -1,0 +1,1 @@
+"""A user's own map-style dataset, such as a `torch.utils.data.Dataset`."""

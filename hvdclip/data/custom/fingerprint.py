@@ -1,0 +1,55 @@
+"""Digests of a few items, by which workers and later jobs know that they have the same data."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from hvdclip.data.custom.dataset import CustomDataset
+from hvdclip.data.sample import BadSample
+from hvdclip.errors import UserError
+
+_ITEMS = 8
+
+
+def digest_items(dataset: CustomDataset) -> dict[str, str]:
+    """By index. Bad samples are left out, so that mending one does not make it other data."""
+    dataset.key, digests = (0, 0), {}
+    for index in sorted({n * (len(dataset) - 1) // (_ITEMS - 1) for n in range(_ITEMS)}):
+        with contextlib.suppress(BadSample):
+            first, second = (repr(_summary(dataset.item(index))) for _ in range(2))
+            if first != second:
+                raise UserError(
+                    f"{dataset.name}[{index}] gave two different items for the same seed, epoch "
+                    "and index. Keep no state in __getitem__, and draw from the global generators "
+                    "of random, numpy.random or torch, not from one of your own."
+                )
+            digests[str(index)] = hashlib.sha256(first.encode()).hexdigest()[:16]
+    return digests
+
+
+def _summary(item: Any) -> Any:
+    if isinstance(item, Mapping):
+        return sorted((str(key), _summary(x)) for key, x in item.items())
+    if isinstance(item, tuple | list):
+        return [_summary(x) for x in item]
+    if isinstance(item, torch.Tensor):
+        return _project(item.detach().to_dense().cpu().to(torch.cdouble).real.numpy())
+    if isinstance(item, Image.Image):
+        with contextlib.suppress(OSError):
+            return _project(np.asarray(item))
+    if isinstance(item, np.ndarray | np.number | float) and np.asarray(item).dtype.kind in "biuf":
+        return _project(np.asarray(item))
+    return item if isinstance(item, str | bytes | int) else type(item).__name__
+
+
+def _project(array: np.ndarray) -> tuple[tuple[int, ...], str]:
+    """Three digits of a weighted sum, since processors round an augmentation differently."""
+    values = np.nan_to_num(array.astype(np.float64).ravel(), posinf=0, neginf=0)
+    return array.shape, f"{(values * np.cos(np.arange(len(values)))).sum():.2e}"

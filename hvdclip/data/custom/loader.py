@@ -1,0 +1,98 @@
+"""Loads micro-batches of a user's own dataset in the background."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from hvdclip.data.batch import LoadedBatch, Transform
+from hvdclip.data.custom.dataset import CustomDataset, Key
+from hvdclip.data.custom.fingerprint import digest_items
+from hvdclip.data.custom.forks import ForkPool
+from hvdclip.data.loader import Loader
+from hvdclip.data.randomness import seed_generators
+from hvdclip.data.sample import BadRecord, BadSample
+from hvdclip.errors import UserError, describe_error
+
+Load = Callable[[CustomDataset, list[int]], LoadedBatch]
+
+
+@dataclass(frozen=True)
+class CollatedBatch(LoadedBatch):
+    collated: Any = None
+    """What `collate_fn` made of the usable items."""
+
+
+@dataclass(frozen=True)
+class Collate:
+    """For a user's own module, which takes the items as they are."""
+
+    collate_fn: Callable[[list[Any]], Any]
+
+    def __call__(self, dataset: CustomDataset, ids: list[int]) -> CollatedBatch:
+        items, usable, bad = [], [], []
+        for index in ids:
+            try:
+                items.append(dataset.item(index))
+                usable.append(index)
+            except BadSample as defect:
+                bad.append(BadRecord(index, *dataset.locate(index), str(defect)))
+        seed_generators("collate", *dataset.key, ids[0])
+        try:
+            return CollatedBatch(usable, [], [], bad, self.collate_fn(items) if items else None)
+        except Exception as error:
+            raise UserError(
+                f"items of {dataset.name}, such as {usable[0]}, cannot be collated: "
+                f"{describe_error(error)}. Return tensors of one shape, or give a collate_fn that "
+                "takes these."
+            ) from error
+
+
+@dataclass(frozen=True)
+class Decode:
+    """For a model that hvdclip builds, which takes the items as it would a table's rows."""
+
+    transform: Transform
+
+    def __call__(self, dataset: CustomDataset, ids: list[int]) -> LoadedBatch:
+        seed, epoch = dataset.key
+        with Loader(dataset, self.transform, workers=0) as loader:
+            return loader.submit(ids, seed=seed, epoch=epoch).result()
+
+
+class CustomLoader:
+    """Each micro-batch goes to one of `workers` processes. The result does not depend on which.
+
+    This process reads no item unless there are none, so a file that `__getitem__` opens on first
+    use is never shared between them.
+    """
+
+    def __init__(self, dataset: CustomDataset, load: Load, *, workers: int) -> None:
+        self.dataset, self._workers = dataset, workers
+        self.batches_ahead = max(1, 2 * workers)
+        self._pool = ForkPool((dataset, load), workers)
+
+    def submit(
+        self, ids: Iterable[int], *, seed: int | None = None, epoch: int | None = None
+    ) -> Future[LoadedBatch]:
+        return self._pool.submit(_load, [int(index) for index in ids], (seed, epoch))
+
+    def digest_items(self) -> dict[str, str]:
+        """Every process takes them, and so learns of a sample that can be read."""
+        futures = [self._pool.submit(_digest) for _ in range(max(1, self._workers))]
+        return [future.result() for future in futures][-1]
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+def _load(subject: tuple[CustomDataset, Load], ids: list[int], key: Key) -> LoadedBatch:
+    dataset, load = subject
+    dataset.key = key
+    return load(dataset, ids)
+
+
+def _digest(subject: tuple[CustomDataset, Load]) -> dict[str, str]:
+    return digest_items(subject[0])

@@ -1,0 +1,92 @@
+"""Validation on a user's own dataset: the training loss, and retrieval between the two sides."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from hvdclip.data.batch import LoadedBatch
+from hvdclip.data.custom.loader import CustomLoader
+from hvdclip.data.permutation import permute
+from hvdclip.data.randomness import seed_generators
+from hvdclip.data.sample import BadRecord
+from hvdclip.elastic.sharing import SharedWork
+from hvdclip.errors import UserError
+from hvdclip.evaluation.features.table import join_columns
+from hvdclip.evaluation.metrics import ranking
+from hvdclip.evaluation.tasks.base import TaskOutput
+from hvdclip.evaluation.tasks.retrieval import rank_both_ways
+from hvdclip.models.compute import Compute
+from hvdclip.training.objectives.base import Objective
+from hvdclip.training.objectives.trace import load_some
+
+_DIRECTIONS = ("a_to_b", "b_to_a")
+
+
+class CustomValidation:
+    """Its batches, and the draws for its items, are the same at every call."""
+
+    metrics: Sequence[str] = [
+        "val_loss",
+        *(f"{x}_{y}" for x in _DIRECTIONS for y in ranking.METRICS),
+    ]
+
+    def __init__(
+        self, loader: CustomLoader, objective: Objective, compute: Compute, batch_size: int
+    ) -> None:
+        """Tries the data at once, so that a mistake in it does not wait for the first epoch."""
+        self._loader, self._objective, self._compute = loader, objective, compute
+        self.dataset_name, count = loader.dataset.name, len(loader.dataset)
+        # In data sorted by class, a batch of neighbours would hold only hard negatives.
+        ids = permute(np.arange(count), count, 0)
+        self._batches = [ids[start : start + batch_size] for start in range(0, count, batch_size)]
+        loader.digest_items()
+        objective.network.eval()
+        try:
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                self._encode(load_some(loader, count))
+        finally:
+            objective.network.train()
+
+    def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
+        pieces = work.map("validation", len(self._batches), self._encode_batches)
+        bad = [BadRecord(**record) for piece in pieces for record in piece["bad"]]
+        if not (filled := [piece["columns"] for piece in pieces if piece["columns"]]):
+            raise UserError(
+                f"no sample of {self.dataset_name} can be used any more: {bad[0].reason}"
+            )
+        columns = join_columns(filled)
+        a, b, device = columns["a"], columns["b"], self._compute.device
+        metrics = {"val_loss": columns["loss"].mean().item()}
+        rankings = rank_both_ways(work, "validation", a, b, [1] * len(a), device)
+        for direction, ranked in zip(_DIRECTIONS, rankings, strict=True):
+            metrics |= {f"{direction}_{name}": x for name, x in ranked.metrics().items()}
+        return TaskOutput(metrics, len(a), bad)
+
+    def _encode_batches(self, mine: Sequence[int]) -> Iterator[dict[str, Any]]:
+        requests = (self._loader.submit(self._batches[number]) for number in mine)
+        ahead = deque(itertools.islice(requests, self._loader.batches_ahead))
+        while ahead:
+            ahead.extend(itertools.islice(requests, 1))
+            rows = ahead.popleft().result()
+            columns = self._encode(rows) if rows.ids else {}
+            yield {"columns": columns, "bad": [vars(record) for record in rows.bad]}
+
+    def _encode(self, rows: LoadedBatch) -> dict[str, torch.Tensor]:
+        self._compute.seed(seed_generators("validation", rows.ids[0]))
+        with self._compute.autocast():
+            loss, features = self._objective.evaluate(rows, self._compute)
+        columns = {"a": features["a"], "b": features["b"]}
+        if not all(x.isfinite().all() for x in columns.values()):
+            raise UserError(
+                f"the model gives non-finite features for {self.dataset_name}, in the batch that "
+                f"begins with item {rows.ids[0]}. Check the data and the weights, or try "
+                "--precision fp32."
+            )
+        return {k: x.cpu() for k, x in columns.items()} | {"loss": loss.repeat(len(rows.ids)).cpu()}

@@ -1,0 +1,124 @@
+"""What surrounds the loop: each new group attaches to the run, and each stop saves it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+from hvdclip.distributed.group import Group
+from hvdclip.elastic.data_outage import DataDiffers, DataOutage, require_same_files
+from hvdclip.elastic.lifecycle import Left, lifecycle
+from hvdclip.elastic.store import DriverLost
+from hvdclip.errors import JobStop
+from hvdclip.runs import checkpoints, layout
+from hvdclip.runs.files import write_patiently
+from hvdclip.runs.records import event
+from hvdclip.training.plan import Planner
+from hvdclip.training.resume.identity import Identity
+from hvdclip.training.resume.opening import Opening
+from hvdclip.training.trainer import Trainer
+from hvdclip.training.workers import describe_group, describe_reset, gather_workers
+
+log = logging.getLogger(__name__)
+
+
+class TrainingJob:
+    def __init__(
+        self,
+        trainer: Trainer,
+        planner: Planner,
+        identity: Identity,
+        check_replicas: Callable[[Group], None] | None = None,
+    ) -> None:
+        """`identity` is this worker's own, from before it met the others. Each new group calls
+        `check_replicas` before its first step."""
+        self._check_replicas = check_replicas or (lambda _: None)
+        self._trainer, self._planner, self._identity = trainer, planner, identity
+        self._state, self._directory = trainer.state, trainer.directory
+        self._checkpointer = trainer.checkpointer
+        for callback in trainer.callbacks:
+            callback.prepare(trainer.state)
+
+    def run(self, group: Group) -> int:
+        """Returns the step reached. Every worker must call it, after each sync of the state."""
+        if (finished := self._attach(group)) is not None:
+            log.info(
+                "%s is already finished. Choose another --name for a new run.", self._directory.path
+            )
+            return finished
+        assert self._state.progress.identity is not None
+        plan = self._planner(self._state.progress.identity["global_batch_size"])
+        try:
+            self._checkpointer.pause(group)
+            self._trainer.train_step.reset()
+            self._check_replicas(group)
+            self._trainer.fit(group, plan)
+        except (DataOutage, DataDiffers) as stop:
+            self._checkpointer.save(group)
+            self._checkpointer.pause(group)
+            raise type(stop)(f"{stop} {self._directory.describe_saved()}") from None
+        if self._state.cursor.step == plan.steps:
+            self._directory.mark_finished(group)
+        return self._state.cursor.step
+
+    def load_weights(self, step: int) -> None:
+        """For a worker that has not itself trained up to the `step` that the run has reached."""
+        run = self._directory.path
+
+        def read() -> dict[str, Tensor]:
+            # A later call of the same script may have gone on with the run, and pruned that step.
+            kept = [x for x in layout.checkpoint_folders(run) if layout.step_of(x) >= step]
+            return checkpoints.read_weights(kept[0] if kept else layout.checkpoint_path(run, step))
+
+        self._state.model.load_state_dict(write_patiently(run, read))
+
+    @contextlib.contextmanager
+    def closing(self) -> Iterator[None]:
+        """Gives the run folder up at the end of the block, having saved if the launcher is gone."""
+        job_ends = False
+        try:
+            yield
+            job_ends = True
+        except DriverLost:
+            self._checkpointer.save_alone()
+            raise
+        except JobStop as stop:
+            job_ends = not isinstance(stop, Left)
+            raise
+        finally:
+            self._directory.close(job_ends=job_ends)
+
+    def _attach(self, group: Group) -> int | None:
+        """Returns the last step of a run that was finished before this job, and else None."""
+        state, directory = self._state, self._directory
+        directory.stop_writing()
+        workers = gather_workers(group, state, self._identity)
+        require_same_files(group, self._trainer.data.dataset.info.missing_files)
+        directory.take_lease(group, [x["process"] for x in workers])
+        if state.progress.identity is not None:
+            history = describe_reset(workers, state.cursor.step)
+        elif (opening := directory.open(group)).finished:
+            return opening.identity["steps"]
+        else:
+            history = self._start_from(opening)
+        history += describe_group(workers, state)
+        self._checkpointer.saved_step = directory.start_writing(group, history)
+        state.attempted, lifecycle.failed_at = state.cursor.step, None
+        return None
+
+    def _start_from(self, opening: Opening) -> list[layout.Record]:
+        state = self._state
+        if opening.starts_again:  # The model may be that of a checkpoint which is damaged.
+            state.model.load_state_dict(state.initial_weights())
+        if opening.checkpoint is not None:
+            self._checkpointer.load(Path(opening.checkpoint))
+        state.progress.identity = opening.identity
+        state.save()
+        if not (opening.checkpoint or opening.steps_redone):
+            return []
+        log.info("Continuing from step %d.", state.cursor.step)
+        return [event("resumed", state.cursor.step, steps_redone=opening.steps_redone)]

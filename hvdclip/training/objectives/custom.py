@@ -1,0 +1,142 @@
+"""The objective of a user's own module: a loss on whatever its `forward` returns."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hvdclip.config.loss import LossConfig
+from hvdclip.data.batch import LoadedBatch
+from hvdclip.data.custom.loader import CollatedBatch
+from hvdclip.errors import UserError
+from hvdclip.losses.foreign import OUR_NAMES
+from hvdclip.models.base import unit_vectors
+from hvdclip.models.compute import Compute
+from hvdclip.models.custom import LOSS_PARAMETERS, CustomModel
+from hvdclip.training.objectives.base import Batch, Encoded
+from hvdclip.training.objectives.feature_loss import FeatureLossObjective
+
+_EMBEDDINGS = {"a": "first side's embedding", "b": "second side's embedding"}
+_EMBEDDINGS |= {"negatives": "embedding of a negative"}
+_RETURN = "Return two [rows, width] tensors, or a dict with them under a and b."
+
+
+class CustomObjective(FeatureLossObjective):
+    def __init__(self, model: CustomModel, config: LossConfig) -> None:
+        super().__init__(model, config)
+        self.model, self.embeddings = model, _EMBEDDINGS
+        self.network = nn.ModuleDict({"model": model.network, "loss": model.own})
+
+    def collate(self, rows: LoadedBatch) -> Batch:
+        assert isinstance(rows, CollatedBatch)
+        return {"inputs": rows.collated, "ids": torch.tensor(rows.ids)}
+
+    def pin(self, batch: Batch, compute: Compute) -> Batch:
+        return _map_tensors(Tensor.pin_memory, batch) if compute.device.type == "cuda" else batch
+
+    def to_device(self, batch: Batch, compute: Compute) -> Batch:
+        def send(tensor: Tensor) -> Tensor:
+            dtype = compute.dtype if tensor.is_floating_point() else tensor.dtype
+            # A copy, since a micro-batch is encoded twice, and `forward` may change its inputs.
+            return tensor.detach().to(compute.device, dtype, non_blocking=True, copy=True)
+
+        return _map_tensors(send, batch)
+
+    def encode(self, batch: Batch) -> Encoded:
+        outputs, ids = self.call_forward(batch), batch["ids"]
+        features = {name: x for name, x in outputs.items() if name not in LOSS_PARAMETERS}
+        self._check_features(features, len(ids))
+        if "negatives" in features:
+            features |= self._flat_negatives(features, len(ids))
+        features |= {name: unit_vectors(x) for name, x in features.items() if name in _EMBEDDINGS}
+        if "sample_keys" in self.takes:
+            features.setdefault("sample_keys", ids)
+        for name in self.takes.required:
+            if name not in features and name not in LOSS_PARAMETERS:
+                raise UserError(
+                    f"the loss {self.loss_name} takes {name}, but {self.model.name}.forward gives "
+                    f"only {', '.join(outputs)}. Return a dict that has it."
+                )
+        return Encoded(features)
+
+    def call_forward(self, batch: Batch) -> dict[str, Any]:
+        """Its outputs under the names of the loss's inputs."""
+        inputs, forward = batch["inputs"], self.model.forward
+        if isinstance(inputs, Mapping):
+            output = forward(**inputs)
+        else:
+            output = forward(*inputs) if isinstance(inputs, tuple | list) else forward(inputs)
+        if isinstance(output, tuple | list) and 2 <= len(output) <= 4:  # open_clip's has 3 or 4.
+            output = dict(zip(("a", "b", "logit_scale", "logit_bias"), output, strict=False))
+        if not isinstance(output, Mapping):
+            raise UserError(f"{self.model.name}.forward returned {describe(output)}. {_RETURN}")
+        return {OUR_NAMES.get(name) or name: x for name, x in output.items() if x is not None}
+
+    def _check_features(self, features: dict[str, Any], rows: int) -> None:
+        forward = f"{self.model.name}.forward"
+        pair = [
+            x for x in map(features.get, "ab") if isinstance(x, Tensor) and x.is_floating_point()
+        ]
+        if len(pair) < 2 or any(x.shape != (rows, *pair[0].shape[-1:]) for x in pair):
+            raise UserError(
+                f"{forward} returned {describe(features)} for {rows} sample(s). {_RETURN} Both "
+                "need a row for each sample, and the same width."
+            )
+        for name, x in features.items():
+            if name not in self.takes:
+                raise UserError(
+                    f"{forward} returned {name}, which the loss {self.loss_name} does not take. "
+                    "Leave it out, or choose another loss."
+                )
+            if not isinstance(x, Tensor) or not x.ndim:
+                raise UserError(
+                    f"{forward} returned {describe(x)} as {name}, but the loss's inputs are joined "
+                    "over micro-batches. Return a tensor with rows."
+                )
+
+    def _flat_negatives(self, features: dict[str, Tensor], rows: int) -> dict[str, Tensor]:
+        negatives = features["negatives"].flatten(0, -2)
+        if "negative_counts" in features or "negative_counts" not in self.takes:
+            return {"negatives": negatives} if "negative_counts" in features else {}
+        if len(negatives) % rows:
+            raise UserError(
+                f"{self.model.name}.forward returned {len(negatives)} negatives for {rows} "
+                "samples. Return negative_counts too, with the number that each sample has."
+            )
+        counts = torch.full([rows], len(negatives) // rows, device=negatives.device)
+        return {"negatives": negatives, "negative_counts": counts}
+
+
+def describe(tree: Any) -> str:
+    """Types and shapes, for a message."""
+    if isinstance(tree, Tensor):
+        return f"a {str(tree.dtype).removeprefix('torch.')} tensor of {list(tree.shape)}"
+    if isinstance(tree, Mapping):
+        return "{" + ", ".join(f"{name}: {describe(x)}" for name, x in tree.items()) + "}"
+    if isinstance(tree, tuple | list) and len(tree) <= 8:
+        return "(" + ", ".join(map(describe, tree)) + ")"
+    return "None" if tree is None else f"a {type(tree).__name__}"
+
+
+def _map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Containers are copied, and keep their types."""
+    if isinstance(tree, Tensor):
+        return change(tree)
+    if isinstance(tree, tuple | list):
+        items = [_map_tensors(change, x) for x in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, MutableMapping):
+        mapping = copy.copy(tree)
+        mapping.update({key: _map_tensors(change, x) for key, x in tree.items()})
+        return mapping
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        names = [x.name for x in dataclasses.fields(tree) if x.init]
+        return dataclasses.replace(
+            tree, **{x: _map_tensors(change, getattr(tree, x)) for x in names}
+        )
+    return tree

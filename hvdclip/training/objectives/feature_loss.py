@@ -1,0 +1,48 @@
+"""What all objectives share that give features to one of the losses."""
+
+from __future__ import annotations
+
+from abc import ABC
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from hvdclip.config.loss import LossConfig
+from hvdclip.distributed.group import Group
+from hvdclip.errors import UserError
+from hvdclip.losses.registry import configured_loss
+from hvdclip.models.base import TrainableModel
+from hvdclip.training.objectives.base import Objective
+
+
+class FeatureLossObjective(Objective, ABC):
+    def __init__(self, model: TrainableModel, config: LossConfig) -> None:
+        self.network, self._trained, self._config = model.network, model, config
+        self.loss_name = config.name(model.default_loss)
+        self.loss = configured_loss(config, model.default_loss).to(next(self.network.parameters()))
+        self.takes = self.loss.takes
+        for own, _ in self.loss.named_parameters():
+            raise UserError(
+                f"the loss {self.loss_name} has a parameter of its own, "
+                f"{own.removeprefix('dense.')}, which checkpoints would not hold. Take logit_scale "
+                "or logit_bias as an argument instead."
+            )
+
+    def arguments(self) -> dict[str, Tensor]:
+        return {k: x for k, x in self._trained.loss_arguments().items() if k in self.takes}
+
+    def global_term(self, inputs: dict[str, Tensor], group: Group) -> Tensor:
+        self.loss.group = group
+        value = self.loss(*self.takes.pick(inputs))
+        terms = list(value.values()) if isinstance(value, Mapping) else [value]
+        if not terms or not all(isinstance(x, Tensor) and x.numel() == 1 for x in terms):
+            raise UserError(
+                f"the loss {self.loss_name} must return one number as a tensor, or a dict of them "
+                "to add up. Take the mean over the batch."
+            )
+        total = torch.stack([x.reshape(()) for x in terms]).sum()
+        return total * self._config.coca_contrastive_loss_weight
+
+    def after_update(self) -> None:
+        self._trained.clamp_temperatures()

@@ -1,0 +1,90 @@
+"""All that a run must keep through a fault, and that a checkpoint holds."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from hvdclip.distributed.group import Group
+from hvdclip.elastic import environment
+from hvdclip.elastic.state import PickleFreeState
+from hvdclip.elastic.values import independent_copy
+from hvdclip.runs.records import Journal
+from hvdclip.training.objectives.trace import running_statistics
+
+
+@dataclass
+class Progress:
+    """What a run must remember besides weights, optimiser and cursor."""
+
+    identity: dict[str, Any] | None = None
+    """As in `run.json`. None until this job has opened the run folder."""
+    save_wanted: int = 0
+    """The last step at which a checkpoint fell due."""
+    evaluated: dict[str, int] = field(default_factory=dict)
+    """The last step of each evaluator."""
+    best: float | None = None
+    best_metric: str | None = None
+    """Whose value `best` is."""
+    bad_samples: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+class TrainState(PickleFreeState):
+    model: nn.Module
+    journal: Journal
+    progress: Progress
+    job: str
+    """Each worker makes one up, and the first sync settles which holds."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        scaler: GradScaler,
+        initial_weights: Callable[[], dict[str, Tensor]],
+        **modules: nn.Module,
+    ) -> None:
+        """`initial_weights` makes the model's again, should the workers' own not be trusted.
+        Further `modules` are trained too, but stay out of the model's file."""
+        others: dict[str, Any] = {"journal": Journal(), "progress": Progress(), **modules}
+        others["job"] = os.environ.get(environment.JOB) or uuid.uuid4().hex
+        super().__init__(model, optimizer, scaler, load_checkpoint=self._start_over, **others)
+        self.attempted = 0
+        """The last step that this worker began."""
+        self.initial_weights = initial_weights
+        self._initial = independent_copy(self.state_dict() | {"model": None})
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        return {name: part for name, part in self.state_dict().items() if name != "job"}
+
+    def load_from_checkpoint(self, stored: dict[str, Any]) -> None:
+        self.load_state_dict(stored | {"job": self.job})
+
+    @torch.no_grad()
+    def sync_statistics(self, group: Group) -> None:
+        """Batch norm's running statistics differ between workers. All must call it, and take
+        rank 0's."""
+        if (buffers := running_statistics(self.model)) and group.size > 1:
+            firsts = group.run_on_rank0(lambda: buffers, "statistics")
+            for own, first in zip(buffers, firsts, strict=True):
+                own.copy_(first)
+
+    def _start_over(self, _: object) -> None:
+        """As the job began. It then opens the run anew, and loads its last checkpoint."""
+        initial = independent_copy(self._initial)
+        self.load_from_checkpoint(initial | {"model": self.initial_weights()})
