@@ -20,6 +20,7 @@ def write_digits(folder: Path) -> None:
     (folder / "pictures").mkdir(parents=True, exist_ok=True)
     tables: dict[str, list[list[str]]] = {"train": [], "test": []}
     for number, (pixels, label) in enumerate(zip(digits.images, digits.target, strict=True)):
+        # The paths enter the data's fingerprint, which an unfinished demo is held to.
         path = f"pictures/{number:04d}.png"
         image = Image.fromarray(np.uint8(pixels * 255 / 16))
         image.resize((28, 28), Image.Resampling.BICUBIC).save(folder / path)

@@ -56,7 +56,7 @@ class Mixture(Dataset):
 
 
 def _joint_info(infos: list[DatasetInfo]) -> DatasetInfo:
-    """Classes are matched by name. The whole has captions, scores or labels if every part has."""
+    """Classes are matched by name. It has captions, scores or labels if every part has."""
     classes = infos[0].classes if all(x.classes for x in infos) else ()
     if classes and any(x.classes != classes for x in infos):
         classes = tuple(sorted_classes({name for x in infos for name in x.classes}))

@@ -91,7 +91,7 @@ class Sampler:
         return chosen * block + (turn + draw(chosen, block, key_of(key, "start"))) % block
 
     def _weigh(self, places: np.ndarray, key: int) -> np.ndarray:
-        """A dataset fills its quota with whole copies of itself, then a part drawn each pass."""
+        """A dataset fills its quota with full copies of itself, then a part drawn each pass."""
         ids = np.empty_like(places)
         ends = list(itertools.accumulate(self._quotas))
         parts = np.searchsorted(ends, places, side="right")
@@ -101,16 +101,14 @@ class Sampler:
             drawn = own >= quota - quota % size
             own %= size
             own[drawn] = _permute_blocks(own[drawn], size, self._block, key_of(key, part))
-            if self._block > 1:  # Or the samples after the last whole block would never be drawn.
+            if self._block > 1:  # Or the samples after the last full block would never be drawn.
                 own[drawn] = (own[drawn] + key_of(key, part, "turn") % size) % size
             ids[parts == part] = own + sum(self._sizes[:part])
         return ids
 
 
 def _permute_blocks(places: np.ndarray, size: int, block: int, key: int) -> np.ndarray:
-    """Moves whole blocks; the samples after the last of them stay."""
-    moved, whole = places.copy(), places < size - size % block
-    moved[whole] = (
-        permute(places[whole] // block, size // block, key) * block + places[whole] % block
-    )
+    """Moves full blocks; the samples after the last of them stay."""
+    moved, full = places.copy(), places < size - size % block
+    moved[full] = permute(places[full] // block, size // block, key) * block + places[full] % block
     return moved

@@ -44,13 +44,13 @@ def export(config: ExportConfig) -> str:
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{config.output} exists and is not empty. Remove it, or change --output.")
     checkpoint = checkpoint_of(config.run)  # Chosen once, since the run may still be training.
-    source = ModelConfig(
+    chosen = ModelConfig(
         model=str(checkpoint or config.run),
         pretrained=config.pretrained,
         trust_remote_code=config.trust_remote_code,
         fast_path=config.fast_path,
     )
-    model = build_model(source)
+    model = build_model(chosen)
     model.network.eval()
     if not (config.pretrained or ":" in config.run or Path(config.run).exists()):
         log.warning("%s has random weights without --pretrained", config.run)

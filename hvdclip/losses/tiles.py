@@ -77,9 +77,9 @@ class Block:
         """Working memory of the tile's shape, the same at each call."""
         return _shaped(self._spare, *tile.values.shape)
 
-    def exp_above(self, tile: Tile, level: Tensor, out: Tensor) -> Tensor:
-        """exp(tile − level), written to `out`."""
-        torch.sub(tile.values, level, out=out)
+    def exp_above(self, tile: Tile, shift: Tensor, out: Tensor) -> Tensor:
+        """exp(tile − shift), written to `out`."""
+        torch.sub(tile.values, shift, out=out)
         if out.device.type != "cpu":
             return out.exp_()
         # torch's exp2 is several times faster than its exp on CPUs that MKL does not favour.

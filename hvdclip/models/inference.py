@@ -67,10 +67,8 @@ class Model:
                 return transform(_read(image), None)
             return transform.transform(as_image(_untensored(image)), None)
 
-        is_one = isinstance(pictures, (*_FILES, Image.Image)) or getattr(pictures, "ndim", 0) in (
-            2,
-            3,
-        )
+        axes = getattr(pictures, "ndim", 0)
+        is_one = isinstance(pictures, (*_FILES, Image.Image)) or axes in (2, 3)
         return self._encode(self._model.a, prepared, pictures, is_one=is_one)
 
     def encode_audio(self, sounds: Any, sample_rate: int | None = None) -> Tensor:

@@ -98,8 +98,8 @@ class AudioTransform:
         mono = _checked(mono if rate == self.rate else soxr.resample(mono, rate, self.rate))
         mono = self.augmentation.masked(mono[:length], random)
         if self.fill != "pad":
-            whole = length // len(mono)
-            mono = np.tile(mono, whole + (self.fill == "repeat"))[:length]
+            repeats = length // len(mono)
+            mono = np.tile(mono, repeats + (self.fill == "repeat"))[:length]
         return np.pad(mono, (0, length - len(mono)))
 
 

@@ -175,8 +175,8 @@ class Encoder:
         _refuse_non_finite(vectors, self.model.b, lambda row: repr(texts[row][:200]))
         return vectors
 
-    def _key(self, *facts: object) -> str:
-        return digest_of(self.weights, self.compute.precision, self.batch_size, *facts)
+    def _key(self, *parts: object) -> str:
+        return digest_of(self.weights, self.compute.precision, self.batch_size, *parts)
 
     def _chunks(self, count: int) -> list[list[range]]:
         size, step = self.batch_size, max(1, CHUNK_ROWS // self.batch_size)

@@ -34,7 +34,7 @@ from hvdclip.evaluation.tasks.base import Task, TaskOutput
 @dataclass(frozen=True)
 class _Head:
     state: dict[str, Tensor]
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
 
 
 class Probe(Task):
@@ -93,14 +93,18 @@ class Probe(Task):
             with torch.no_grad():
                 scores[:, seen] = build_head(head.state)(test.vectors)
             metrics, details = self._judge(scores, test.targets)
-            runs.append({"seed": seed, **head.facts, "metrics": metrics})
+            runs.append({"seed": seed, **head.metadata, "metrics": metrics})
             if seed == config.seeds[0]:
                 scored.details = details
-                scored.facts = self._describe(head) | self._save(work, output, head, seen, encoder)
+                scored.metadata = self._describe(head) | self._save(
+                    work, output, head, seen, encoder
+                )
         scored.metrics = {k: statistics.fmean(x["metrics"][k] for x in runs) for k in metrics}
-        scored.facts["runs"] = runs
+        scored.metadata["runs"] = runs
         if output is not None:
-            scored.facts["confidence_interval"] = self._interval(work, runs, scores, test.targets)
+            scored.metadata["confidence_interval"] = self._interval(
+                work, runs, scores, test.targets
+            )
         self._tuning = None  # A suite goes on without its copy of the model.
         return scored
 
@@ -154,9 +158,9 @@ class Probe(Task):
             strength, weights = best.strength, best.weights
             tried = [{"strength": k, "val_acc1": x} for k, x in best.accuracies.items()]
         if weights is None or config.shots is None:  # A few-shot probe sees its shots alone.
-            whole, start = train if config.shots else train + val, weights
+            refit, start = train if config.shots else train + val, weights
             weights = on_one_worker(
-                work, name, lambda: logistic.Regression(whole, classes, device).fit(strength, start)
+                work, name, lambda: logistic.Regression(refit, classes, device).fit(strength, start)
             )
         weights = weights.to(train.vectors.dtype)
         state = {"output.weight": weights[:, :-1], "output.bias": weights[:, -1]}
@@ -198,9 +202,9 @@ class Probe(Task):
 
     def _describe(self, head: _Head) -> dict[str, Any]:
         config = self.config
-        facts = {"protocol": config.protocol, "strength": head.facts.get("strength")}
-        facts |= {k: getattr(config, k) for k in ("features", "shots", "train_data", "val_data")}
-        return facts | ({"training": vars(config.adam)} if config.protocol == "head" else {})
+        metadata = {"protocol": config.protocol, "strength": head.metadata.get("strength")}
+        metadata |= {k: getattr(config, k) for k in ("features", "shots", "train_data", "val_data")}
+        return metadata | ({"training": vars(config.adam)} if config.protocol == "head" else {})
 
     def _save(
         self, work: SharedWork, output: Path | None, head: _Head, seen: Tensor, encoder: Encoder

@@ -30,7 +30,7 @@ class TaskOutput:
     metrics: dict[str, float]
     samples: int
     bad: list[BadRecord]
-    facts: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
     """How the numbers were made, for the result file."""
     details: dict[str, Any] = field(default_factory=dict)
     """For a report, and bounded in size."""

@@ -61,8 +61,8 @@ class Captioning(SingleDatasetTask):
         )
         if self.metrics:
             scored.metrics = score_captions(captions, [sample.texts for sample in samples])
-        scored.facts = {"beams": self.config.beams, "max_tokens": self._steps}
-        scored.facts |= results.write_beside(work, output, "captions", listed)
+        scored.metadata = {"beams": self.config.beams, "max_tokens": self._steps}
+        scored.metadata |= results.write_beside(work, output, "captions", listed)
         return scored
 
     def _decode(self, rows: LoadedBatch) -> dict[str, Tensor]:

@@ -73,7 +73,7 @@ class Retrieval(SingleDatasetTask):
         def caption(row: int) -> dict[str, Any]:
             return item(owners[row]) | {"text": texts[row][: ranking.LONGEST_TEXT_SHOWN]}
 
-        scored = TaskOutput({}, len(samples), features.bad, facts={"captions": len(texts)})
+        scored = TaskOutput({}, len(samples), features.bad, metadata={"captions": len(texts)})
         scored.details = {"retrievals": {}}
         sides = [(item, caption), (caption, item)]
         for direction, ranked, side in zip(self._directions, rankings, sides, strict=True):

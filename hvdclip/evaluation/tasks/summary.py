@@ -26,7 +26,7 @@ def as_result(task: Task, scored: TaskOutput, model: ModelConfig) -> Result:
         "bad_samples": len(scored.bad),
         "first_bad_samples": [vars(x) for x in scored.bad[:_BAD_SAMPLES_LISTED]],
         "notes": scored.notes,
-        **scored.facts,
+        **scored.metadata,
         "details": scored.details,
     }
 

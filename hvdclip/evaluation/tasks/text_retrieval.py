@@ -53,9 +53,9 @@ def judge(work: SharedWork, name: str, encoder: Encoder, features: Features) -> 
     )
     metrics = ranked.metrics() | ranked.search_metrics()
     metrics |= infonce_metrics(asking, found, answers, ranked)
-    facts = {"queries": len(rows), "documents": len(documents)}
+    metadata = {"queries": len(rows), "documents": len(documents)}
     details = {"retrievals": {"query_to_document": examples}}
-    return TaskOutput(metrics, len(samples), features.bad, facts, details)
+    return TaskOutput(metrics, len(samples), features.bad, metadata, details)
 
 
 def infonce_metrics(

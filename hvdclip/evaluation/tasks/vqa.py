@@ -71,9 +71,9 @@ class QuestionAnswering(SingleDatasetTask):
             {"question_id": sample.question_id, "answer": answer}
             for sample, answer in zip(samples, given, strict=True)
         ]
-        scored.facts = {"templates": self._templates, "candidates": len(candidates)}
-        scored.facts |= {"scored_questions": len(scores)}
-        scored.facts |= results.write_beside(work, output, "answers", submission)
+        scored.metadata = {"templates": self._templates, "candidates": len(candidates)}
+        scored.metadata |= {"scored_questions": len(scores)}
+        scored.metadata |= results.write_beside(work, output, "answers", submission)
         return scored
 
     def _commonest(self, features: Features) -> list[str]:

@@ -43,7 +43,7 @@ class ZeroShot(SingleDatasetTask):
         panels = features.vectors.split(max(1, PANEL_CELLS // 4 // cells))
         scores = (self._over_views(panel.to(centres) @ centres.T) for panel in panels)
         scored = TaskOutput({}, len(targets), features.bad)
-        scored.facts = {"classnames": classes, "templates": prompts.templates}
+        scored.metadata = {"classnames": classes, "templates": prompts.templates}
         scored.notes = prompts.notes + classification.note_absent(classes, targets)
         if not multi_label:
             verdicts = classification.Verdicts.reach(scores, targets, classes)

@@ -126,8 +126,8 @@ class MediaColumns:
         if self.question:
             record["question"] = as_text(row.get(self.question))
             number = as_text(row.get(self.question_id or ""))
-            whole = re.fullmatch(r"(0|[1-9]\d{0,17})(\.0)?", number)
-            record["question_id"] = int(whole[1]) if whole else number
+            integer = re.fullmatch(r"(0|[1-9]\d{0,17})(\.0)?", number)
+            record["question_id"] = int(integer[1]) if integer else number
             answers = row.get(self.answers or "")
             listed = as_list(answers)
             record["answers"] = [
