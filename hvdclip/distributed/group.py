@@ -68,21 +68,21 @@ class Group(ABC):
         """Each worker's value, by rank: anything that `trees` takes. Tensors arrive on the CPU."""
         return trees.unpack_all(self.gather(trees.pack(value), name))
 
-    def run_on_rank0(self, choose: Callable[[], Value], name: str) -> Value:
-        """Rank 0 alone calls `choose`; all get its result, or raise its `JobStop`.
+    def run_on_rank0(self, function: Callable[[], Value], name: str) -> Value:
+        """Rank 0 alone calls `function`; all get its result, or raise its `JobStop`.
 
         For whatever depends on a clock or on the disk.
         """
-        outcome: dict[str, Any] = {}
+        reply: dict[str, Any] = {}
         if self.rank == 0:
             try:
-                outcome = {"value": choose()}
+                reply = {"value": function()}
             except JobStop as stop:
-                outcome = {"stop": str(stop), "mistake": isinstance(stop, UserError)}
-        outcome = self.gather_values(outcome, name)[0]
-        if "stop" in outcome:
-            raise (UserError if outcome["mistake"] else JobStop)(outcome["stop"])
-        return outcome["value"]
+                reply = {"stop": str(stop), "mistake": isinstance(stop, UserError)}
+        reply = self.gather_values(reply, name)[0]
+        if "stop" in reply:
+            raise (UserError if reply["mistake"] else JobStop)(reply["stop"])
+        return reply["value"]
 
 
 class SingleProcess(Group):

@@ -1,4 +1,4 @@
-"""Sends a whole model and optimiser from one worker to the others."""
+"""Sends a full model and optimiser from one worker to the others."""
 
 from __future__ import annotations
 

@@ -22,28 +22,28 @@ class Part:
     def __init__(self, subject: Any) -> None:
         self.subject = subject
 
-    def whole(self) -> Any:
+    def full(self) -> Any:
         return self.subject.state_dict()
 
-    def load_whole(self, state: Any) -> None:
+    def load_full(self, state: Any) -> None:
         self.subject.load_state_dict(state)
 
     def small(self) -> Any:
         """What may change between two optimiser steps."""
-        return self.whole()
+        return self.full()
 
     def load_small(self, state: Any) -> None:
-        self.load_whole(state)
+        self.load_full(state)
 
     def reload(self) -> None:
         """On the source of a sync: a sampler shares its samples out anew only as it loads."""
         self.load_small(independent_copy(self.small()))
 
-    def read(self, *, whole: bool) -> Any:
-        return self.whole() if whole else self.small()
+    def read(self, *, full: bool) -> Any:
+        return self.full() if full else self.small()
 
-    def replicated(self, whole: Any) -> dict[str, Tensor]:
-        """The tensors of a whole state that are not in the small one, and must be alike on all."""
+    def replicated(self, full: Any) -> dict[str, Tensor]:
+        """The tensors of a full state that are not in the small one, and must be alike on all."""
         return {}
 
     def drop_unfinished_step(self) -> None:
@@ -72,18 +72,18 @@ class ModulePart(Part):
         for name, module in self._with_extra_state.items():
             module.set_extra_state(state[name])
 
-    def replicated(self, whole: Any) -> dict[str, Tensor]:
+    def replicated(self, full: Any) -> dict[str, Tensor]:
         small = dict(self.subject.named_buffers(remove_duplicate=False)) | self._with_extra_state
-        return {k: x for k, x in whole.items() if isinstance(x, Tensor) and k not in small}
+        return {k: x for k, x in full.items() if isinstance(x, Tensor) and k not in small}
 
     def drop_unfinished_step(self) -> None:
         self.subject.zero_grad()
 
 
 class ScalerPart(Part):
-    def load_whole(self, state: Any) -> None:
+    def load_full(self, state: Any) -> None:
         if state:  # A disabled scaler's is empty.
-            super().load_whole(state)
+            super().load_full(state)
 
     def drop_unfinished_step(self) -> None:
         # Stopped after `unscale_`, it would refuse the next one.
@@ -124,10 +124,10 @@ class OptimizerPart(Part):
         for group, settings in zip(self.subject.param_groups, state, strict=True):
             group.update(settings)
 
-    def replicated(self, whole: Any) -> dict[str, Tensor]:
+    def replicated(self, full: Any) -> dict[str, Tensor]:
         return {
             f"{number}.{name}": value
-            for number, values in whole["state"].items()
+            for number, values in full["state"].items()
             for name, value in values.items()
             if isinstance(value, Tensor)
         }
@@ -150,14 +150,14 @@ class ValuePart(Part):
         super().__init__(owner)
         self._name = name
 
-    def whole(self) -> Any:
+    def full(self) -> Any:
         return getattr(self.subject, self._name)
 
     def reload(self) -> None:
         """The program may hold the same list or dict under another name."""
 
-    def load_whole(self, state: Any) -> None:
-        own = self.whole()
+    def load_full(self, state: Any) -> None:
+        own = self.full()
         if isinstance(own, nn.Parameter) and isinstance(state, Tensor):  # An optimiser holds it.
             own.detach().copy_(state)
         elif isinstance(own, Tensor) and isinstance(state, Tensor):
@@ -175,11 +175,11 @@ class HandlerPart(Part):
         if isinstance(handler.value, Optimizer) and environment.is_elastic():
             guard_sums(handler.value)
 
-    def whole(self) -> Any:
+    def full(self) -> Any:
         value = self.handler.value
         return value.state_dict() if _has_state_dict(value) else value
 
-    def load_whole(self, state: Any) -> None:
+    def load_full(self, state: Any) -> None:
         if _has_state_dict(self.handler.value):
             self.handler.value.load_state_dict(state)
         else:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hvdclip.distributed import trees
 
-NEW, DAMAGED = -1, -2  # A worker's standing is one of these, or its count of commits.
+NEW, DAMAGED = -1, -2  # A worker's version is one of these, or its count of commits.
 
 _ROW_BYTES = 4 * 4093  # An odd number of words, so that flipping every sign changes a row's sum.
 # Unlike devices or thread counts round an update differently, and over a run that adds up.
@@ -23,7 +23,7 @@ _ROUNDING_EPSILONS = 256
 
 @dataclass(frozen=True)
 class Election:
-    standing: int
+    version: int
     source: int
     behind: list[int]
     differing: list[int]
@@ -55,18 +55,18 @@ class Repair:
         return f"{found} from the others', and have been replaced."
 
 
-def elect(standings: Sequence[int], checksums: Sequence[int]) -> Election:
+def elect(versions: Sequence[int], checksums: Sequence[int]) -> Election:
     """The source is the longest-serving worker with the highest step's commonest checksum."""
-    best, ranks = max(standings), range(len(standings))
+    best, ranks = max(versions), range(len(versions))
     if best < 0:
-        source = standings.index(min(standings))  # Unlike a joiner, a damaged one knows the job.
-        return Election(min(standings), source, [x for x in ranks if x != source], [], [])
-    in_sync = [rank for rank in ranks if standings[rank] == best]
+        source = versions.index(min(versions))  # Unlike a joiner, a damaged one knows the job.
+        return Election(min(versions), source, [x for x in ranks if x != source], [], [])
+    in_sync = [rank for rank in ranks if versions[rank] == best]
     (winner, votes), *rest = Counter(checksums[rank] for rank in in_sync).most_common()
     return Election(
-        standing=best,
+        version=best,
         source=next(rank for rank in in_sync if checksums[rank] == winner),
-        behind=[rank for rank in ranks if standings[rank] != best],
+        behind=[rank for rank in ranks if versions[rank] != best],
         differing=[rank for rank in in_sync if checksums[rank] != winner],
         tied=in_sync if rest and rest[0][1] == votes else [],
     )
@@ -82,10 +82,10 @@ def checksum(tensors: Mapping[str, Tensor]) -> int:
     for name in sorted(tensors):
         raw = trees.as_bytes(tensors[name].to_dense())
         raw = raw.clone() if raw.storage_offset() % 4 else raw
-        whole_rows = len(raw) - len(raw) % _ROW_BYTES
-        pieces = [raw[whole_rows:]]
-        if whole_rows:
-            words = raw[:whole_rows].view(torch.int32).view(-1, _ROW_BYTES // 4)
+        row_bytes = len(raw) - len(raw) % _ROW_BYTES
+        pieces = [raw[row_bytes:]]
+        if row_bytes:
+            words = raw[:row_bytes].view(torch.int32).view(-1, _ROW_BYTES // 4)
             pieces += [words.sum(axis, dtype=torch.int32).view(torch.uint8) for axis in (0, 1)]
         digest.update(name.encode() + torch.cat(pieces).cpu().numpy().tobytes())
     return int.from_bytes(digest.digest(), "little", signed=True)

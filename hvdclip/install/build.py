@@ -49,14 +49,14 @@ class Build:
 
         A login node and the GPU nodes that share its environment must arrive at the same one.
         """
-        facts = [
+        inputs = [
             sysconfig.get_config_var("SOABI"),
             platform.libc_ver(),
             toolchain.torch_versions(),
             toolchain.mpi_version() if self.mpi else None,
             (cuda.find_nccl(), os.environ.get(cuda.ARCHITECTURES)) if self.nccl else None,
         ]
-        digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:10]
+        digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:10]
         return f"{VERSION}+{self.label}.{_patch_level()}.h{digest}"
 
 

@@ -54,12 +54,12 @@ def find_toolkit() -> Path | None:
     beside_nvcc = [Path(nvcc).parents[1], Path(nvcc).resolve().parents[1]] if nvcc else []
     chosen = os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME")
     homes = [Path(chosen)] if chosen else [*beside_nvcc, *sorted(Path("/usr/local").glob("cuda*"))]
-    whole = [
+    complete = [
         x.resolve()
         for x in homes
         if (x / "bin/nvcc").exists() and _find(x, _INCLUDE_FOLDERS, "cuda_runtime.h")
     ]
-    return min(whole, key=lambda x: _major_version(x) != _major_version_of_torch(), default=None)
+    return min(complete, key=lambda x: _major_version(x) != _major_version_of_torch(), default=None)
 
 
 def missing_tools() -> list[str]:

@@ -22,7 +22,7 @@ def check(device: torch.device) -> str:
     group = HorovodGroup()
     numbers = torch.arange(1.0, group.size + 1)
     own, total = torch.full([group.size * _ROWS], group.rank + 1.0, device=device), numbers.sum()
-    outcomes = {
+    results = {
         "gather": (group.gather(own[:1], "doctor.gather"), numbers),
         "sum": (group.reduce(own, "doctor.reduce"), total),
         "scattered sum": (group.reduce_scatter(own, [_ROWS] * group.size, "doctor.part"), total),
@@ -30,7 +30,7 @@ def check(device: torch.device) -> str:
         # Like gradients, these are packed into one message, on a GPU by Horovod's own kernels.
         "fused sum": (torch.cat(group.reduce_together([own, own[:7]], "doctor.fused")), total),
     }
-    wrong = [name for name, (found, right) in outcomes.items() if (found.cpu() != right).any()]
+    wrong = [name for name, (found, right) in results.items() if (found.cpu() != right).any()]
     over = "NCCL" if device.type == "cuda" and sends_from_gpus() else "Gloo"
     if wrong := sorted({x for part in group.gather_values(wrong, "doctor.wrong") for x in part}):
         raise JobStop(

@@ -33,7 +33,10 @@ def findings() -> Iterator[tuple[str, str]]:
     if not hvd.gloo_built():
         raise UserError("elastic jobs need Gloo. Run `hvdclip install-horovod`.")
     if not build.has_current_patches():
-        yield "Note", "this build lacks mends for lost workers. Run `hvdclip install-horovod`."
+        yield (
+            "Note",
+            "this build lacks the patches for lost workers. Run `hvdclip install-horovod`.",
+        )
     if gpus and not hvd.nccl_built():
         yield "Note", "training on these GPUs needs `hvdclip install-horovod --nccl`"
 

@@ -18,13 +18,14 @@ from horovod.runner.elastic.driver import ElasticDriver
 from horovod.runner.elastic.rendezvous import GET_RANK_AND_SIZE, PUT_WORKER_ADDRESSES
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
+from hvdclip.distributed.horovod.internals import LauncherControlled, StoreHooks
 from hvdclip.elastic import heartbeat, stopping
 from hvdclip.launcher.roster import Roster
 
 _LARGEST_VALUE = 16 << 20
 
 
-class Driver(ElasticDriver):
+class Driver(LauncherControlled, ElasticDriver):
     def __init__(self, roster: Roster, address: str) -> None:
         self._server = _Server((address, 0), _Handler, verbose=False)
         self._server.roster, self._server.driver = roster, self
@@ -35,20 +36,12 @@ class Driver(ElasticDriver):
 
     def assign(self, names: Iterable[str]) -> None:
         """Rank these workers, the longest-serving first, and empty the store."""
-        with self._wait_hosts_cond:
-            self._listed.set(dict.fromkeys(names, 1))
-            self._host_manager.update_available_hosts()
-            # Workers that are all new load a checkpoint, which the driver would not expect.
-            self._host_assignments: dict[str, Any] = {}
-            self._update_host_assignments(self._host_manager.current_hosts)
+        self.assign_ranks(lambda: self._listed.set(dict.fromkeys(names, 1)))
 
     def close(self) -> None:
-        self._shutdown.set()
+        self.stop_discovery()
         self._server.shutdown()
         self._server.server_close()
-
-    def _notify_workers_host_changes(self, *_: Any) -> None:
-        """Heartbeats carry the news, so workers need no server of their own."""
 
 
 class _Server(RendezvousHTTPServer):
@@ -62,7 +55,7 @@ class _Server(RendezvousHTTPServer):
         """A worker that dies in mid-request is no news."""
 
 
-class _Handler(RendezvousHandler):
+class _Handler(StoreHooks, RendezvousHandler):
     """Takes and gives bytes and JSON only. Horovod's elastic handler unpickles what it is sent."""
 
     server: _Server
@@ -88,7 +81,7 @@ class _Handler(RendezvousHandler):
         else:
             super().do_PUT()
 
-    def _get_value(self, scope: str, key: str) -> bytes | None:
+    def on_get(self, scope: str, key: str) -> bytes | None:
         roster = self.server.roster
         name, *numbers = key.split(":")
         if scope == GET_RANK_AND_SIZE:
@@ -96,16 +89,16 @@ class _Handler(RendezvousHandler):
                 return None
             return self.server.driver.get_slot_info(name, 0).to_response_string().encode()
         if scope == heartbeat.SCOPE:
-            seen, leaving, step = map(int, numbers)
-            news = roster.heartbeat(name, seen, bool(leaving), step)
+            seen, leaving, progress = map(int, numbers)
+            news = roster.heartbeat(name, seen, bool(leaving), progress)
             return None if news is None else json.dumps(news).encode()
         if (scope, key) == heartbeat.GENERATION:
             return str(roster.generation).encode()
-        return super()._get_value(scope, key)
+        return super().on_get(scope, key)
 
-    def _put_value(self, scope: str, key: str, value: bytes) -> None:
+    def on_put(self, scope: str, key: str, value: bytes) -> None:
         if scope == stopping.SCOPE:
             exit_code, message = json.loads(value)
             self.server.roster.on_stop_message(key, int(exit_code), str(message))
         else:
-            super()._put_value(scope, key, value)
+            super().on_put(scope, key, value)

@@ -16,16 +16,16 @@ class Failures:
     def __init__(self) -> None:
         self.first_error: str | None = None
         self._blame_of_first = 0.0
-        self._furthest_step = 0
+        self._progress = 0
         self._strikes: dict[Slot, float] = {}
         """Since the job last got further than ever before."""
         self._in_a_row: Counter[Slot] = Counter()
         self._rests_until: dict[Slot, float] = {}
         self._unreachable: set[Slot] = set()
 
-    def note_progress(self, furthest_step: int) -> None:
-        if furthest_step > self._furthest_step:
-            self._furthest_step, self.first_error = furthest_step, None
+    def note_progress(self, progress: int) -> None:
+        if progress > self._progress:
+            self._progress, self.first_error = progress, None
             self._strikes.clear()
 
     def note(self, slot: Slot, *, served: bool, error: str, blame: float) -> None:

@@ -1,18 +1,15 @@
-"""Which hosts a job may use now, and which address reaches them."""
+"""Which hosts a job may use now."""
 
 from __future__ import annotations
 
 import logging
 import re
-import socket
 import subprocess
 import threading
 from collections.abc import Iterable
 
-import psutil
-
-from hvdclip.config.launcher import LaunchConfig
-from hvdclip.errors import UserError, unknown_name
+from hvdclip.config.launcher import HostsConfig
+from hvdclip.errors import UserError
 from hvdclip.textfiles import read_text
 
 log = logging.getLogger(__name__)
@@ -47,8 +44,9 @@ def parse_hosts(lines: Iterable[str], default_slots: int, origin: str) -> dict[s
 class Discovery:
     """`hosts` follows the file or script. A later failure of either keeps the last good list."""
 
-    def __init__(self, config: LaunchConfig) -> None:
-        self._config = config
+    def __init__(self, config: HostsConfig, local_slots: int) -> None:
+        """Without a list of hosts, this machine has `local_slots`."""
+        self._config, self._local_slots = config, local_slots
         self.changes = bool(config.hostfile or config.host_discovery_script)
         self.hosts = self._look()
         self._stopped = threading.Event()
@@ -81,7 +79,7 @@ class Discovery:
             return parse_hosts(_output_of(script).splitlines(), config.slots, f"{script}'s output")
         if config.hosts:
             return parse_hosts(config.hosts.split(","), config.slots, "-H")
-        return {"localhost": config.max_np or config.num_proc or 1}
+        return {"localhost": self._local_slots}
 
 
 def _output_of(script: str) -> str:
@@ -101,43 +99,3 @@ def _output_of(script: str) -> str:
         said = result.stderr.decode(errors="replace").strip()[-300:]
         raise UserError(f"{script} failed with exit code {result.returncode} ({said}). Mend it.")
     return result.stdout.decode("utf-8-sig", errors="replace")
-
-
-def _own_addresses() -> dict[str, list[str]]:
-    found = {
-        name: [x.address for x in addresses if x.family == socket.AF_INET]
-        for name, addresses in psutil.net_if_addrs().items()
-    }
-    return {name: addresses for name, addresses in found.items() if addresses}
-
-
-def _resolve(host: str) -> str | None:
-    try:
-        return socket.gethostbyname(host.rpartition("@")[2])
-    except (OSError, UnicodeError):
-        return None
-
-
-def is_local(host: str) -> bool:
-    if host in ("localhost", socket.gethostname()):
-        return True
-    address = _resolve(host) or ""
-    return address.startswith("127.") or any(address in x for x in _own_addresses().values())
-
-
-def listening_address(hosts: Iterable[str], interface: str | None) -> str:
-    """Loopback, unless the job spans hosts or was given an interface so that it can."""
-    if interface is not None:
-        if interface not in (addresses := _own_addresses()):
-            raise unknown_name("--network-interface", interface, addresses)
-        return addresses[interface][0]
-    remote = [host for host in hosts if not is_local(host)]
-    for address in filter(None, map(_resolve, remote)):
-        with socket.socket(type=socket.SOCK_DGRAM) as probe:
-            if probe.connect_ex((address, 22)) == 0:  # It only asks for the route.
-                return probe.getsockname()[0]
-    if remote:
-        raise UserError(
-            f"no route leads to the host {remote[0]}. Check its name, or pass --network-interface."
-        )
-    return "127.0.0.1"

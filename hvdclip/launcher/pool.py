@@ -9,15 +9,15 @@ import math
 import secrets
 import signal
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from hvdclip.config.launcher import LaunchConfig
 from hvdclip.distributed.timeouts import collective_timeout
 from hvdclip.elastic import environment
 from hvdclip.errors import Interrupted
-from hvdclip.launcher import hosts
-from hvdclip.launcher.backends import processes
+from hvdclip.launcher.backends.base import Backend
 from hvdclip.launcher.failures import Failures
+from hvdclip.launcher.process import JobOutput, WorkerProcess
 from hvdclip.launcher.roster import Roster, Slot, Worker
 
 log = logging.getLogger(__name__)
@@ -27,25 +27,27 @@ _SILENCE_WHILE_STARTING = 180
 _BLAME_FOR_A_KILL = 0.3
 
 
+@dataclass(frozen=True, kw_only=True)
+class WorkerSpec:
+    """What all workers of a job are started with."""
+
+    arguments: Sequence[str]
+    env: Mapping[str, str]
+    rendezvous: tuple[str, int]
+    interface: str | None
+    heartbeat_timeout: float
+    logs: Path
+
+
 class Pool:
     """Call its methods with the roster's lock held."""
 
-    def __init__(
-        self,
-        config: LaunchConfig,
-        arguments: Sequence[str],
-        env: Mapping[str, str],
-        roster: Roster,
-        rendezvous: tuple[str, int],
-        logs: Path,
-    ) -> None:
-        self._config, self._arguments, self._roster = config, list(arguments), roster
-        self._env, self._rendezvous, self._logs = env, rendezvous, logs
+    def __init__(self, spec: WorkerSpec, backends: Sequence[Backend], roster: Roster) -> None:
+        self._spec, self._backends, self._roster = spec, backends, roster
         self._job = secrets.token_hex(8)
         self._numbers = itertools.count()
-        self._stream = processes.Stream()
+        self._output = JobOutput()
         self._can_reach = functools.cache(self._can_reach_host)
-        self._is_local = functools.cache(hosts.is_local)
         self._last_pause = -math.inf
         self.failures = Failures()
 
@@ -66,7 +68,7 @@ class Pool:
             self._start(slot, sharing=min(most, sum(host == slot[0] for host, _ in slots)))
 
     def kill_the_silent(self) -> None:
-        now, roster, limit = self._roster.now(), self._roster, self._config.heartbeat_timeout
+        now, roster, limit = self._roster.now(), self._roster, self._spec.heartbeat_timeout
         if roster.members and all(now - x.heard > limit / 2 for x in roster.members):
             self._last_pause = now  # Nobody waits for them, and the job's state would go with them.
         waits = [now - x.asking_since for x in roster.members if x.asking_since is not None]
@@ -78,10 +80,10 @@ class Pool:
             elif not worker.member and worker.asking_since is None:
                 allowed = max(limit, _SILENCE_WHILE_STARTING)
             if now - worker.heard > allowed:
-                worker.condemned = f"was silent for {now - worker.heard:.0f} s"
+                worker.kill_reason = f"was silent for {now - worker.heard:.0f} s"
             elif worker.member and worker.asking_since is None and others_give_up:
-                worker.condemned = f"kept the others waiting for {max(waits):.0f} s"
-            if worker.condemned:
+                worker.kill_reason = f"kept the others waiting for {max(waits):.0f} s"
+            if worker.kill_reason:
                 worker.process.kill()
 
     def dismiss(self, worker: Worker) -> list[str]:
@@ -98,10 +100,9 @@ class Pool:
         blame = 1.0
         if worker.stop_message:
             cause = f"cannot join: {worker.stop_message[1].removeprefix('hvdclip: ')}"
-        elif worker.condemned:
-            cause, blame = f"{worker.condemned}, and was killed", _BLAME_FOR_A_KILL
-        elif worker.process.is_remote and code == processes.SSH_FAILED:
-            # ssh says the same for a host that is gone and for a worker killed by a signal.
+        elif worker.kill_reason:
+            cause, blame = f"{worker.kill_reason}, and was killed", _BLAME_FOR_A_KILL
+        elif worker.process.backend.means_lost(code):
             cause = f"was lost: {tail[-1]}" if tail and not worker.member else "was lost"
             blame = 1 if roster.generation == 0 else _BLAME_FOR_A_KILL if worker.member else 0
         elif code < 0:
@@ -113,11 +114,14 @@ class Pool:
             cause = f"failed: {tail[-1] if tail else f'exit code {code}'}"
         log.warning("%s %s (log: %s)", worker, cause, worker.process.log_path)
         error = "\n".join([f"{worker} {cause}. The end of {worker.process.log_path}:", *tail])
-        served = worker.member and roster.furthest_step > worker.step_at_joining
+        served = worker.member and roster.progress > worker.progress_at_joining
         self.failures.note(worker.slot, served=served, error=error, blame=blame)
 
+    def _backend_for(self, host: str) -> Backend:
+        return next(backend for backend in self._backends if backend.serves(host))
+
     def _can_reach_host(self, host: str) -> bool:
-        if self._rendezvous[0].startswith("127.") and not self._is_local(host):
+        if self._spec.rendezvous[0].startswith("127.") and self._backend_for(host).is_remote:
             log.warning(
                 "%s is left out: this job began on loopback. Pass --network-interface.", host
             )
@@ -125,32 +129,31 @@ class Pool:
         return True
 
     def _start(self, slot: Slot, sharing: int) -> None:
-        config, number = self._config, next(self._numbers)
+        spec, number = self._spec, next(self._numbers)
         name = f"worker{number}-{secrets.token_hex(8)}"  # Who cannot guess it cannot speak for it.
         env = {
-            **self._env,
+            **spec.env,
             environment.JOB: self._job,
             environment.SLOT: slot[1],
-            environment.HEARTBEAT_TIMEOUT: config.heartbeat_timeout,
-            environment.FURTHEST_STEP: self._roster.furthest_step,
+            environment.HEARTBEAT_TIMEOUT: spec.heartbeat_timeout,
+            environment.FURTHEST_STEP: self._roster.progress,
             "HOROVOD_HOSTNAME": name,
             "HOROVOD_RANK": number,  # Until it has a real one; the first worker speaks for all.
             "HOROVOD_LOCAL_RANK": 0,
             "HOROVOD_ELASTIC": 1,
             "HOROVOD_CONTROLLER": "gloo",
             "HOROVOD_CPU_OPERATIONS": "gloo",
-            "HOROVOD_GLOO_RENDEZVOUS_ADDR": self._rendezvous[0],
-            "HOROVOD_GLOO_RENDEZVOUS_PORT": self._rendezvous[1],
-            "HOROVOD_GLOO_TIMEOUT_SECONDS": math.ceil(max(30, config.heartbeat_timeout)),
+            "HOROVOD_GLOO_RENDEZVOUS_ADDR": spec.rendezvous[0],
+            "HOROVOD_GLOO_RENDEZVOUS_PORT": spec.rendezvous[1],
+            "HOROVOD_GLOO_TIMEOUT_SECONDS": math.ceil(max(30, spec.heartbeat_timeout)),
             "PYTHONUNBUFFERED": 1,
         }
         orders = {
-            "arguments": self._arguments,
+            "arguments": list(spec.arguments),
             "env": {key: str(value) for key, value in env.items()},
-            "interface": config.network_interface,
+            "interface": spec.interface,
             "sharing": sharing,
         }
-        ssh = [] if self._is_local(slot[0]) else processes.ssh_command(slot[0], config)
-        log_path = self._logs / f"worker-{number}.log"
-        process = processes.WorkerProcess(ssh, orders, log_path, self._stream)
+        log_path = spec.logs / f"worker-{number}.log"
+        process = WorkerProcess(self._backend_for(slot[0]), slot[0], orders, log_path, self._output)
         self._roster.workers[name] = Worker(number, name, slot, process, self._roster.now())

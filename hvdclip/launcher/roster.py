@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass
 
 from hvdclip.clock import AwakeClock
-from hvdclip.launcher.backends.processes import WorkerProcess
+from hvdclip.launcher.process import WorkerProcess
 
 Slot = tuple[str, int]  # A host, and a place on it.
 
@@ -24,9 +24,9 @@ class Worker:
     asking_since: float | None = None
     """It waits for a rank: a joiner that is warm, or a member between two groups."""
     member: bool = False
-    step_at_joining: int = 0
+    progress_at_joining: int = 0
     leaving: bool = False
-    condemned: str | None = None
+    kill_reason: str | None = None
     """Why the launcher killed it."""
     stop_message: tuple[int, str] | None = None
     """The exit code and message with which it stops the job."""
@@ -44,7 +44,8 @@ class Roster:
         self.now = AwakeClock(longest_gap=0.25)
         self.workers: dict[str, Worker] = {}
         self.generation = 0
-        self.furthest_step = 0
+        self.progress = 0
+        """The most that any worker has reported. See `Position.progress`."""
         self.hosts_changed = False
         self.peer_lost = False
         self.stopping = False
@@ -70,14 +71,16 @@ class Roster:
             self._edition += 1
             self.changed.notify_all()
 
-    def heartbeat(self, name: str, seen: int, leaving: bool, step: int) -> dict[str, int] | None:
+    def heartbeat(
+        self, name: str, seen: int, leaving: bool, progress: int
+    ) -> dict[str, int] | None:
         """Waits a while for news beyond edition `seen`. None for a worker that is not ours."""
         with self.changed:
             if (worker := self.workers.get(name)) is None:
                 return None
             worker.heard, worker.has_spoken = self.now(), True
             worker.leaving |= leaving
-            self.furthest_step = max(self.furthest_step, step)
+            self.progress = max(self.progress, progress)
             self.changed.wait_for(lambda: self._edition != seen, self._beat_seconds)
             return {
                 "edition": self._edition,

@@ -15,8 +15,10 @@ from typing import Any
 
 from hvdclip.config.launcher import LaunchConfig
 from hvdclip.errors import Interrupted, JobStop, UserError
-from hvdclip.launcher import hosts
-from hvdclip.launcher.pool import Pool
+from hvdclip.launcher.backends.registry import build_backends
+from hvdclip.launcher.hosts import Discovery
+from hvdclip.launcher.network import listening_address
+from hvdclip.launcher.pool import Pool, WorkerSpec
 from hvdclip.launcher.roster import Roster, Slot, Worker
 
 log = logging.getLogger(__name__)
@@ -51,40 +53,50 @@ class Launcher:
 
     def run(self, each_tick: Callable[[], None] = lambda: None) -> None:
         """Returns when the job has finished, or raises why not. No process outlives the call."""
-        from hvdclip.launcher.driver import Driver
-
-        config, roster = self._config, self.roster
         with contextlib.ExitStack() as cleanup:
-            self._discovery = hosts.Discovery(config)
-            cleanup.callback(self._discovery.stop)
-            listed = sum(self._discovery.hosts.values())
-            if not self._discovery.changes and listed < (config.num_proc or config.min_np):
-                raise UserError(f"-H lists only {listed} slot(s). Add hosts, or lower the counts.")
-            address = hosts.listening_address(self._discovery.hosts, config.network_interface)
-            try:
-                self._logs.mkdir(parents=True)
-            except OSError as error:
-                raise UserError(f"cannot create {self._logs}: {error.strerror}.") from None
-            self._driver = Driver(roster, address)
-            cleanup.callback(self._driver.close)
-            rendezvous = address, self._driver.port
-            self._pool = Pool(config, self._arguments, self._env, roster, rendezvous, self._logs)
-            cleanup.enter_context(self._catching_signals())
-            cleanup.callback(self._dismiss_all)
+            self._set_up(cleanup)
             while True:
-                with roster.changed:
+                with self.roster.changed:
                     if self._tick():
                         break
                     each_tick()
-                    roster.publish()
+                    self.roster.publish()
                 time.sleep(_TICK_SECONDS)
         if self._stop is not None:
             raise self._stop
 
+    def _set_up(self, cleanup: contextlib.ExitStack) -> None:
+        from hvdclip.launcher.driver import Driver
+
+        config = self._config
+        self._discovery = Discovery(config.discovery, config.max_np or config.num_proc or 1)
+        cleanup.callback(self._discovery.stop)
+        listed = sum(self._discovery.hosts.values())
+        if not self._discovery.changes and listed < (config.num_proc or config.min_np):
+            raise UserError(f"-H lists only {listed} slot(s). Add hosts, or lower the counts.")
+        address = listening_address(self._discovery.hosts, config.network_interface)
+        try:
+            self._logs.mkdir(parents=True)
+        except OSError as error:
+            raise UserError(f"cannot create {self._logs}: {error.strerror}.") from None
+        self._driver = Driver(self.roster, address)
+        cleanup.callback(self._driver.close)
+        spec = WorkerSpec(
+            arguments=self._arguments,
+            env=self._env,
+            rendezvous=(address, self._driver.port),
+            interface=config.network_interface,
+            heartbeat_timeout=config.heartbeat_timeout,
+            logs=self._logs,
+        )
+        self._pool = Pool(spec, build_backends(config.ssh), self.roster)
+        cleanup.enter_context(self._catching_signals())
+        cleanup.callback(self._dismiss_all)
+
     def _tick(self) -> bool:
         """True when the job is over."""
         roster, pool = self.roster, self._pool
-        pool.failures.note_progress(roster.furthest_step)
+        pool.failures.note_progress(roster.progress)
         if not roster.closed:  # After that a worker's heartbeat ends before its process does.
             pool.kill_the_silent()
         for worker in list(roster.workers.values()):
@@ -128,7 +140,7 @@ class Launcher:
             return
         self._pool.fill(slots, config.max_np or config.num_proc or len(slots))
         workers = self.roster.workers.values()
-        heard = [x for x in workers if x.has_spoken or not x.process.is_remote]
+        heard = [x for x in workers if x.has_spoken or not x.process.backend.is_remote]
         if len(heard) >= self.min_np:
             self._short_since = None
         elif self._short_since is None:
@@ -154,7 +166,7 @@ class Launcher:
         self._driver.assign(worker.name for worker in asking)
         for worker in asking:
             if not worker.member:
-                worker.step_at_joining = roster.furthest_step
+                worker.progress_at_joining = roster.progress
             worker.member, worker.asking_since = True, None
         roster.generation += 1
         roster.hosts_changed = roster.peer_lost = False

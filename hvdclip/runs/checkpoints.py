@@ -41,7 +41,7 @@ class Damaged(Exception):
 class Content:
     state: dict[str, Any]
     """`ElasticState.state_dict()`, with the weights under "model"."""
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
     """For `state.json`: the step, the model's library, the run's identity."""
     save_architecture: Callable[[Path], None]
 
@@ -58,7 +58,7 @@ def write(path: Path, content: Content, still_wanted: Callable[[], None]) -> Non
         save_tensors(aside / _REST, numbered, {"skeleton": json.dumps(skeleton)})
         files = sorted(x for x in aside.rglob("*") if x.is_file())
         checksums = {x.relative_to(aside).as_posix(): _sha256(x) for x in files}
-        manifest = {"format_version": FORMAT_VERSION, **content.facts, "checksums": checksums}
+        manifest = {"format_version": FORMAT_VERSION, **content.metadata, "checksums": checksums}
         (aside / MANIFEST).write_text(json.dumps(manifest, indent=2))
     flush_to_disk(path.parent)
 
@@ -89,7 +89,7 @@ def verify(path: Path, *, weights_only: bool = False) -> dict[str, Any]:
                 raise Damaged(f"{name} fails its checksum")
     except FileNotFoundError as error:
         raise Damaged(f"{Path(error.filename).name} is missing") from None
-    except OSError as error:  # The storage is at fault, and the checkpoint may be whole.
+    except OSError as error:  # The storage is at fault, and the checkpoint may be intact.
         raise JobStop(f"cannot read {error.filename or path}: {error.strerror}.") from None
     except UserError:
         raise
@@ -108,14 +108,14 @@ def newest_intact(run: Path, *, weights_only: bool = False) -> tuple[Path, dict[
 
 
 def find(path: Path, *, weights_only: bool = False) -> tuple[Path, dict[str, Any]]:
-    """The checkpoint that a user means by `path`: itself, or a run's newest whole one."""
+    """The checkpoint that a user means by `path`: itself, or a run's newest intact one."""
     if (path / MANIFEST).exists() or re.fullmatch(r"step_\d+", path.name):
         try:
             return path.resolve(), verify(path, weights_only=weights_only)
         except Damaged as damage:
             raise UserError(f"the checkpoint {path} is damaged: {damage}. Use another.") from None
     if (found := newest_intact(path, weights_only=weights_only)) is None:
-        raise UserError(f"{path} holds no whole checkpoint. Give a run folder or a step_* in one.")
+        raise UserError(f"{path} holds no intact checkpoint. Give a run folder or a step_* in one.")
     return found
 
 
@@ -143,7 +143,7 @@ def prune(run: Path, keep: int) -> None:
 def set_aside_after(run: Path, step: int) -> None:
     """Rename the damaged checkpoints past `step`, which would block and outlive new ones.
 
-    Raises OSError for one that is whole, and so was only away when it was judged.
+    Raises OSError for one that is intact, and so was only away when it was judged.
     """
     for path in checkpoint_folders(run):
         if step_of(path) > step:

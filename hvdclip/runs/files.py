@@ -40,6 +40,6 @@ def write_patiently(what: str | Path, write: Callable[[], Result]) -> Result:
         return wait_out(write, may_pass)
     except OSError as error:
         raise JobStop(
-            f"cannot write {what}: {error.strerror or error}. What was saved before is whole. "
+            f"cannot write {what}: {error.strerror or error}. What was saved before is intact. "
             "Free some space or mend the storage, and give the same command again."
         ) from None

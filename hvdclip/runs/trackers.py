@@ -1,4 +1,4 @@
-"""Mirrors the records to TensorBoard and Weights & Biases, as one unbroken curve a run."""
+"""Mirrors the records to TensorBoard and Weights & Biases, as one unbroken series for each run."""
 
 from __future__ import annotations
 

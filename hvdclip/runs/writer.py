@@ -1,4 +1,4 @@
-"""Rank 0's pen: everything that one generation of workers writes into the run folder."""
+"""Everything that rank 0 writes into the run folder, for one generation of workers."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class RunWriter:
         self._background = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
         self._appending = threading.Lock()
-        self._curves: list[trackers.Tracker] = []
+        self._trackers: list[trackers.Tracker] = []
         self._last_written: tuple[str, int, str] | None = None
         self._write(run, self._clear_leftovers)
         self._write(run, self._reconcile)
@@ -58,8 +58,8 @@ class RunWriter:
             self._lease.check()
             for kind in {of for of, _, _ in fresh}:
                 self._append(kind, [line for of, _, line in fresh if of == kind])
-            for destination in self._curves:
-                _plot(destination, fresh)
+            for tracker in self._trackers:
+                _log_to(tracker, fresh)
             self._last_written = fresh[-1]
         except OSError:  # Any part of it may have been written.
             self._write(f"the records in {self._run}", self._reconcile)
@@ -99,7 +99,7 @@ class RunWriter:
                 self.finish_saving()
         finally:
             self._background.shutdown()
-            self._close_curves()
+            self._close_trackers()
 
     def _write(self, what: str | Path, write: Callable[[], None]) -> None:
         def attempt() -> None:
@@ -115,7 +115,7 @@ class RunWriter:
             link.unlink(missing_ok=True)
 
     def _reconcile(self) -> None:
-        """Bring the records and the curves level with the journal."""
+        """Bring the records and the trackers in sync with the journal."""
         run, journal = self._run, self._journal
         if lost := records.lost_steps(run, journal):
             log.warning(
@@ -124,17 +124,17 @@ class RunWriter:
             )
         with self._appending:
             missing = {x for kind in records.KINDS for x in records.reconcile(run, kind, journal)}
-        self._close_curves()
+        self._close_trackers()
         for kind in trackers.destinations(self._report_to):
-            destination = kind(run, self._lease.generation, journal.first_step, self._run_id)
-            self._curves.append(destination)
-            _plot(destination, [x for x in journal.entries if kind.rewinds or x[2] in missing])
+            tracker = kind(run, self._lease.generation, journal.first_step, self._run_id)
+            self._trackers.append(tracker)
+            _log_to(tracker, [x for x in journal.entries if kind.rewinds or x[2] in missing])
         self._last_written = journal.entries[-1] if journal.entries else None
 
-    def _close_curves(self) -> None:
-        while self._curves:
+    def _close_trackers(self) -> None:
+        while self._trackers:
             with contextlib.suppress(OSError):
-                self._curves.pop().close()
+                self._trackers.pop().close()
 
     def _write_checkpoint(self, step: int, content: checkpoints.Content) -> None:
         path, start = layout.checkpoint_path(self._run, step), time.monotonic()
@@ -158,8 +158,8 @@ class RunWriter:
             records.append(self._run, kind, lines)
 
 
-def _plot(destination: trackers.Tracker, entries: list[tuple[str, int, str]]) -> None:
+def _log_to(tracker: trackers.Tracker, entries: list[tuple[str, int, str]]) -> None:
     for kind, step, line in entries:
         record = json.loads(line)
         if scalars := trackers.scalars_of(kind, record):
-            destination.add(step, record["time"], scalars)
+            tracker.add(step, record["time"], scalars)

@@ -37,7 +37,7 @@ def main(folder, decorator):
 
     ours = decorator == "ours"
     hvdclip.init() if ours else hvd.init()
-    model, optimizer = build(seed=hvd.rank())  # The first sync has to level them.
+    model, optimizer = build(seed=hvd.rank())  # The first sync has to make them alike.
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
     scaler = torch.amp.GradScaler("cpu", init_scale=4, growth_interval=5)
     # Loading a sampler's state asks Horovod for its size, so a rollback needs it running.

@@ -58,7 +58,7 @@ def test_a_worker_that_differs_is_outvoted_and_a_tie_goes_back(training, tmp_pat
     assert "workers differed 2 time(s)" in run(*HVDCLIP, "status", folder)
 
 
-@pytest.mark.parametrize("without", [[], ["hvdclip.elastic.state:checksum"]], ids=len)
+@pytest.mark.parametrize("without", [[], ["hvdclip.elastic.sync:checksum"]], ids=len)
 def test_altered_weights_before_any_checkpoint(training, tmp_path, without):
     folder = tmp_path / "run"
     plan = [fault("encode", rank=2, step=4), fault("compare", "alter_weights", rank=0, after=0)]

@@ -27,7 +27,7 @@ def test_the_checksum_sees_any_bit_and_any_swap(dtype, size, random):
 
 
 @pytest.mark.parametrize(
-    ("standings", "checksums", "expected"),
+    ("versions", "checksums", "expected"),
     [
         ([5, 5, NEW], [7, 7, 0], Election(5, 0, [2], [], [])),
         ([5, 5, 5], [8, 7, 7], Election(5, 1, [], [0], [])),
@@ -37,8 +37,8 @@ def test_the_checksum_sees_any_bit_and_any_swap(dtype, size, random):
         ([NEW, DAMAGED], [0, 0], Election(DAMAGED, 1, [0], [], [])),
     ],
 )
-def test_who_is_trusted(standings, checksums, expected):
-    assert elect(standings, checksums) == expected
+def test_who_is_trusted(versions, checksums, expected):
+    assert elect(versions, checksums) == expected
 
 
 def test_the_rounding_of_unlike_devices_is_told_from_damage():

@@ -130,11 +130,11 @@ def test_a_second_step_needs_a_commit_or_real_snapshots():
         assert state.optimizer.state[state.model[0].weight]["step"] == 1
 
 
-def test_weights_with_an_uncommitted_step_are_never_passed_off_as_whole():
+def test_weights_with_an_uncommitted_step_are_never_passed_off_as_intact():
     state = make_state()
     take_step(state)
     state.restore()
-    with pytest.raises(RuntimeError, match="no worker has whole weights"):
+    with pytest.raises(RuntimeError, match="no worker has intact weights"):
         state.sync()
     loaded = []
     state = make_state(load_checkpoint=loaded.append)

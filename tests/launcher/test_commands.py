@@ -66,7 +66,7 @@ def test_the_manifests_launch_with_flags_that_exist(file):
         pod = manifest["spec"]["mpiReplicaSpecs"]["Launcher"]["template"]["spec"]
         words = pod["containers"][0]["args"]
     own, command = split_at_command("launch", words[2:], ["train"])
-    assert parse("launch", None, LaunchConfig, own).ssh_port == 2222 and command[0] == "train"
+    assert parse("launch", None, LaunchConfig, own).ssh.ssh_port == 2222 and command[0] == "train"
 
 
 def test_the_demo(tmp_path):

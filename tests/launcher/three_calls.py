@@ -15,7 +15,6 @@ import torch
 
 import hvdclip
 from hvdclip.distributed.discovery import current_group
-from hvdclip.distributed.horovod.optimizer import sum_over_workers
 from hvdclip.elastic import environment, job
 from hvdclip.elastic.position import position
 from hvdclip.elastic.state import PickleFreeState
@@ -62,7 +61,7 @@ def call(number, kind="addition"):
         note("sets up", number, environment.job_has_begun())
         job.join()
         model = torch.nn.Linear(1, 1)
-        sum_over_workers(torch.optim.SGD(model.parameters()), dict(model.named_parameters()))
+        hvd.DistributedOptimizer(torch.optim.SGD(model.parameters()), model.named_parameters())
         return job.run_call(PickleFreeState(total=0), lambda state: add_up(state, number))
 
 

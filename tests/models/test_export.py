@@ -141,7 +141,7 @@ def test_mistakes_get_one_message(training, tmp_path):
     out = ["--output", tmp_path / "out"]
     for words, message in [
         ([training.model, "--output", tmp_path], "not empty"),
-        ([tmp_path / "empty", *out], "no whole checkpoint"),
+        ([tmp_path / "empty", *out], "no intact checkpoint"),
         ([scaled, *out, "--format", "transformers"], "vision_cfg.ls_init_value = 0.1"),
         (["tiny-audio", *out, "--format", "open_clip"], "Leave out --format"),
         ([training.model, "--output", training.data / "out"], "cannot write"),

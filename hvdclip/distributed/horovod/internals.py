@@ -10,6 +10,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import Any
 
 
 def exit_handler(hvd: ModuleType) -> Callable[[], None]:
@@ -33,3 +34,40 @@ def servers_listening_on(address: str) -> Iterator[None]:
         yield
     finally:
         network.find_port = find_port
+
+
+class LauncherControlled:
+    """Mixed into `ElasticDriver`, whose public `start` would start and blacklist workers itself."""
+
+    def assign_ranks(self: Any, list_hosts: Callable[[], None]) -> None:
+        with self._wait_hosts_cond:
+            list_hosts()
+            self._host_manager.update_available_hosts()
+            # Workers that are all new load a checkpoint, which the driver would refuse.
+            self._host_assignments: dict[str, Any] = {}
+            self._update_host_assignments(self._host_manager.current_hosts)
+
+    def stop_discovery(self: Any) -> None:
+        """The public `stop` needs Horovod's own server, which listens on all interfaces."""
+        self._shutdown.set()
+
+    def _notify_workers_host_changes(self, *_: Any) -> None:
+        """Heartbeats carry the news, so workers need no server of their own."""
+
+
+class StoreHooks:
+    """Mixed into `RendezvousHandler`, which has only private places to answer a key oneself."""
+
+    def on_get(self, scope: str, key: str) -> bytes | None:
+        stock: Any = super()
+        return stock._get_value(scope, key)
+
+    def on_put(self, scope: str, key: str, value: bytes) -> None:
+        stock: Any = super()
+        stock._put_value(scope, key, value)
+
+    def _get_value(self, scope: str, key: str) -> bytes | None:
+        return self.on_get(scope, key)
+
+    def _put_value(self, scope: str, key: str, value: bytes) -> None:
+        self.on_put(scope, key, value)

@@ -1,4 +1,4 @@
-"""Starts a worker's process, here or over ssh, and carries its output."""
+"""Starts a worker's process through a backend, and carries its output."""
 
 from __future__ import annotations
 
@@ -6,29 +6,23 @@ import contextlib
 import json
 import os
 import re
-import shlex
 import signal
 import subprocess
 import sys
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-from hvdclip.config.launcher import LaunchConfig
-from hvdclip.errors import UserError
-
-SSH_FAILED = 255
+from hvdclip.launcher.backends.base import Backend
 
 _TRACEBACK = "Traceback (most recent call last)"
-_BOOT = [sys.executable, "-E", str(Path(__file__).with_name("boot.py"))]
 _OF_THIS_HOST = re.compile(
     r"HOSTNAME|DISPLAY|TMPDIR|CUDA_VISIBLE_DEVICES|(SSH|XDG_RUNTIME|SLURM|NVIDIA)_.*"
 )
 
 
-class Stream:
+class JobOutput:
     """The job's output. What several workers say alike is shown once."""
 
     def __init__(self) -> None:
@@ -46,27 +40,24 @@ class Stream:
 
 class WorkerProcess:
     def __init__(
-        self, ssh: Sequence[str], orders: dict[str, Any], log_path: Path, stream: Stream
+        self, backend: Backend, host: str, orders: dict[str, Any], log_path: Path, output: JobOutput
     ) -> None:
-        """`ssh` is empty for this machine. `orders` are those that `boot` reads."""
-        self.log_path, self.is_remote = log_path, bool(ssh)
+        """`orders` are those that `boot` reads."""
+        self.log_path, self.backend = log_path, backend
         self._tail: deque[str] = deque(maxlen=300)
         inherited = {k: v for k, v in os.environ.items() if not _OF_THIS_HOST.fullmatch(k)}
         orders = orders | {"env": inherited | orders["env"], "folder": os.getcwd()}
-        orders["is_remote"] = self.is_remote
-        try:
-            self._process = subprocess.Popen(
-                [*ssh, f"exec {shlex.join(_BOOT)}"] if ssh else _BOOT,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                start_new_session=True,  # Ctrl-C is for the launcher, which stops the job in order.
-            )
-        except FileNotFoundError:
-            raise UserError("other hosts need ssh. Install it (openssh-client).") from None
+        orders["is_remote"] = backend.is_remote
+        self._process = subprocess.Popen(
+            backend.command(host),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the launcher, which stops the job in order.
+        )
         pipes = [(self._process.stdout, sys.stdout), (self._process.stderr, sys.stderr)]
         self._readers = [
-            threading.Thread(target=self._carry, args=(*x, stream), daemon=True) for x in pipes
+            threading.Thread(target=self._carry, args=(*x, output), daemon=True) for x in pipes
         ]
         for thread in [
             *self._readers,
@@ -82,7 +73,7 @@ class WorkerProcess:
         return self._process.poll()
 
     def kill(self) -> None:
-        """It and its children. A remote worker dies with its ssh session."""
+        """It and its children. A remote worker dies with its backend's client."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
 
@@ -101,7 +92,7 @@ class WorkerProcess:
         with contextlib.suppress(OSError), self._process.stdin as pipe:
             pipe.write(json.dumps(orders).encode() + b"\n")
 
-    def _carry(self, pipe: IO[bytes], to: TextIO, stream: Stream) -> None:
+    def _carry(self, pipe: IO[bytes], to: TextIO, output: JobOutput) -> None:
         crashing = False  # The launcher sums a traceback up in one line.
         with pipe:
             for raw in pipe:
@@ -111,15 +102,4 @@ class WorkerProcess:
                 self._tail.append(line)
                 crashing = crashing or line.startswith(_TRACEBACK)
                 if not crashing:
-                    stream.say(self, line, to)
-
-
-def ssh_command(host: str, config: LaunchConfig) -> list[str]:
-    # For each setting ssh takes the first value, so the user's come first.
-    options = [*config.ssh_option, "BatchMode=yes", "ConnectTimeout=10", "LogLevel=ERROR"]
-    # A shared connection would outlive the client that we kill, and the worker with it.
-    options += ["StrictHostKeyChecking=accept-new", "ControlPath=none"]
-    command = ["ssh", "-T", *(word for option in options for word in ("-o", option))]
-    command += ["-p", str(config.ssh_port)] if config.ssh_port else []
-    command += ["-i", config.ssh_identity_file] if config.ssh_identity_file else []
-    return [*command, "--", host]
+                    output.say(self, line, to)
