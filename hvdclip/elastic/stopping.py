@@ -46,12 +46,14 @@ def stop_the_others(stop: JobStop) -> None:
     is_of_the_job = not isinstance(stop, _Followed | Left | store.DriverLost)
     if is_of_the_job and starter().stops_through_the_store:
         with contextlib.suppress(store.DriverLost):
+            store.put(SCOPE, f"raised.{store.own_name()}", "yes")
             _put_exit_code(stop.exit_code)
 
 
 def withdraw_stop() -> None:
-    """The caller has caught the stop and makes another call, so the job goes on."""
-    if lifecycle.is_member and job_has_stopped():
+    """If this worker's caller has caught its stop and makes another call, the job goes on."""
+    if job_has_stopped() and store.get(SCOPE, f"raised.{store.own_name()}"):
+        store.put(SCOPE, f"raised.{store.own_name()}", "")
         store.put(SCOPE, "exit_code", "")
 
 
