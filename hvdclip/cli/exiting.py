@@ -39,6 +39,9 @@ class QuickExit:
 @contextlib.contextmanager
 def ignoring_a_closed_stdout() -> Iterator[None]:
     """When a reader such as `head` has had enough, the command still finishes its work."""
+    if sys.stdout is None:  # It was closed from the start, and `print` then does nothing.
+        yield
+        return
     stdout = _Stdout(sys.stdout)
     with contextlib.redirect_stdout(cast(TextIO, stdout)):
         try:

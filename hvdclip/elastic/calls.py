@@ -8,6 +8,7 @@ they are in. One that is behind takes that call's result from one that is ahead.
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -20,6 +21,8 @@ from hvdclip.elastic.position import position
 from hvdclip.elastic.values import independent_copy
 from hvdclip.errors import JobStop, UserError
 
+log = logging.getLogger(__name__)
+
 
 @dataclass
 class Call:
@@ -28,7 +31,8 @@ class Call:
     result: Any = None
     error: str | None = None
     is_mistake: bool = False
-    ended_on_rank0: bool = False
+    saw_rank0: bool = False
+    """This worker left the call as rank 0, or has since met the one that did."""
 
     def replay(self) -> Any:
         """End as this call did on the worker that it came from."""
@@ -48,8 +52,10 @@ class CallLog:
         self.current: Call | None = None
 
     @property
-    def last(self) -> Call | None:
-        return self._ended.get(position.call - 1)
+    def saw_rank0(self) -> bool:
+        """Once all are in one call, False means that the rank 0 of the call before never came."""
+        last = self._ended.get(position.call - 1)
+        return last is None or last.saw_rank0 or last.error is not None
 
     @contextlib.contextmanager
     def recording(self, kind: str) -> Iterator[Call]:
@@ -57,7 +63,7 @@ class CallLog:
         call = self.current = Call(kind)
         try:
             yield call
-            call.ended_on_rank0 = environment.announced_rank() == 0
+            call.saw_rank0 = environment.announced_rank() == 0
         except BaseException as error:
             call.is_mistake = isinstance(error, UserError)
             call.error = str(error) if call.is_mistake else repr(error)
@@ -80,15 +86,30 @@ class CallLog:
         while group.size > 1:
             # Between two calls a worker runs the script's own code, which may be slow.
             with timeouts.longer(timeouts.SLOW_WORK_FACTOR if position.call else 1):
-                places = group.gather_values((position.call, kind), "calls.places")
-            earliest = min(number for number, _ in places)
-            kinds = {theirs for number, theirs in places if number == earliest}
-            ahead = [rank for rank, (number, _) in enumerate(places) if number > earliest]
+                places = group.gather_values((position.call, kind, self.saw_rank0), "calls.places")
+            earliest = min(number for number, *_ in places)
+            kinds = {theirs for number, theirs, _ in places if number == earliest}
+            ahead = [rank for rank, (number, *_) in enumerate(places) if number > earliest]
             ended = self._hand_over(group, earliest, ahead[0]) if ahead else None
             _require_one_kind(earliest, kinds | {ended.kind} if ended else kinds)
+            if not ahead and any(saw for *_, saw in places):
+                self._note_rank0()
             if position.call == earliest:
                 return ended
         return None
+
+    def warn_of_lost_rank0(self, kind: str) -> None:
+        """Once all are in this call."""
+        if not self.saw_rank0 and environment.speaks_for_the_job():
+            log.warning(
+                f"rank 0 was lost between two calls. If the script gives it work of its own just "
+                f"before {kind}, that may not have been done."
+            )
+        self._note_rank0()
+
+    def _note_rank0(self) -> None:
+        if (last := self._ended.get(position.call - 1)) is not None:
+            last.saw_rank0 = True
 
     def _hand_over(self, group: Group, number: int, source: int) -> Call:
         mine = asdict(self._ended[number]) if group.rank == source else None

@@ -64,6 +64,7 @@ def run_with_shared_result(
     def attempt() -> Result:
         if (ended := call_log.catch_up(kind)) is not None:
             return ended.replay()
+        call_log.warn_of_lost_rank0(kind)
         state.sync()
         return function(state)
 
@@ -80,8 +81,7 @@ def meet_at_the_end() -> bool:
 
     def attempt() -> bool:
         call_log.catch_up(_END)
-        mine = call_log.last is None or call_log.last.ended_on_rank0 or bool(call_log.last.error)
-        return any(current_group().gather_values(mine, "calls.end"))
+        return call_log.saw_rank0
 
     with lifecycle.in_call():
         membership.replace_broken_group()
@@ -101,6 +101,7 @@ def _run_own_loop(state: ElasticState, function: Callable[..., Result]) -> Resul
             if not results:
                 raise _CannotCatchUp(f"this worker leaves, as the others are past {_OWN_LOOP}.")
             return results[-1]
+        call_log.warn_of_lost_rank0(_OWN_LOOP)
         state.sync()
         results.append(function(state))
         if starter().is_launcher:  # So that if any gets past the loop, all have a result.

@@ -108,6 +108,8 @@ class Launcher:
             for worker in [x for x in roster.workers.values() if not x.member]:
                 pool.dismiss(worker)
             late = self._ends_at is not None and self.roster.now() > self._ends_at
+            if late and roster.workers and self._stop is None:
+                log.warning("killing the workers that have not exited since the job finished.")
             if late or not roster.workers or self._signals > 1:
                 return True
         if not roster.closed:

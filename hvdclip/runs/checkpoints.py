@@ -156,6 +156,7 @@ def set_aside_after(run: Path, step: int) -> None:
 
 
 def _sha256(path: Path) -> str:
+    """`hashlib.file_digest` needs Python 3.11."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 22):

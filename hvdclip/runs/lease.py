@@ -163,6 +163,7 @@ def _alive_here(holder: dict[str, Any]) -> bool | None:
 
 
 def _start_tick(pid: int) -> str | None:
+    """Not psutil's `create_time`, which moves whenever the system's clock is set."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:

@@ -1,16 +1,19 @@
 """Every use of Horovod's private names, each with its reason. The version is pinned.
 
-`tests/elastic/test_internals.py` names the test that fails without each. Nothing here imports
-Horovod until it is called.
+`tests/elastic/test_internals.py` fails without any of them. Nothing here imports Horovod until it
+is called. Each `optimizer` is a `DistributedOptimizer`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def exit_handler(hvd: ModuleType) -> Callable[[], None]:
@@ -34,6 +37,50 @@ def servers_listening_on(address: str) -> Iterator[None]:
         yield
     finally:
         network.find_port = find_port
+
+
+def hooked_parameters(optimizer: Any) -> set[Tensor]:
+    """Those that needed a gradient when it was built, and that it therefore sends."""
+    return optimizer._requires_update
+
+
+@contextlib.contextmanager
+def sending_only(optimizer: Any, parameters: set[Tensor]) -> Iterator[None]:
+    """Its `synchronize` would send zeros for a parameter that no worker's samples reached."""
+    hooked = optimizer._requires_update
+    optimizer._requires_update = hooked & parameters
+    try:
+        yield
+    finally:
+        optimizer._requires_update = hooked
+
+
+def sends_in_groups(optimizer: Any) -> bool:
+    """With `groups=`, several gradients share a message, so none can be sent by itself."""
+    return optimizer._groups is not None
+
+
+def send_unsent(optimizer: Any, parameters: Iterable[Tensor]) -> None:
+    """Its `synchronize` does this too, but then spins without a timeout until the sums come."""
+    for parameter in parameters:
+        if optimizer._handles.get(parameter, [None])[0] is None:
+            optimizer._handles[parameter] = optimizer._allreduce_grad_async(parameter)
+
+
+def handles_in_flight(optimizer: Any) -> list[int]:
+    """To wait for with a timeout. A sparse gradient has a function instead, which is left out."""
+    return [handle for handle, _ in optimizer._handles.values() if not callable(handle)]
+
+
+def forget_step(optimizer: Any) -> None:
+    """A failed step's handles would break the next, and its flag would bring a false warning."""
+    optimizer._handles.clear()
+    optimizer._synchronized = False
+
+
+def release_hooks(optimizer: Any) -> None:
+    """It keeps no handle for removing its hooks. They end with the graph nodes that it holds."""
+    optimizer._grad_accs.clear()
 
 
 class LauncherControlled:
