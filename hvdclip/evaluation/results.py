@@ -11,7 +11,7 @@ from typing import Any
 from hvdclip.atomic import atomic_path
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
-from hvdclip.runs.files import write_patiently
+from hvdclip.runs.files import retry_on_outage
 
 FORMAT_VERSION = 1
 
@@ -31,7 +31,7 @@ def make_folder(work: SharedWork, folder: Path) -> None:
     """Every worker must call it. A host makes it once, since later it may only be away."""
 
     def make() -> None:
-        write_patiently(folder, lambda: folder.mkdir(parents=True, exist_ok=True))
+        retry_on_outage(folder, lambda: folder.mkdir(parents=True, exist_ok=True))
 
     host = work.group.run_on_rank0(socket.gethostname, "results.host")
     work.once(f"results.folder.{host}", lambda: work.group.run_on_rank0(make, "results.folder"))
@@ -47,7 +47,7 @@ def publish(path: Path, content: bytes) -> None:
         with atomic_path(path.resolve()) as temporary:
             temporary.write_bytes(content)
 
-    write_patiently(path, write)
+    retry_on_outage(path, write)
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -27,8 +27,8 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     return content
 
 
-def write_patiently(what: str | Path, write: Callable[[], Result]) -> Result:
-    """Calls `write` again while the storage is away, and then turns its failure into one message.
+def retry_on_outage(what: str | Path, attempt: Callable[[], Result]) -> Result:
+    """Calls `attempt` again while the storage is away, and then turns its failure into one message.
 
     Another worker would meet the same disk.
     """
@@ -37,7 +37,7 @@ def write_patiently(what: str | Path, write: Callable[[], Result]) -> Result:
         return isinstance(error, OSError) and error.errno not in _LASTING
 
     try:
-        return wait_out(write, may_pass)
+        return wait_out(attempt, may_pass)
     except OSError as error:
         raise JobStop(
             f"cannot write {what}: {error.strerror or error}. What was saved before is intact. "

@@ -18,7 +18,7 @@ import psutil
 from hvdclip.atomic import atomic_path, flush_to_disk
 from hvdclip.distributed import trees
 from hvdclip.runs import checkpoints, layout, records, trackers
-from hvdclip.runs.files import write_patiently
+from hvdclip.runs.files import retry_on_outage
 from hvdclip.runs.lease import Lease, Superseded
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ class RunWriter:
             self._lease.check()
             write()
 
-        write_patiently(what, attempt)
+        retry_on_outage(what, attempt)
 
     def _clear_leftovers(self) -> None:
         for leftover in self._run.glob("checkpoints/.step_*"):

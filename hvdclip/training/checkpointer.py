@@ -14,7 +14,7 @@ from hvdclip.distributed.group import Group
 from hvdclip.elastic.pausing import pause
 from hvdclip.elastic.state import is_intact
 from hvdclip.runs import checkpoints
-from hvdclip.runs.files import write_patiently
+from hvdclip.runs.files import retry_on_outage
 from hvdclip.runs.layout import read_records
 from hvdclip.training.run_directory import RunDirectory
 from hvdclip.training.state import TrainState
@@ -41,7 +41,7 @@ class Checkpointer:
 
     def load(self, checkpoint: Path) -> None:
         run, state = self._directory.path, self._state
-        state.load_from_checkpoint(write_patiently(run, lambda: checkpoints.read_state(checkpoint)))
+        state.load_from_checkpoint(retry_on_outage(run, lambda: checkpoints.read_state(checkpoint)))
         if checkpoint.resolve().parents[1] != run.resolve():
             state.journal.entries, state.progress.best = [], None  # They are the other run's.
 

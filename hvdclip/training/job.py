@@ -15,7 +15,7 @@ from hvdclip.elastic.lifecycle import Left, lifecycle
 from hvdclip.elastic.store import DriverLost
 from hvdclip.errors import JobStop
 from hvdclip.runs import checkpoints, layout
-from hvdclip.runs.files import write_patiently
+from hvdclip.runs.files import retry_on_outage
 from hvdclip.runs.records import event
 from hvdclip.training.plan import Planner
 from hvdclip.training.resume.identity import Identity
@@ -74,7 +74,7 @@ class TrainingJob:
             kept = [x for x in layout.checkpoint_folders(run) if layout.step_of(x) >= step]
             return checkpoints.read_weights(kept[0] if kept else layout.checkpoint_path(run, step))
 
-        self._state.model.load_state_dict(write_patiently(run, read))
+        self._state.model.load_state_dict(retry_on_outage(run, read))
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from hvdclip.distributed.group import Group
 from hvdclip.elastic import environment
 from hvdclip.errors import UserError
 from hvdclip.runs import checkpoints, layout, lease
-from hvdclip.runs.files import write_patiently
+from hvdclip.runs.files import retry_on_outage
 from hvdclip.runs.records import event
 from hvdclip.runs.writer import RunWriter
 from hvdclip.training.resume.opening import Opening, has_finished
@@ -49,7 +49,7 @@ class RunDirectory:
                 path.mkdir(parents=True, exist_ok=True)
             return lease.take(path, job, processes)
 
-        generation = group.run_on_rank0(lambda: write_patiently(path, take), "run.lease")
+        generation = group.run_on_rank0(lambda: retry_on_outage(path, take), "run.lease")
         self._lease = lease.Lease(path, job, generation, renews=group.rank < _RENEWING_RANKS)
         sights = group.gather_integers([self._lease.is_visible()], "run.shared")
         if blind := [x["host"] for x, (seen,) in zip(processes, sights, strict=True) if not seen]:
@@ -68,7 +68,7 @@ class RunDirectory:
                 self._lease.check()  # What was read during an outage says nothing about the run.
 
         return Opening(
-            **group.run_on_rank0(lambda: write_patiently(self.path, attempt), "run.open")
+            **group.run_on_rank0(lambda: retry_on_outage(self.path, attempt), "run.open")
         )
 
     def start_writing(self, group: Group, history: Sequence[layout.Record]) -> int:

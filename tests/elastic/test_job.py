@@ -17,6 +17,7 @@ from hvdclip.elastic.pausing import pause
 from hvdclip.elastic.state import PickleFreeState
 from hvdclip.elastic.stderr_logging import log_to_stderr
 from hvdclip.errors import UserError
+from hvdclip.runs import lease
 from tests.jobs import HVDCLIP
 
 
@@ -88,6 +89,12 @@ def test_any_thread_may_call_but_only_one_at_a_time():
         assert thread.submit(call, lambda: 1).result() == 1
         with pytest.raises(UserError, match="one call at a time"):
             call(lambda: thread.submit(call, lambda: 1).result())
+
+
+def test_the_lease_that_a_failed_call_kept_does_not_refuse_the_next(tmp_path):
+    workers = [lease.describe_this_process()]
+    lease.Lease(tmp_path, "first", lease.take(tmp_path, "first", workers), renews=True).drop()
+    assert lease.take(tmp_path, "second", workers) == 2
 
 
 def test_a_member_never_becomes_a_joiner_again():

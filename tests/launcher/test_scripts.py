@@ -10,7 +10,7 @@ from hvdclip.cli.main import main
 from hvdclip.errors import UserError
 from hvdclip.launcher.command import worker_arguments
 from tests.faults import Faults, fault
-from tests.jobs import ROOT, Job, elastic_horovodrun, run
+from tests.jobs import ROOT, Job, elastic_horovodrun, horovodrun, run
 from tests.launcher.test_launcher import launch
 
 SCRIPT = "tests/launcher/three_calls.py"
@@ -57,6 +57,7 @@ def test_the_script_runs_again_if_rank_0_dies_after_the_last_call(tmp_path):
     module = ["-m", "tests.launcher.three_calls"]
     output = run(*words(2, tmp_path, "export is killed", module), cwd=ROOT)
     assert (tmp_path / "killed in the export").exists() and "run it again" in output
+    assert output.count("rank 0 was lost between two calls") == 1
     assert exported(tmp_path)["results"] == RESULTS
 
 
@@ -84,6 +85,13 @@ def test_a_stop_reaches_the_scripts_own_code(tmp_path):
         job.wait_until(lambda: notes(tmp_path, "exports"))
         job.process.send_signal(signal.SIGTERM)
         assert "Traceback" not in job.finish(143)
+
+
+@pytest.mark.parametrize("controller", ["gloo", "mpi"])
+def test_horovod_stays_up_between_calls_in_a_job_of_fixed_size(tmp_path, controller):
+    script = [sys.executable, "-m", "tests.launcher.three_calls", tmp_path, "plain"]
+    run(*horovodrun(2, controller), *script, cwd=ROOT)
+    assert [results for _, results in notes(tmp_path, "results")] == [RESULTS] * 2
 
 
 def test_one_workers_stop_ends_a_job_under_elastic_horovodrun(tmp_path):

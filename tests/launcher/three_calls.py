@@ -94,6 +94,8 @@ if __name__ == "__main__":
         if VARIATION == "kills" and not (FOLDER / "waited").exists():
             (FOLDER / "waited").touch()
             time.sleep(2)  # Horovod breaks while this worker is between two calls.
+        if VARIATION == "export is killed":
+            die_once("killed between calls", rank=0)
         if VARIATION == "unlike calls" and hvd.rank() == 0:
             call(2, "subtraction")
         results += [call(2), call(3)]

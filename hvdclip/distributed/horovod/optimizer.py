@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hvdclip.distributed.group import Group
+from hvdclip.distributed.horovod import internals
 from hvdclip.distributed.horovod.gpu_sharing import sharing_transport
 from hvdclip.distributed.horovod.loading import horovod_is_running
 from hvdclip.errors import UserError
@@ -47,19 +48,16 @@ class GradientSum:
         where Horovod would give them zeros and so weight decay and momentum.
         """
         parameters, horovod = self._parameters, self._horovod
-        hooked = set() if horovod is None else horovod._requires_update
+        hooked = set() if horovod is None else internals.hooked_parameters(horovod)
         flags = [x in reached for x in parameters]
         if group.size > 1:
             # These travel while the workers compare, so that an ordinary step waits no longer.
-            _send_unsent(horovod, (x for x in parameters if x in hooked and x in reached))
+            internals.send_unsent(horovod, (x for x in parameters if x in hooked and x in reached))
             flags = group.reduce(torch.tensor(flags, dtype=torch.int32), "reached", "max").tolist()
         anywhere: set[Tensor] = set(itertools.compress(parameters, flags))
         if horovod is not None:
-            horovod._requires_update = hooked & anywhere
-            try:
+            with internals.sending_only(horovod, anywhere):
                 horovod.synchronize()
-            finally:
-                horovod._requires_update = hooked
         for parameter in parameters:
             if parameter not in anywhere:
                 parameter.grad = None
@@ -80,7 +78,7 @@ class GradientSum:
         if self._horovod is not None:
             # A graph that is still alive keeps its hooks, which then count down for ever.
             self._horovod.set_backward_passes_per_step(sys.maxsize)
-            self._horovod._grad_accs.clear()
+            internals.release_hooks(self._horovod)
 
 
 def _hook(
@@ -136,11 +134,10 @@ def guard_sums(optimizer: Any) -> None:
     unguarded = optimizer.synchronize
 
     def guarded() -> None:
-        if optimizer._groups is None:  # Horovod would send the rest itself, but then spin.
-            _send_unsent(optimizer, optimizer._requires_update)
-            for handle, _ in optimizer._handles.values():
-                if not callable(handle):  # As that of a sparse gradient is.
-                    group.await_handle(handle, "the sum of gradients")
+        if not internals.sends_in_groups(optimizer):
+            internals.send_unsent(optimizer, internals.hooked_parameters(optimizer))
+            for handle in internals.handles_in_flight(optimizer):
+                group.await_handle(handle, "the sum of gradients")
         unguarded()
         group.confirm("gradients")
 
@@ -151,16 +148,9 @@ def _is_distributed(optimizer: Any) -> bool:
     return hasattr(optimizer, "skip_synchronize")
 
 
-def _send_unsent(optimizer: Any, parameters: Iterable[Tensor]) -> None:
-    for parameter in parameters:
-        if optimizer._handles.get(parameter, [None])[0] is None:
-            optimizer._handles[parameter] = optimizer._allreduce_grad_async(parameter)
-
-
 def drop_gradients(optimizer: Any) -> None:
     """Also after a failure, whose leftover handles and pass counts would break the next step."""
     if _is_distributed(optimizer):
-        optimizer._handles.clear()
-        optimizer._synchronized = False
+        internals.forget_step(optimizer)
         optimizer.set_backward_passes_per_step(optimizer.backward_passes_per_step)
     optimizer.zero_grad()

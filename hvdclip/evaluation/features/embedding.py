@@ -25,7 +25,7 @@ from hvdclip.errors import UserError
 from hvdclip.evaluation import results
 from hvdclip.evaluation.features.encoder import Encoder
 from hvdclip.evaluation.features.table import Features
-from hvdclip.runs.files import write_patiently
+from hvdclip.runs.files import retry_on_outage
 from hvdclip.training.file_counts import file_counts_of_the_job
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def embed(config: EmbedCommand) -> dict[str, Any]:
         with contextlib.closing(
             _Writer(folder, bool(info.classes) and not info.multi_label)
         ) as out:
-            on_rank_0(write_patiently, folder, out.start)
+            on_rank_0(retry_on_outage, folder, out.start)
             for chunk in encoder.stream(work, dataset, config.features):
                 texts = [x for sample in chunk.samples for x in sample.texts if config.captions]
                 vectors = encoder.embed_texts(work, texts, config.features) if texts else None
@@ -116,7 +116,7 @@ class _Writer:
     def finish(self, summary: dict[str, Any]) -> str:
         """Returns the JSON of the summary, with the counts added."""
         for name in (_SUMMARY, *_FILES):
-            write_patiently(self._folder, functools.partial(self._replace, name))
+            retry_on_outage(self._folder, functools.partial(self._replace, name))
         counts = {"samples": self._samples, "bad_samples": self._bad, "shapes": self._shapes}
         results.write_json(self._folder / _SUMMARY, summary | counts)
         if self._bad:
@@ -161,4 +161,4 @@ class _Writer:
                 file.write(content)
                 return file.tell()
 
-        self._sizes[name] = write_patiently(self._folder, write)
+        self._sizes[name] = retry_on_outage(self._folder, write)

@@ -15,7 +15,7 @@ from hvdclip.elastic import environment
 from hvdclip.errors import UserError
 from hvdclip.models.registry import build_model
 from hvdclip.runs import checkpoints, layout
-from hvdclip.runs.files import write_patiently
+from hvdclip.runs.files import retry_on_outage
 from hvdclip.training.defaults import defaults_of
 from hvdclip.training.file_counts import TRAINING
 from hvdclip.training.resume.identity import Identity
@@ -66,7 +66,7 @@ def find_resumed(resume: str, *, weights_only: bool = False) -> tuple[Path, dict
 def find_origin(run: Path, resume: str) -> Origin | None:
     """None for a new run."""
     if environment.run_is_known_to_exist():  # Then a folder that is not there is only away.
-        write_patiently(run, (run / layout.IDENTITY).stat)
+        retry_on_outage(run, (run / layout.IDENTITY).stat)
     stored = stored_identity(run)
     for path in reversed(layout.checkpoint_folders(run)):
         with contextlib.suppress(checkpoints.Damaged):  # Rank 0 warns of it, once.
