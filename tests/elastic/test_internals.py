@@ -49,7 +49,7 @@ def driver(monkeypatch):
 
 
 def test_the_driver_ranks_by_seniority_and_takes_a_group_that_is_all_new(driver):
-    for names, ranked in [("ab", "ab"), ("cb", "bc"), ("d", "d")]:
+    for names, ranked in [("a", "a"), ("ba", "ab"), ("cb", "bc"), ("d", "d")]:
         driver.assign(names)
         assert [driver.get_slot_info(x, 0).rank for x in ranked] == list(range(len(ranked)))
 
