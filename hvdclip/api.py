@@ -17,6 +17,7 @@ from hvdclip.config.keywords import is_text, name_of, read_keywords
 from hvdclip.config.open_clip_flags import ADVICE
 from hvdclip.config.parsing import build
 from hvdclip.config.training import TrainConfig
+from hvdclip.elastic.environment import announced_rank
 from hvdclip.elastic.job import as_worker
 from hvdclip.elastic.stderr_logging import log_to_stderr
 from hvdclip.errors import UserError
@@ -31,6 +32,8 @@ class Run:
     """How many steps are done."""
     checkpoint: Path
     """The folder of that step, which holds `model.safetensors`."""
+    rank: int
+    """This worker's, as the call ended. It is 0 in a lone process."""
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -77,7 +80,7 @@ def train(
         with naming or contextlib.nullcontext():
             path, step = training.train(given | drill.flags, objects, drill.callbacks())
     drill.end_script()
-    return Run(path, step, checkpoint_path(path, step))
+    return Run(path, step, checkpoint_path(path, step), announced_rank())
 
 
 def evaluate(**flags: Any) -> dict[str, Any]:

@@ -11,8 +11,10 @@ from sklearn.linear_model import LogisticRegression
 
 from hvdclip.errors import UserError
 from hvdclip.evaluation.probe.head import build_head
+from hvdclip.training.trainer import Trainer
 from tests.evaluation.labelled import CLASSES, command, rows_of, write_table
 from tests.evaluation.test_eval import SAMPLES
+from tests.runs import records
 
 
 @pytest.fixture
@@ -99,6 +101,38 @@ def test_a_fine_tuned_tower_improves_and_is_saved(probe, embed, tmp_path):
     assert (
         accuracy_of_saved(tmp_path / tuned["head_file"], *features) == tuned["metrics"]["lp_acc1"]
     )
+
+
+def test_fine_tuning_goes_on_from_its_checkpoint(probe, tmp_path, monkeypatch):
+    flags = [
+        "--epochs",
+        2,
+        "--finetune-epochs",
+        3,
+        "--global-batch-size",
+        40,
+        "--precision",
+        "fp64",
+    ]
+    folder, step = tmp_path / "result.finetune", Trainer._step
+
+    def tuned(*more):
+        return load_file(tmp_path / probe(*flags, *more)["tower_file"])
+
+    def fail_in_the_last_epoch(self, *arguments):
+        assert self.state.cursor.epoch < 2, "a planned fault"
+        return step(self, *arguments)
+
+    unbroken = {name: x.clone() for name, x in tuned().items()}
+    tuned("--finetune-lr", 1e-2)  # Other settings replace the folder's run.
+    with monkeypatch.context() as patch, pytest.raises(AssertionError, match="planned"):
+        patch.setattr(Trainer, "_step", fail_in_the_last_epoch)
+        tuned()
+    steps = len(records(folder))
+    for _ in range(2):  # The second finds it finished.
+        torch.testing.assert_close(tuned(), unbroken, rtol=0, atol=1e-12)
+    assert [x["step"] for x in records(folder, "events", "resumed")] == [steps]
+    assert len(records(folder)) == steps * 3 // 2
 
 
 def without(table, folder, *classes):
