@@ -138,7 +138,7 @@ def test_the_cache_serves_only_what_is_unchanged(run, model, data, tmp_path):
 
     def encoded(*more):
         with mock.patch.object(
-            ImageTower, "pack", autospec=True, side_effect=ImageTower.collate
+            ImageTower, "collate", autospec=True, side_effect=ImageTower.collate
         ) as spy:
             result = zeroshot(run, data, table, *more)
         return sum(len(call.args[1]) for call in spy.call_args_list), result

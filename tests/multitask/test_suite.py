@@ -133,7 +133,7 @@ def test_captions_are_those_of_open_clips_forward_a_token_at_a_time(suite, peer)
 @pytest.mark.parametrize("deaths", [False, True])
 def test_the_suite_is_the_same_on_three_workers(suite, corpus, tmp_path, deaths):
     plan = [
-        fault("hvdclip.models.video_tower:VideoTower.embed_views", rank=0, call=2),
+        fault("hvdclip.models.adapted_towers:FrameTower.embed_views", rank=0, call=2),
         fault("hvdclip.models.open_clip.coca:CaptionDecoder.next_logits", rank=1, call=9, after=0),
     ]
     faults = Faults(tmp_path / "faults", *plan * deaths)
