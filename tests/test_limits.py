@@ -90,7 +90,7 @@ def test_a_run_takes_the_largest_values_that_are_allowed(training, tmp_path):
 
 def test_every_choice_that_a_help_names_is_accepted():
     def named(flag):
-        return re.split(r", (?:or )?| or ", flag.metadata["help"].rpartition("go: ")[2][:-1])
+        return re.split(r", (?:or )?| or ", flag.metadata["help"].partition(": ")[2][:-1])
 
     flags = {(command, x.name): x for command in COMMANDS for x in flags_of(command)}
     for flag in flags.values():
