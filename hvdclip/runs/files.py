@@ -41,5 +41,5 @@ def retry_on_outage(what: str | Path, attempt: Callable[[], Result]) -> Result:
     except OSError as error:
         raise JobStop(
             f"cannot write {what}: {error.strerror or error}. What was saved before is intact. "
-            "Free some space or mend the storage, and give the same command again."
+            "Free some space or fix the storage, and give the same command again."
         ) from None

@@ -55,7 +55,7 @@ def test_survivors_and_replacements_catch_up(tmp_path):
 
 def test_the_script_runs_again_if_rank_0_dies_after_the_last_call(tmp_path):
     module = ["-m", "tests.launcher.three_calls"]
-    output = run(*words(2, tmp_path, "export is killed", module), cwd=ROOT)
+    output = run(*words(3, tmp_path, "export is killed", module), cwd=ROOT)
     assert (tmp_path / "killed in the export").exists() and "run it again" in output
     assert output.count("rank 0 was lost between two calls") == 1
     assert exported(tmp_path)["results"] == RESULTS

@@ -35,7 +35,7 @@ def is_lasting(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def readable(path: str) -> Iterator[None]:
-    """While data is being opened, a file that is missing or forbidden is the user's to mend."""
+    """While data is being opened, a file that is missing or forbidden is the user's to fix."""
     try:
         yield
     except Changed:
