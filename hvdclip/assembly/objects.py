@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,12 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from hvdclip.config.plugins import load_plugin
+from hvdclip.config.plugins import load_plugin, names_plugin
 from hvdclip.config.training import TrainConfig
 from hvdclip.data.randomness import seed_generators
 from hvdclip.errors import UserError, describe_error
-
-_PLUGIN = re.compile(r"(?!hf:|timm:|pipe:)[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 
 
 @dataclass(frozen=True)
@@ -44,7 +40,7 @@ class CustomObjects:
         made = {
             name: _make(name, spec, config.batch.seed)
             for name, spec in flags.items()
-            if getattr(self, name) is None and _PLUGIN.fullmatch(spec) and not os.path.exists(spec)
+            if getattr(self, name) is None and names_plugin(spec)
         }
         if self.optimizer is None and config.optimizer.optimizer:
             made["optimizer"] = load_plugin("optimiser", config.optimizer.optimizer)

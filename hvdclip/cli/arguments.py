@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from hvdclip.config import parsing
+from hvdclip.config.plugins import RegisteredNames
 from hvdclip.errors import UserError
 from hvdclip.launcher.command import is_python
 
@@ -109,6 +110,7 @@ def _register(parser: argparse.ArgumentParser, flag: parsing.Flag) -> None:
         options = {"action": argparse.BooleanOptionalAction}
     else:
         choices = flag.metadata["choices"]
+        choices = None if isinstance(choices, RegisteredNames) else choices  # Help must be quick.
         placeholder = {int: "N", float: "X"}.get(flag.kind, "TEXT")
         options = {
             "nargs": "+" if flag.many else None,

@@ -15,7 +15,6 @@ from typing import Any
 
 from hvdclip.cli.arguments import parse
 from hvdclip.config.data import CheckConfig
-from hvdclip.data.modalities.registry import find_modality
 from hvdclip.errors import UserError
 
 FORMAT_VERSION = 1
@@ -61,6 +60,8 @@ def _examine(config: CheckConfig) -> dict[str, Any]:
 
 
 def _describe(found: dict[str, Any]) -> Iterator[str]:
+    from hvdclip.data.modalities.registry import find_modality
+
     plural, bad, twice = find_modality(found["modality"]).plural, found["bad"], found["duplicates"]
     part = f" among {found['checked']:,} checked" if found["checked"] < found["total"] else ""
     lines = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +12,14 @@ from typing import Any
 from hvdclip.errors import UserError
 
 ENTRY_POINTS = "hvdclip.plugins"
+_PLUGIN = re.compile(r"(?!hf:|timm:|pipe:)[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 
 _imported = False
+
+
+def names_plugin(spec: str) -> bool:
+    """Whether a model or data is given as `package.module:function`, and not as anything else."""
+    return bool(_PLUGIN.fullmatch(spec)) and not os.path.exists(spec)
 
 
 def load_plugin(kind: str, name: str) -> Any:

@@ -19,6 +19,7 @@ import torch
 
 from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import PRESETS, ModelConfig
+from hvdclip.config.plugins import names_plugin
 from hvdclip.data.modalities.registry import find_modality
 from hvdclip.errors import UserError
 from hvdclip.models.base import TwoTowerModel
@@ -73,6 +74,8 @@ def _build(config: ModelConfig, needs: LossNeeds) -> TwoTowerModel:
     for library, entry in _LIBRARIES.items():
         if entry.prefix and name.startswith(entry.prefix):
             return _module(library).build(name.removeprefix(entry.prefix), config, needs)
+    if names_plugin(name):
+        raise UserError(f"--model {name} is a module of your own, which only training takes.")
     if name.endswith(_WEIGHT_SUFFIXES) and Path(name).is_file():
         raise UserError(
             f"--model {name} is a file of weights. Name its architecture, as in "

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hvdclip.distributed.group import Group
 from hvdclip.elastic.data_outage import DataDiffers, DataOutage, require_same_files
+from hvdclip.elastic.environment import starter
 from hvdclip.elastic.lifecycle import Left, lifecycle
 from hvdclip.elastic.store import DriverLost
 from hvdclip.errors import JobStop
@@ -79,7 +80,7 @@ class TrainingJob:
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
         """Gives the run folder up at the end of the block, having saved if the launcher is gone."""
-        job_ends = False
+        job_ends = not starter().uses_horovod  # A notebook outlives any error of its call.
         try:
             yield
             job_ends = True
@@ -87,7 +88,7 @@ class TrainingJob:
             self._checkpointer.save_alone()
             raise
         except JobStop as stop:
-            job_ends = not isinstance(stop, Left)
+            job_ends = job_ends or not isinstance(stop, Left)
             raise
         finally:
             self._directory.close(job_ends=job_ends)

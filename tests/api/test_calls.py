@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import hvdclip
+from hvdclip.runs import lease
 from tests.api.parts import Pairs, Towers, assert_same_weights, train
 from tests.evaluation import labelled
 from tests.runs import records
@@ -86,7 +87,7 @@ def test_a_call_that_fails_leaves_nothing_either(tmp_path):
     before = process_state()
     with pytest.raises(ZeroDivisionError):
         train(tmp_path, callbacks=[lambda record: 1 / (record["step"] - 5)])
-    assert process_state() == before
+    assert process_state() == before and not lease.is_held(tmp_path / "run")
     assert train(tmp_path).step == 9
 
 

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import io
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 
 from hvdclip.data.dataset import Dataset, DatasetInfo
 from hvdclip.data.io.retries import is_lasting, retry
-from hvdclip.data.modalities.image import as_image
 from hvdclip.data.modalities.registry import find_modality
 from hvdclip.data.randomness import seed_generators
 from hvdclip.data.sample import BadSample, Content, Sample
@@ -90,23 +86,17 @@ class CustomDataset(Dataset):
                 raise OSError(f"{cause}, and a sample that was read before fails too") from None
 
     def _content(self, index: int, given: Any) -> Content:
-        if isinstance(given, str if find_modality(self.info.modality).is_text else bytes):
+        modality = find_modality(self.info.modality)
+        if isinstance(given, str if modality.is_text else bytes):
             return given
         if isinstance(given, str | Path):
             return self._read_file(Path(given))
-        if self.info.modality != "image" or not isinstance(
-            given, Image.Image | np.ndarray | torch.Tensor
-        ):
+        if (content := modality.as_content(given)) is None:
             raise UserError(
                 f"{self.name}[{index}] begins with a {type(given).__name__}, but the model reads "
                 f"{self.info.modality}. Give a file's path or bytes, a PIL image, or a text."
             )
-        try:
-            image = as_image(given)
-        except OSError as error:  # Pillow decodes an opened file only now.
-            raise BadSample(f"the image cannot be decoded: {error}.") from None
-        image.save(encoded := io.BytesIO(), "bmp")
-        return encoded.getvalue()
+        return content
 
     def _read_file(self, path: Path) -> bytes:
         try:

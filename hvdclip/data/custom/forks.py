@@ -13,7 +13,6 @@ import os
 import pickle
 import signal
 import threading
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
@@ -23,6 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hvdclip.data.io.processes import ended_early, result_or_error
 from hvdclip.errors import UserError
 
 # A scheduler signals every process of a job. The worker decides when to stop, and needs its
@@ -79,10 +79,7 @@ class _Fork:
             result, error = self._connection.recv()
         except (EOFError, OSError):
             self._process.join(1)
-            raise ChildProcessError(
-                f"a data process ended with code {self._process.exitcode}. If that is -9, the host "
-                "may be out of memory: lower --workers. With --workers 0 the cause shows itself."
-            ) from None
+            raise ended_early(self._process.exitcode) from None
         if error is not None:
             raise error
         return result
@@ -102,19 +99,13 @@ def _serve(subject: Any, connection: Connection) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             function, arguments = connection.recv()
-            connection.send_bytes(_answer(function, subject, *arguments))
+            connection.send_bytes(_pickled(result_or_error(function, (subject, *arguments))))
     os._exit(0)
 
 
-def _answer(function: Callable[..., Any], *arguments: Any) -> bytes:
+def _pickled(answer: Any) -> bytes:
     try:
-        result = function(*arguments)
-    except Exception as error:
-        # A traceback does not survive pickling; Python 3.11 and later print these notes.
-        vars(error)["__notes__"] = [traceback.format_exc()]
-        return pickle.dumps((None, error))
-    try:
-        _TensorPickler(pickled := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump((result, None))
+        _TensorPickler(pickled := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(answer)
     except Exception as error:
         advice = "Collate it into tensors, lists and dicts, or pass --workers 0."
         return pickle.dumps((None, UserError(f"a batch cannot be pickled: {error}. {advice}")))

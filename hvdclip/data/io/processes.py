@@ -51,10 +51,7 @@ class Child:
             self._connection.send(arguments)
             result, error = self._connection.recv()
         except (EOFError, OSError):
-            raise ChildProcessError(
-                f"a data process ended with code {self._process.wait()}. "
-                "If that is -9, the host may be out of memory: lower --workers."
-            ) from None
+            raise ended_early(self._process.wait()) from None
         if error is not None:
             raise error
         return result
@@ -67,6 +64,13 @@ class Child:
         self._process.stdin.close()
 
 
+def ended_early(code: int | None) -> ChildProcessError:
+    return ChildProcessError(
+        f"a data process ended with code {code}. If that is -9, the host may be out of memory: "
+        "lower --workers."
+    )
+
+
 def serve(descriptor: int) -> None:
     logging.basicConfig(format="warning: %(message)s")
     threading.Thread(target=_die_with_parent, daemon=True).start()
@@ -74,12 +78,12 @@ def serve(descriptor: int) -> None:
     try:
         function = connection.recv()
         while True:
-            connection.send(_outcome(function, connection.recv()))
+            connection.send(result_or_error(function, connection.recv()))
     except (EOFError, ConnectionError):
         os._exit(0)
 
 
-def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Any]:
+def result_or_error(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Any]:
     try:
         return function(*arguments), None
     except Exception as error:

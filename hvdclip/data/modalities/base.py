@@ -63,6 +63,10 @@ class Modality(ABC):
     def apply(self, transform: Any, decoded: Any, random: Random | None) -> Any:
         """What this modality's `transform` makes of content that is already in memory."""
 
+    def as_content(self, decoded: Any) -> Content | None:
+        """What a dataset holds in memory, without loss. None for what it cannot store so."""
+        return None
+
     def adapt(self, transform: Transform, config: ReadConfig) -> Transform:
         """Its own transform, from that of the tower for `read_as`."""
         raise NotImplementedError

@@ -61,6 +61,15 @@ class ImageModality(Modality):
         """`decoded` is a Pillow image, or an array that `as_image` takes."""
         return transform.transform(as_image(decoded), random)
 
+    def as_content(self, decoded: Any) -> Content | None:
+        if not (isinstance(decoded, Image.Image) or hasattr(decoded, "__array__")):
+            return None
+        try:
+            as_image(decoded).save(encoded := io.BytesIO(), "bmp")
+        except OSError as error:  # Pillow decodes an opened file only now.
+            raise BadSample(f"the image cannot be decoded: {error}.") from None
+        return encoded.getvalue()
+
     def preview(self, image: Transform) -> tuple[Transform, Draw]:
         return image, lambda pixels, side: Image.fromarray(pixels)
 

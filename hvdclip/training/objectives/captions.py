@@ -1,4 +1,4 @@
-"""CoCa's objective: a contrastive loss, and the token loss of each caption given its picture."""
+"""CoCa's objective: a contrastive loss, and the token loss of each caption given its image."""
 
 from __future__ import annotations
 
