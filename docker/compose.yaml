@@ -42,7 +42,7 @@ services:
       - --host-discovery-script=getent ahostsv4 host | cut -d' ' -f1 | sort -u
       - --network-interface=eth0
       - --ssh-port=2222
-      # Each container makes up a host key when it starts.
+      # Each container generates a host key when it starts.
       - --ssh-option=UserKnownHostsFile=/dev/null
       - --
       - train

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Makes a container a host for `hvdclip launch`: an sshd without root, that takes the keys in
-# ~/.ssh/authorized_keys. On SIGTERM its workers drain before it ends.
+# Makes a container a host for `hvdclip launch`: runs sshd without root, accepting the keys in
+# ~/.ssh/authorized_keys. On SIGTERM, the container's workers leave their job before sshd ends.
 set -euo pipefail
 keys=$(mktemp -d)
 ssh-keygen -q -t ed25519 -N '' -f "$keys/host"

@@ -10,10 +10,20 @@ from hvdclip.cli.main import COMMANDS, main
 
 INTRODUCTION = """# Flags
 
-Every command takes `--config FILE.yaml`, whose keys are its flags without the leading dashes.
-A flag on the command line beats the file. A switch has an opposite, such as `--no-siglip`. This
-page is made from `hvdclip COMMAND --help` by `python docs/write_flags.py`.
-Numbers, paths and YAML files have [limits](limits.md).
+This page lists the flags of every command, as `hvdclip COMMAND --help` does. You can also put flags
+into a YAML file without their leading dashes, and pass that file to any command with
+`--config run.yaml`:
+
+```yaml
+model: ViT-B-32
+train-data: pairs.csv
+epochs: 10
+siglip: true
+```
+
+A flag on the command line overrides the file. Every switch has an opposite, such as `--no-siglip`.
+In Python, `--train-data` is the keyword `train_data`. Numbers, paths and YAML files have
+[limits](limits.md#limits-on-flags). `python docs/write_flags.py` generates this page.
 """
 
 
@@ -43,7 +53,16 @@ def rows_of(command: str) -> list[str]:
     return rows
 
 
+def table(rows: list[str]) -> str:
+    return "\n".join(["| Flag | Meaning | Default |", "|---|---|---|", *rows]) + "\n"
+
+
+def listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
 def page() -> str:
+    """Each command's own flags, and then those that several commands share."""
     commands_of = defaultdict(list)
     for command in COMMANDS:
         for row in rows_of(command):
@@ -51,11 +70,20 @@ def page() -> str:
     sections = defaultdict(list)
     for row, commands in commands_of.items():
         sections[tuple(commands)].append(row)
+    shared = sorted((x for x in sections if len(x) > 1), key=len, reverse=True)
+    titles = {commands: f"Shared by {listed(list(commands))}" for commands in shared}
     parts = [INTRODUCTION]
-    for commands in sorted(sections, key=lambda x: (len(x) == 1, -len(x))):
-        heading = ", ".join(f"`{command}`" for command in commands)
-        table = ["| Flag | Meaning | Default |", "|---|---|---|", *sections[commands]]
-        parts.append(f"## {heading}\n\n" + "\n".join(table) + "\n")
+    for command, summary in COMMANDS.items():
+        parts += [f"## hvdclip {command}\n", f"{summary}\n", table(sections[command,])]
+        links = [
+            f"- [{title}](#{title.lower().replace(',', '').replace(' ', '-')})\n"
+            for commands, title in titles.items()
+            if command in commands
+        ]
+        if links:
+            parts += [f"`{command}` also takes the flags in these sections:\n", "".join(links)]
+    for commands, title in titles.items():
+        parts += [f"## {title}\n", table(sections[commands])]
     return "\n".join(parts)
 
 

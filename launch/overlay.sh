@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Makes a virtual environment that sees every package of another Python, such as a cluster's own
-# with its torch. What is installed into it leaves the other as it is.
+# with its torch. Installing into the new environment leaves that Python unchanged.
 #
 #   launch/overlay.sh PYTHON FOLDER
 #
-# `venv --system-site-packages` does not serve where that Python is a virtual environment itself.
+# `venv --system-site-packages` does not work if that Python is a virtual environment itself.
 set -euo pipefail
 python=${1:?give a Python and a folder} folder=${2:?give a Python and a folder}
 

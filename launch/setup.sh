@@ -27,7 +27,7 @@ fi
 stamp="$venv/.hvdclip-$( (cat "$root/setup.py"; echo "$root $extras") | cksum | cut -d' ' -f1)"
 if [ ! -e "$stamp" ]; then
   echo "Installing hvdclip and its requirements into $venv" >&2
-  # Or pip would replace torch by the one that the newest torchvision asks for.
+  # Otherwise pip would replace torch with the one that the newest torchvision asks for.
   torch=$("$venv/bin/python" -m pip list --format freeze 2>/dev/null | grep '^torch==' || true)
   "$venv/bin/python" -m pip install --quiet --editable "$root${extras:+[$extras]}" ${torch:+"$torch"}
   touch "$stamp"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets up, then runs the tests, two files at a time. Arguments go to pytest.
+# Runs setup.sh and then the tests, two files at a time. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 EXTRAS=dev launch/setup.sh

@@ -21,7 +21,7 @@ from tests.multitask.corpus import write_coca
 from tests.test_docs import PAGES, RECIPES, blocks
 from tests.text.encoders import write_encoder, write_tables
 
-# These take minutes, and the tests under `cluster` run them.
+# These take minutes, and the tests under `launcher` run them.
 ELSEWHERE = ("install-horovod", "doctor", "demo", "drill")
 MODELS = {
     "ViT-B-32(-quickgelu)?": "local-dir:vit",
@@ -72,6 +72,7 @@ def files(tmp_path_factory):
         | {f"{x}captions_val2017.json": json.dumps(coco) for x in ("", "coco/annotations/")}
         | {"templates.txt": "a {c}\n", "answers.txt": "red\nblue\n", "suite.yaml": suite}
         | {"run.yaml": "model: local-dir:vit\ntrain-data: pairs.csv\nepochs: 1\n"}
+        | {"script.py": blocks(ROOT / "docs/own-model.md", "python")[0]}
         | {"hosts.txt": "localhost:1\n", "hosts.sh": "#!/bin/sh\necho localhost:1\n"},
     )
     (folder / "hosts.sh").chmod(0o700)

@@ -13,7 +13,9 @@ from hvdclip.cli.main import COMMANDS, main
 from hvdclip.cli.train import read_config
 from hvdclip.config.evaluation import TaskConfig
 from hvdclip.config.parsing import build, read_yaml
+from hvdclip.data.digits import write_digits
 from hvdclip.evaluation.suite import read_suite
+from hvdclip.launcher.command import is_python
 from tests.jobs import ROOT, elastic_horovodrun, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -32,6 +34,8 @@ def blocks(file, language):
 def test_python_examples_run(file, tmp_path):
     program = "\n".join(blocks(file, "python"))
     (tmp_path / "example.py").write_text(program + "\nprint('reached the end')")
+    if ".csv" in program:
+        write_digits(tmp_path)  # As train.csv and test.csv.
     is_job = "elastic_run" in program
     assert not is_job or len(program.splitlines()) < 40
     start = elastic_horovodrun(2) if is_job else []
@@ -40,12 +44,12 @@ def test_python_examples_run(file, tmp_path):
 
 
 def commands_in(text):
-    """The words after `hvdclip` in each command, and in the command that it launches."""
+    """The words after `hvdclip` in each command, and in any command of ours that it launches."""
     for line in text.replace("\\\n", " ").splitlines():
         if found := re.search(rf"\bhvdclip ((?:{'|'.join(COMMANDS)})\b.*)", line):
             words = shlex.split(found[1], comments=True)
             yield words
-            if "--" in words:
+            if "--" in words and not is_python(words[words.index("--") + 1]):
                 yield words[words.index("--") + 1 :]
 
 

@@ -52,7 +52,9 @@ def given_values(
         allow_abbrev=False,
     )
     parser.add_argument(
-        "--config", metavar="FILE", help="A YAML file of these flags. (default: none)"
+        "--config",
+        metavar="FILE",
+        help="A YAML file that sets any of this command's flags. (default: none)",
     )
     for flag in parsing.flags_of(config_class):
         _register(parser, flag)

@@ -1,6 +1,6 @@
-"""Decode a dataset as training would, and report what it holds and every bad sample.
+"""Decode a dataset as training would, and report its contents and every bad sample.
 
-Exit 0 means that training could go ahead.
+Exit code 0 means that training could go ahead.
 
 Example:
   hvdclip check 'shards/{00000..00099}.tar' --workers 8 --preview sheet.png

@@ -1,4 +1,4 @@
-"""Say what is installed and built, and run collectives: on every GPU, or on two CPU workers.
+"""Show what is installed, and test collective operations on every GPU or on two CPU workers.
 
 Example:
   hvdclip doctor

@@ -1,7 +1,8 @@
-"""Run the start of a training run unbroken, then under kills, joins and a freeze, and compare.
+"""Check that faults do not change the result of your training command or script.
 
-A third run, with one worker fewer, measures rounding. It exits with 1 if the faults changed more
-than that, or if rounding is too large to tell.
+The drill trains the first steps without faults, and again while workers are killed, added and
+frozen. A third run, with one worker fewer, measures rounding. The exit code is 1 if the faults
+changed more than rounding does, or if rounding is too large to tell.
 
 Example:
   hvdclip drill -np 3 -- train --config run.yaml

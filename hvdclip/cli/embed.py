@@ -1,4 +1,4 @@
-"""Write a data set's features as .npy files, alone or as one worker of a job.
+"""Write a dataset's features as .npy files, alone or as one worker of a job.
 
 Example:
   hvdclip embed --model logs/vit-b --data pairs.csv --output features/

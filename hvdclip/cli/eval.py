@@ -1,4 +1,4 @@
-"""Evaluate a model on one task or on a suite of them, alone or as one worker of a job.
+"""Evaluate a model on one task or on a suite of tasks, alone or as one worker of a job.
 
 Example:
   hvdclip eval --model logs/vit-b --task zeroshot --data imagenet/val --output zeroshot.json

@@ -18,17 +18,17 @@ from hvdclip.errors import JobStop, unknown_name
 # `main(words) -> int` imports nothing heavy until the flags have been parsed.
 COMMANDS = {
     "install-horovod": "Build Horovod against the installed torch.",
-    "doctor": "Say what is built, and run collectives, on the GPUs if any.",
+    "doctor": "Show what is installed, and test collective operations.",
     "demo": "Train on digits with two workers, and kill one on the way.",
     "launch": "Run train, eval, probe, embed or a script as an elastic job.",
     "drill": "Check on your own model and data that faults change nothing.",
     "report": "Write one HTML page about one or more runs.",
     "status": "Show a run's progress, workers and faults.",
-    "check": "Decode a data set, and report what it holds and what is bad.",
-    "train": "Train a contrastive model, alone or under horovodrun.",
+    "check": "Decode a dataset, and report its contents and bad samples.",
+    "train": "Train a contrastive model, alone or as one worker of a job.",
     "eval": "Run zero-shot classification, retrieval, or a suite of tasks.",
     "probe": "Fit and test a linear probe.",
-    "embed": "Write a data set's features as .npy files.",
+    "embed": "Write a dataset's features as .npy files.",
     "export": "Write a model for open_clip, transformers or sentence-transformers.",
 }
 

@@ -1,4 +1,6 @@
-"""Train a contrastive model, alone or as one worker of a job. The same command continues its run.
+"""Train a contrastive model, alone or as one worker of a job.
+
+To continue an interrupted run, give the same command again.
 
 Example:
   horovodrun -np 8 hvdclip train --model ViT-B-32 --train-data 'shards/{00000..00331}.tar' \\

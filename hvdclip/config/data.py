@@ -14,7 +14,8 @@ class ReadConfig:
 
     dataset_type: str = flag(
         "auto",
-        "The data's format, or your own as package.module:function; csv stands for any table.",
+        "The format of the data, where csv stands for any table, or your own format as "
+        "package.module:function.",
         choices=RegisteredNames("hvdclip.data.formats.registry:format_names"),
     )
     csv_separator: str | None = flag(
@@ -32,31 +33,41 @@ class ReadConfig:
     )
     modality: str | None = flag(
         None,
-        "The modality to read where the data holds several, or your own as "
-        "package.module:function; video also reads folders of frames.",
-        unset="detected, and the model's own before others",
+        "The modality to read if the data holds several, or your own modality as "
+        "package.module:function. Folders of frames need video.",
+        unset="detected, preferring the model's modality",
         choices=RegisteredNames("hvdclip.data.modalities.registry:modality_names"),
         trajectory=True,
     )
     frames: int = flag(
-        8, "Frames taken from a video for each view.", minimum=1, maximum=1024, trajectory=True
+        8,
+        "The number of frames sampled from a video for each view.",
+        minimum=1,
+        maximum=1024,
+        trajectory=True,
     )
     views: int = flag(
-        1, "Views (sets of frames) of each video that evaluation averages.", minimum=1, maximum=64
+        1,
+        "The number of views (sets of frames) that evaluation averages for each video.",
+        minimum=1,
+        maximum=64,
     )
     max_bad_fraction: float = flag(
         0.05,
-        "Exit 2 when more than this share of the samples is bad; train saves first.",
+        "Stop with exit code 2 if more than this fraction of the samples cannot be used. "
+        "Training saves a checkpoint first.",
         minimum=0,
         maximum=1,
     )
-    workers: int = flag(1, "Background data loaders for each worker.", minimum=0, maximum=1024)
+    workers: int = flag(
+        1, "The number of background data loaders in each worker.", minimum=0, maximum=1024
+    )
     remote_cache_mb: int = flag(
-        4096, "The most memory in which a worker holds parts of remote shards.", minimum=0
+        4096, "The most memory, in MB, in which each worker caches remote shards.", minimum=0
     )
     remote_timeout: float = flag(
         60.0,
-        "Seconds of silence after which a remote read is tried again.",
+        "Seconds without an answer after which a remote read is retried.",
         minimum=0.01,
         maximum=MAX_SECONDS,
     )
@@ -71,20 +82,27 @@ class ReadConfig:
 @dataclass(frozen=True, kw_only=True)
 class TrainDataConfig:
     train_data: str = flag(
-        REQUIRED, "The training data: a table, shards or a folder.", place="source"
+        REQUIRED,
+        "The training data: a table, shards, a folder, or your own as package.module:name.",
+        place="source",
     )
     train_num_samples: int | None = flag(
-        None, "The number of samples in an epoch.", unset="all of them", minimum=1, trajectory=True
+        None,
+        "The number of samples in an epoch.",
+        unset="the dataset's size",
+        minimum=1,
+        trajectory=True,
     )
     train_data_upsampling_factors: str | None = flag(
         None,
-        "How often a pass over the data sees each dataset of `--train-data A::B`, such as 1::0.5.",
+        "How many times each dataset of `--train-data A::B` appears in one pass over the data, "
+        "such as 1::0.5.",
         unset="once each",
         trajectory=True,
     )
     shuffle_block: int | None = flag(
         None,
-        "How many neighbouring samples the shuffle keeps close in time; 1 is a full shuffle.",
+        "Shuffle the data in blocks of this many neighbouring samples; 1 is a full shuffle.",
         unset="1 up to 2,097,152 samples, then 64",
         minimum=1,
         maximum=65536,
@@ -94,28 +112,32 @@ class TrainDataConfig:
         (), "Data augmentation as KEY=VALUE, such as 'scale=(0.8, 1.0)'.", trajectory=True
     )
     allow_missing_files: bool = flag(
-        False, "Continue a run without the data files that have gone since the run last saw them."
+        False,
+        "Continue a run even if data files have been removed, and treat those as bad samples.",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckConfig:
     data: str = flag(
-        REQUIRED, "The data: a table, shards or a folder.", positional=True, place="source"
+        REQUIRED,
+        "The dataset to check: a table, shards or a folder.",
+        positional=True,
+        place="source",
     )
     read: ReadConfig
     split: str | None = flag(
         None,
-        "The split to check, where the data has several.",
-        unset="the first",
+        "The split to check, if the data has several.",
+        unset="the first split",
         choices=["train", "val", "test"],
     )
     limit: int | None = flag(
         None, "Decode only this many samples, spread over the data.", unset="all", minimum=1
     )
     json: bool = flag(False, "Print the findings as JSON, with every bad sample.")
-    preview: str | None = flag(None, "Draw a contact sheet, after augmentation, in this PNG file.")
+    preview: str | None = flag(None, "Write a grid of augmented samples to this PNG file.")
     image_size: int = flag(
-        224, "The side of an image in the --preview sheet, in pixels.", minimum=8, maximum=1024
+        224, "The side of each image in the --preview file, in pixels.", minimum=8, maximum=1024
     )
-    aug_cfg: tuple[str, ...] = flag((), "The augmentation in the --preview sheet, as KEY=VALUE.")
+    aug_cfg: tuple[str, ...] = flag((), "The data augmentation for --preview, as KEY=VALUE.")

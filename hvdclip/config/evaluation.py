@@ -14,7 +14,10 @@ _SPLITS = ["train", "val", "test"]
 
 
 def _features(default: str) -> Any:
-    text = "Which features: pooled is the output before the projection, projected the unit vector."
+    text = (
+        "The features to use: pooled is the tower's output before the projection, and projected "
+        "is the final unit vector."
+    )
     return flag(default, text, choices=["pooled", "projected"])
 
 
@@ -24,7 +27,7 @@ class EncoderConfig:
     compute: ComputeConfig
     batch_size: int = flag(64, "The most samples that a worker encodes at once.", minimum=1)
     feature_cache_gb: float = flag(
-        20.0, "The most disk space for cached features; 0 turns the cache off.", minimum=0
+        20.0, "The most disk space for cached features, in GB; 0 turns the cache off.", minimum=0
     )
 
 
@@ -33,29 +36,40 @@ class DatasetConfig:
     """What every task takes."""
 
     reading: ReadConfig
-    name: str | None = flag(None, "The dataset's name in the result.", unset="its path")
+    name: str | None = flag(None, "The dataset's name in the result.", unset="the dataset's path")
     language: str = flag("en", "The language to record in the result.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskConfig(DatasetConfig):
-    data: str | None = flag(None, "The data: a table, shards or a folder.", unset="use --suite")
-    split: str = flag("test", "The split to use, where the data has several.", choices=_SPLITS)
+    data: str | None = flag(
+        None, "The dataset to evaluate on: a table, shards or a folder.", unset="use --suite"
+    )
+    split: str = flag("test", "The split to use, if the data has several.", choices=_SPLITS)
     classnames: str | None = flag(
-        None, "A file of class names, one a line, by label.", unset="the data's own, or ImageNet's"
+        None,
+        "A file with one class name on each line, in the order of the labels.",
+        unset="the data's own, or ImageNet's",
     )
     templates: str | None = flag(
         None,
-        "A file of prompts, one a line, with {c} for the class or answer and {q} for a question.",
+        "A file with one prompt template on each line, where {c} stands for the class or answer "
+        "and {q} for the question.",
         unset="the data's own, or the 80 of the CLIP paper",
     )
     answers: str | None = flag(
-        None, "A file of vqa's candidate answers, one a line.", unset="the data's commonest"
+        None,
+        "A file with one candidate answer for --task vqa on each line.",
+        unset="the data's most common answers",
     )
     top_answers: int = flag(
-        3129, "How many of the data's commonest answers vqa takes as candidates.", minimum=1
+        3129,
+        "How many of the data's most common answers are the candidates for --task vqa.",
+        minimum=1,
     )
-    beams: int = flag(1, "Beams in the search for a caption; 1 is greedy.", minimum=1, maximum=64)
+    beams: int = flag(
+        1, "The beam width for generating captions; 1 is greedy decoding.", minimum=1, maximum=64
+    )
     max_tokens: int = flag(30, "The most tokens in a generated caption.", minimum=1)
 
 
@@ -70,7 +84,7 @@ class HeadConfig:
         unset="ce, or bce for multi-label data",
     )
     head: str | None = flag(
-        None, "The shape of the probe's head.", choices=["linear", "mlp"], unset="linear"
+        None, "The architecture of the probe's head.", choices=["linear", "mlp"], unset="linear"
     )
     epochs: int | None = flag(
         None,
@@ -86,7 +100,7 @@ class HeadConfig:
         maximum=MAX_FACTOR,
     )
     global_batch_size: int = flag(
-        256, "Samples in a training step of the probe's head, or of fine-tuning.", minimum=1
+        256, "The batch size for training the probe's head and for fine-tuning.", minimum=1
     )
     finetune_epochs: int = flag(
         0, "After the probe, fine-tune the tower with the head for this many epochs.", minimum=0
@@ -105,22 +119,26 @@ class ProbeConfig(DatasetConfig):
     )
     protocol: str | None = flag(
         None,
-        "The probe: clip is logistic regression with an L2 sweep, and head is trained by Adam.",
+        "How to fit the probe: clip is logistic regression with a search for the L2 strength, and "
+        "head trains a classification head with Adam.",
         choices=["clip", "head"],
-        unset="clip, or head for multi-label data or with a head's flag",
+        unset="clip, or head for multi-label data or with a flag such as --head",
     )
     features: str = _features("pooled")
     strength: float | None = flag(
         None,
-        "Fix the logistic regression's L2 strength, scikit-learn's 1/C.",
-        unset="swept",
+        "The L2 strength of the probe's logistic regression, which is scikit-learn's 1/C.",
+        unset="found by a search",
         minimum=1e-12,
     )
     shots: int | None = flag(
-        None, "Fit the probe on this many samples a class.", unset="all", minimum=1
+        None, "Fit the probe on only this many samples of each class.", unset="all", minimum=1
     )
     seeds: tuple[int, ...] = flag(
-        (0,), "Repeat the probe with each of these seeds, and average.", minimum=0, maximum=MAX_SEED
+        (0,),
+        "Repeat the probe with each of these seeds, and average the results.",
+        minimum=0,
+        maximum=MAX_SEED,
     )
     adam: HeadConfig
 
@@ -139,9 +157,11 @@ class EvalCommand:
         "The task: zeroshot, retrieval, sts, vqa, caption, or your own as package.module:function.",
         unset="use --suite",
     )
-    suite: str | None = flag(None, "A YAML list of tasks to run in one job.", unset="use --task")
+    suite: str | None = flag(
+        None, "A YAML file that lists tasks to run in one job.", unset="use --task"
+    )
     output: str | None = flag(
-        None, "The JSON file to write.", unset="only print the table", place="path"
+        None, "The JSON file to write the results to.", unset="only print the table", place="path"
     )
     settings: TaskConfig
 
@@ -157,7 +177,7 @@ class ProbeCommand:
     settings: ProbeConfig
     output: str | None = flag(
         None,
-        "The JSON file to write; the probe's head is saved in the same folder.",
+        "The JSON file to write the results to. The probe's head is saved in the same folder.",
         unset="only print the table",
         place="path",
     )
@@ -166,13 +186,13 @@ class ProbeCommand:
 @dataclass(frozen=True, kw_only=True)
 class EmbedCommand:
     encoder: EncoderConfig
-    data: str = flag(REQUIRED, "The data: a table, shards or a folder.", place="source")
-    output: str = flag(REQUIRED, "The folder to write.", place="path")
+    data: str = flag(REQUIRED, "The dataset to embed: a table, shards or a folder.", place="source")
+    output: str = flag(REQUIRED, "The folder to write the features to.", place="path")
     split: str | None = flag(
-        None, "The split to use, where the data has several.", choices=_SPLITS, unset="the first"
+        None, "The split to use, if the data has several.", choices=_SPLITS, unset="the first split"
     )
     features: str = _features("projected")
-    captions: bool = flag(True, "Embed the captions too, where the data has them.")
+    captions: bool = flag(True, "Also embed the captions, if the data has any.")
     reading: ReadConfig
 
 
@@ -180,40 +200,49 @@ class EmbedCommand:
 class ValidationConfig:
     """Evaluation during training. Each kind that is on also runs after the last step."""
 
-    val_data: str | None = flag(None, "Held-out pairs for the validation loss and retrieval.")
+    val_data: str | None = flag(
+        None,
+        "Held-out pairs for the validation loss and retrieval: a table, shards, a folder, or your "
+        "own as package.module:name.",
+    )
     val_frequency: int = flag(1, "Epochs between evaluations on --val-data; 0 for none.", minimum=0)
     zeroshot_data: str | None = flag(
-        None, "Labelled data for zero-shot classification.", aliases=["--imagenet-val"]
+        None,
+        "Labelled data for zero-shot classification during training.",
+        aliases=["--imagenet-val"],
     )
     zeroshot_frequency: int = flag(
         1, "Epochs between zero-shot evaluations; 0 for none.", minimum=0
     )
     classnames: str | None = flag(
         None,
-        "A file of class names for --zeroshot-data, one a line.",
+        "A file with one class name for --zeroshot-data on each line.",
         unset="the data's own, or ImageNet's",
     )
     templates: str | None = flag(
         None,
-        "A file of prompts for --zeroshot-data, one a line, with {c} for the class.",
+        "A file with one prompt template for --zeroshot-data on each line, where {c} stands for "
+        "the class.",
         unset="the data's own, or the CLIP paper's",
     )
-    probe_train_data: str | None = flag(None, "Labelled data to fit a linear probe on.")
+    probe_train_data: str | None = flag(
+        None, "Labelled data to fit a linear probe on during training."
+    )
     probe_test_data: str | None = flag(
         None,
-        "Labelled data to test the linear probe on.",
+        "Labelled data to test a linear probe on during training.",
         unset="the held-out split of --probe-train-data",
     )
     probe_shots: int | None = flag(
-        None, "Fit the probe on this many samples a class.", unset="all", minimum=1
+        None, "Fit the probe on only this many samples of each class.", unset="all", minimum=1
     )
-    probe_frequency: int = flag(1, "Epochs between probes; 0 for none.", minimum=0)
+    probe_frequency: int = flag(1, "Epochs between linear probes; 0 for none.", minimum=0)
     eval_by_steps: bool = flag(
         False,
         "Count --val-frequency, --zeroshot-frequency and --probe-frequency in steps, not epochs.",
     )
     eval_batch_size: int = flag(
-        256, "Samples encoded at once in evaluation, and in a batch of val_loss.", minimum=1
+        256, "The batch size for evaluation during training, and for computing val_loss.", minimum=1
     )
 
     def __post_init__(self) -> None:

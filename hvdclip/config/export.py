@@ -12,17 +12,21 @@ from hvdclip.config.model import FAST_PATH_HELP
 class ExportConfig:
     run: str = flag(
         REQUIRED,
-        "A run, one of its checkpoints, or any other --model.",
+        "The model to export: a run folder, a checkpoint, or anything else that --model takes.",
         positional=True,
         place="source",
     )
-    output: str = flag(REQUIRED, "The folder to write, which must be new or empty.", place="path")
+    output: str = flag(
+        REQUIRED, "The folder for the export, which must be new or empty.", place="path"
+    )
     format: str | None = flag(
         None,
-        "The library that is to load the export.",
+        "The library whose layout the export has.",
         choices=["open_clip", "transformers", "sentence-transformers"],
-        unset="the model's own",
+        unset="the model's own library",
     )
-    pretrained: str | None = flag(None, "An open_clip tag or a file of weights.", unset="none")
-    trust_remote_code: bool = flag(False, "Run the code that comes with a model.")
+    pretrained: str | None = flag(
+        None, "The weights to export, as an open_clip tag or a file.", unset="none"
+    )
+    trust_remote_code: bool = flag(False, "Allow Python code that comes with a model to run.")
     fast_path: bool = flag(True, FAST_PATH_HELP)

@@ -19,7 +19,7 @@ class InstallConfig:
     nccl: bool | None = flag(
         None,
         "Build Horovod with NCCL, which GPU workers need.",
-        unset="if there is a GPU, or the installed build has it",
+        unset="if there is a GPU, or the installed Horovod has NCCL",
     )
     source: str | None = flag(
         None, "The path of Horovod's source archive, for building offline.", unset="download"
@@ -30,7 +30,7 @@ class InstallConfig:
 @dataclass(frozen=True, kw_only=True)
 class DoctorConfig:
     collective: bool = flag(
-        True, "Start workers, on the GPUs if any, and check that their collectives are correct."
+        True, "Start workers, on the GPUs if there are any, and check their collective operations."
     )
 
 
@@ -43,7 +43,7 @@ class DemoConfig:
 class HostsConfig:
     hosts: str | None = flag(
         None,
-        "The hosts to start workers on over ssh, as HOST:SLOTS,... with one worker a slot.",
+        "The hosts to start workers on over ssh, as HOST:SLOTS,... with one worker in each slot.",
         unset="this machine",
         aliases=["-H"],
     )
@@ -96,7 +96,7 @@ class LaunchConfig:
     )
     min_np: int = flag(
         1,
-        "The fewest workers that the job runs with; below that it waits for more.",
+        "The fewest workers to run with. A job with fewer workers waits for more.",
         minimum=1,
         maximum=_MAX_WORKERS,
     )
@@ -111,12 +111,12 @@ class LaunchConfig:
     network_interface: str | None = flag(
         None,
         "The network interface, such as eth0, over which the workers of several hosts connect.",
-        unset="the one that reaches them",
+        unset="the interface that reaches the hosts",
     )
     ssh: SshConfig = field(default_factory=SshConfig)
     heartbeat_timeout: float = flag(30.0, _HEARTBEAT_HELP, minimum=1, maximum=MAX_SECONDS)
     start_timeout: float = flag(
-        600.0, "Seconds to wait for all -np workers before starting with fewer.", minimum=0
+        600.0, "Seconds to wait for all -np workers before the job starts with fewer.", minimum=0
     )
     elastic_timeout: float = flag(
         3600.0,
@@ -147,11 +147,11 @@ class DrillConfig:
         maximum=_MAX_WORKERS,
         aliases=["-np"],
     )
-    steps: int = flag(60, "How many of the run's first steps to compare.", minimum=20)
+    steps: int = flag(60, "How many steps of the run the drill trains and compares.", minimum=20)
     tolerance: float | None = flag(
         None,
-        "The largest relative difference between the runs that counts as rounding.",
-        unset="measured on this run",
+        "The largest relative difference between the drill's runs that counts as rounding.",
+        unset="measured by a control run",
         minimum=0,
     )
     heartbeat_timeout: float = flag(5.0, _HEARTBEAT_HELP, minimum=1, maximum=MAX_SECONDS)

@@ -14,7 +14,7 @@ from hvdclip.errors import UserError
 class LossConfig:
     loss: str | None = flag(
         None,
-        "A loss by name, such as contrastive, or your own as package.module:Class.",
+        "The training loss: a name such as contrastive, or your own as package.module:name.",
         unset="clip; infonce for a text encoder",
         trajectory=True,
     )
@@ -23,28 +23,35 @@ class LossConfig:
     )
     siglip: bool = flag(False, "Use SigLIP's sigmoid loss and its learned bias.", trajectory=True)
     mlp_loss: bool = flag(
-        False, "Use CLAP's four terms, with MLP heads and a second temperature.", trajectory=True
+        False,
+        "Use CLAP's four-term loss, which adds MLP heads and a second temperature.",
+        trajectory=True,
     )
     kappa: float = flag(
-        0.0, "Weight samples as CLAP does, with this κ; 0 for none.", minimum=0, trajectory=True
+        0.0,
+        "The κ of CLAP's sample weighting in the loss; 0 turns the weighting off.",
+        minimum=0,
+        trajectory=True,
     )
     hard_negatives: int | None = flag(
         None,
-        "Cut or refill each row's negatives to this many.",
-        unset="all of the row's",
+        "Give each row of text data this many hard negatives, by dropping or repeating some.",
+        unset="all that the row has",
         minimum=0,
         maximum=4096,
         trajectory=True,
     )
     mask_duplicates: bool = flag(
-        False, "Do not count a copy of a row's positive as its negative.", trajectory=True
+        False,
+        "In text data, do not count a duplicate of a row's positive as a negative.",
+        trajectory=True,
     )
     coca_caption_loss_weight: float = flag(
-        2.0, "The weight of a CoCa model's token loss.", minimum=0, trajectory=True
+        2.0, "The weight of a CoCa model's caption loss.", minimum=0, trajectory=True
     )
     coca_contrastive_loss_weight: float = flag(
         1.0,
-        "The weight of the contrastive loss, beside a CoCa model's token loss.",
+        "The weight of a CoCa model's contrastive loss.",
         minimum=0,
         trajectory=True,
     )

@@ -8,7 +8,7 @@ from hvdclip.config.fields import REQUIRED, flag
 
 PRESETS = ("tiny", "tiny-audio")
 FAST_PATH_HELP = (
-    "Run open_clip's plain transformers by a faster forward pass that gives the same vectors."
+    "Run open_clip's transformer towers with a faster forward pass that gives the same vectors."
 )
 
 
@@ -16,31 +16,35 @@ FAST_PATH_HELP = (
 class ModelConfig:
     model: str = flag(
         REQUIRED,
-        "An open_clip name, hf-hub:NAME, local-dir:FOLDER, hf:NAME_OR_FOLDER, "
-        "timm:NAME+hf:NAME, a run, tiny or tiny-audio.",
+        "The model: an open_clip name, hf-hub:NAME, local-dir:FOLDER, hf:NAME_OR_FOLDER, "
+        "timm:NAME+hf:NAME, a run folder, tiny or tiny-audio. Training also takes your own as "
+        "package.module:name.",
         trajectory=True,
         place="source",
     )
     pretrained: str | None = flag(
-        None, "An open_clip tag or a file of starting weights.", unset="none", trajectory=True
+        None,
+        "The weights to load into the model, as an open_clip tag or a file.",
+        unset="none",
+        trajectory=True,
     )
-    trust_remote_code: bool = flag(False, "Run the code that comes with a model.")
+    trust_remote_code: bool = flag(False, "Allow Python code that comes with a model to run.")
     pooling: str | None = flag(
         None,
-        "How a text encoder turns its tokens into one vector.",
+        "How a text encoder pools a text's tokens into one vector.",
         choices=["mean", "cls", "last"],
         unset="the model's own, else mean, or last for a decoder",
         trajectory=True,
     )
     query_prompt: str | None = flag(
         None,
-        "The prompt that a text encoder puts before an anchor.",
+        "The prompt that a text encoder puts before a query (the anchor).",
         unset="the model's own",
         trajectory=True,
     )
     document_prompt: str | None = flag(
         None,
-        "The prompt that a text encoder puts before a positive or a negative.",
+        "The prompt that a text encoder puts before a document (a positive or a negative).",
         unset="the model's own",
         trajectory=True,
     )
@@ -62,12 +66,14 @@ class TowerConfig:
     lock_image: bool = flag(False, "Freeze the image or audio tower.", trajectory=True)
     lock_image_unlocked_groups: int = flag(
         0,
-        "With --lock-image, leave this many top layer groups of the tower trainable.",
+        "With --lock-image, leave this many top layer groups of the image tower trainable.",
         minimum=0,
         trajectory=True,
     )
     lock_image_freeze_bn_stats: bool = flag(
-        False, "With --lock-image, also freeze the tower's batch-norm statistics.", trajectory=True
+        False,
+        "With --lock-image, also freeze the image tower's batch-norm statistics.",
+        trajectory=True,
     )
     lock_text: bool = flag(False, "Freeze the text tower.", trajectory=True)
     lock_text_unlocked_layers: int = flag(
@@ -76,18 +82,22 @@ class TowerConfig:
         minimum=0,
         trajectory=True,
     )
-    grad_checkpointing: bool = flag(False, "Recompute activations in backward to save memory.")
+    grad_checkpointing: bool = flag(
+        False, "Recompute activations in the backward pass to save memory."
+    )
     torchcompile: bool = flag(False, "Compile the towers with torch.compile.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ComputeConfig:
     device: str = flag(
-        "auto", "The device: auto, cpu, cuda or cuda:N; auto gives a GPU to each worker."
+        "auto",
+        "The device: auto, cpu, cuda or cuda:N. With auto, each worker takes a GPU if present.",
     )
     precision: str = flag(
         "fp32",
-        "The arithmetic: amp is float16 with a GradScaler, and fp64 is for checks.",
+        "The numerical precision: amp is mixed precision in float16 with a GradScaler, amp_bf16 is "
+        "mixed precision in bfloat16, and fp64 is for checking results.",
         choices=["fp32", "amp", "amp_bf16", "fp64"],
         trajectory=True,
     )

@@ -18,7 +18,7 @@ from hvdclip.errors import UserError
 class BatchConfig:
     global_batch_size: int | None = flag(
         None,
-        "The samples in one optimiser step, over all workers. It is fixed for the whole run.",
+        "The number of samples in one optimiser step, over all workers, fixed for the run.",
         unset="--batch-size × --accum-freq × the workers at the first start",
         minimum=1,
     )
@@ -26,12 +26,14 @@ class BatchConfig:
         64, "The micro-batch size: the most samples that a worker encodes at once.", minimum=1
     )
     accum_freq: int = flag(
-        1, "Micro-batches for each worker in the default --global-batch-size.", minimum=1
+        1,
+        "The number of micro-batches for each worker in the default --global-batch-size.",
+        minimum=1,
     )
     fixed_micro_batches: bool = flag(
         False,
-        "Cut the global batch at the same places at any worker count, which makes dropout and "
-        "batch norm independent of that count.",
+        "Cut the global batch into the same micro-batches for any number of workers, so that "
+        "dropout and batch norm do not depend on the number of workers.",
         trajectory=True,
     )
     seed: int = flag(
@@ -47,7 +49,7 @@ class BatchConfig:
 class OptimizerConfig:
     optimizer: str | None = flag(
         None,
-        "Your own optimiser as package.module:function, which is given the parameter groups.",
+        "A package.module:function that builds your own optimiser from the parameter groups.",
         unset="AdamW",
         trajectory=True,
     )
@@ -91,7 +93,7 @@ class GradientConfig:
     )
     fp16_allreduce: bool = flag(
         False,
-        "Send gradients as float16. The result then depends on the worker count.",
+        "Send gradients as float16, which makes the result depend on the number of workers.",
         trajectory=True,
     )
 
@@ -108,18 +110,21 @@ class ScheduleConfig:
     )
     warmup: float = flag(
         0.1,
-        "The learning rate's warm-up, in steps or, below 1, as a share of the run.",
+        "The length of the learning-rate warm-up, in steps or, below 1, as a fraction of the run.",
         minimum=0,
         trajectory=True,
     )
     lr_scheduler: str = flag(
         "cosine",
-        "The shape of the learning rate after warm-up.",
+        "The learning-rate schedule after the warm-up.",
         choices=["cosine", "const", "const-cooldown"],
         trajectory=True,
     )
     lr_cycles: float = flag(
-        0.5, "The periods of the cosine schedule after warm-up.", minimum=0, trajectory=True
+        0.5,
+        "The number of periods of the cosine learning-rate schedule.",
+        minimum=0,
+        trajectory=True,
     )
     epochs_cooldown: float | None = flag(
         None,
@@ -129,10 +134,13 @@ class ScheduleConfig:
         trajectory=True,
     )
     lr_cooldown_end: float = flag(
-        0.0, "The learning rate at the end of the cooldown.", minimum=0, trajectory=True
+        0.0, "The final learning rate of the const-cooldown schedule.", minimum=0, trajectory=True
     )
     lr_cooldown_power: float = flag(
-        1.0, "The exponent of the cooldown curve.", minimum=0, trajectory=True
+        1.0,
+        "The exponent of the cooldown curve in the const-cooldown schedule.",
+        minimum=0,
+        trajectory=True,
     )
 
     def __post_init__(self) -> None:
@@ -177,17 +185,19 @@ class CheckpointConfig:
         3, "How many of the newest checkpoints to keep; 0 keeps all.", minimum=0
     )
     best_metric: str | None = flag(
-        None, "Also keep the checkpoint that is best by this evaluation metric.", unset="none"
+        None,
+        "Keep the checkpoint that is best by this evaluation metric, as well as the newest.",
+        unset="none",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class MonitoringConfig:
     log_every_n_steps: int = flag(
-        100, "Steps between progress lines, where the output is not a terminal.", minimum=1
+        100, "Steps between progress lines, if the output is not a terminal.", minimum=1
     )
     report_to: str = flag(
-        "tensorboard", "The trackers that get the metrics: tensorboard, wandb, both or none."
+        "tensorboard", "Where to log the metrics: tensorboard, wandb, both or none."
     )
     profile: bool = flag(False, "Write a profiler trace of a few steps to the run folder.")
     callbacks: tuple[str, ...] = flag(

@@ -5,7 +5,7 @@
 #   hvdclip launch --host-discovery-script "launch/discovery/slurm.sh [JOB_NAME]" --slots 8 ...
 set -euo pipefail
 
-# Discovery runs every second, which is more than slurmctld should be asked.
+# Discovery runs every second, which is too often to query slurmctld.
 cache="${TMPDIR:-/tmp}/hvdclip-hosts-$(id -u)-${SLURM_JOB_ID:-$PPID}"
 if [ ! -O "$cache" ] || [ $(($(date +%s) - $(stat -c %Y "$cache"))) -ge 20 ]; then
   which=(--jobs "${SLURM_JOB_ID:-}")

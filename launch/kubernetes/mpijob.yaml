@@ -33,7 +33,7 @@ spec:
                 - --host-discovery-script=/etc/mpi/discover_hosts.sh
                 - --network-interface=eth0
                 - --ssh-port=2222
-                # Each pod makes up a host key when it starts.
+                # Each pod generates a host key when it starts.
                 - --ssh-option=UserKnownHostsFile=/dev/null
                 - --
                 - train

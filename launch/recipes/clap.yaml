@@ -1,4 +1,4 @@
-# Fine-tunes LAION's CLAP on shards of sounds and captions.
+# Fine-tunes LAION's CLAP on shards of audio clips and captions.
 #   hvdclip launch -np 8 -- train --config launch/recipes/clap.yaml \
 #       --train-data 'clotho/train::audiocaps/train' --val-data clotho/valid
 model: hf:laion/clap-htsat-unfused

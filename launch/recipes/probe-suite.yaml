@@ -1,4 +1,4 @@
-# Judges a model by probes, zero-shot and retrieval in one job. Put in your own paths.
+# Evaluates probes, zero-shot classification and retrieval in one job. Put in your own paths.
 #   hvdclip launch -np 8 -- eval --model logs/vit-b-32 --suite launch/recipes/probe-suite.yaml \
 #       --output suite.json
 tasks:

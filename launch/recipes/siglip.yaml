@@ -11,7 +11,7 @@ epochs: 5
 lr: 1e-5
 beta2: 0.95
 warmup: 0.1
-wd: 0  # Decay would wear the pretrained weights down.
+wd: 0  # Weight decay would shrink the pretrained weights.
 grad-clip-norm: 1
 precision: amp_bf16
 best-metric: image_to_text_R@1

@@ -9,7 +9,7 @@ loss-options: [temperature=0.05]
 mask-duplicates: true
 global-batch-size: 512
 batch-size: 32
-fixed-micro-batches: true  # The same dropout at any worker count.
+fixed-micro-batches: true  # Dropout is then the same for any number of workers.
 epochs: 1
 lr: 2e-5
 warmup: 0.1

@@ -4,7 +4,7 @@
 model: ViT-B-32
 train-data: 'shards/{00000..41455}.tar'
 global-batch-size: 32768
-batch-size: 512  # Sets only memory and speed. Use the most that a GPU holds.
+batch-size: 512  # The micro-batch size affects only memory and speed. Use the most that fits.
 epochs: 32
 lr: 5e-4
 warmup: 2000

@@ -19,7 +19,7 @@ set -uo pipefail
   --slots "${SLURM_GPUS_ON_NODE:-1}" -- train "$@" &
 launcher=$!
 
-# Slurm requeues a preempted job by itself. At the time limit we have to ask.
+# Slurm requeues a preempted job by itself. At the time limit, this script must request it.
 out_of_time=
 trap 'out_of_time=yes; kill -TERM $launcher' USR1
 trap 'kill -TERM $launcher' TERM
