@@ -14,8 +14,8 @@ class ReadConfig:
 
     dataset_type: str = flag(
         "auto",
-        "The format of the data, where csv stands for any table, or your own format as "
-        "package.module:function.",
+        "The format of the data: auto, csv (any table), webdataset, folder, coco, a plugin's "
+        "format, or your own as package.module:function.",
         choices=RegisteredNames("hvdclip.data.formats.registry:format_names"),
     )
     csv_separator: str | None = flag(
@@ -33,8 +33,8 @@ class ReadConfig:
     )
     modality: str | None = flag(
         None,
-        "The modality to read if the data holds several, or your own modality as "
-        "package.module:function. Folders of frames need video.",
+        "The modality to read if the data holds several: image, audio, video (also for folders of "
+        "frames), text, a plugin's modality, or your own as package.module:function.",
         unset="detected, preferring the model's modality",
         choices=RegisteredNames("hvdclip.data.modalities.registry:modality_names"),
         trajectory=True,
