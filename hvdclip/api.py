@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from hvdclip.elastic.environment import announced_rank
 from hvdclip.elastic.job import as_worker
 from hvdclip.elastic.stderr_logging import log_to_stderr
 from hvdclip.errors import UserError
+
+_IS_WORKING = ContextVar("is_working", default=False)
 
 
 @dataclass(frozen=True)
@@ -121,7 +124,13 @@ def embed(**flags: Any) -> dict[str, Any]:
 @contextlib.contextmanager
 def _working(call: str) -> Iterator[None]:
     """The caller's process is a worker within the block, and afterwards as it was before."""
+    if _IS_WORKING.get():  # Only one worker would make it, and wait for the others for ever.
+        raise UserError(
+            f"{call} was called from within another call, such as from a callback. Use val_data "
+            "or zeroshot_data to evaluate during training, or make the calls one after another."
+        )
     with log_to_stderr(), as_worker(call), contextlib.ExitStack() as undo:
+        undo.callback(_IS_WORKING.reset, _IS_WORKING.set(True))
         import torch
 
         from hvdclip.data.randomness import generators_restored

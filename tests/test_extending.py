@@ -99,7 +99,7 @@ def test_an_installed_plugin_needs_no_flag(tmp_path):
 
     found = json.loads(check("tiles", "--json"))
     assert (found["modality"], found["samples"], len(found["classes"])) == ("elevation", 24, 3)
-    assert re.search(r"(?s)auto\|survey\|webdataset.*text\|elevation", check("--help"))
+    assert "auto, survey, webdataset" in check("tiles", "--dataset-type", "typo", code=2)
     Path("terrain.py").write_text("import no_such_library")
     assert "the plugin terrain (terrain) cannot be imported" in check("tiles", code=2)
 

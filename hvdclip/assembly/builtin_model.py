@@ -39,7 +39,7 @@ def build_workload(
     if objects.collate_fn is not None:
         raise UserError("collate_fn is for a module of your own, as this model collates by itself.")
     model = _build(config, origin)
-    compute.place(model.network)
+    compute.place(model.network.train())
     # The flag is about the files that were missing when the user gave it.
     allow_missing = config.data.allow_missing_files and not environment.job_has_begun()
     file_counts = FileCounts(origin.file_counts() if origin else {}, allow_missing=allow_missing)

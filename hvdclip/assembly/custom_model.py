@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from typing import Any
 
-from torch import Tensor
-from torch.utils.data import default_collate
+from torch import Tensor, nn
+from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from hvdclip.assembly.custom_data import start_loader, start_training_loader
 from hvdclip.assembly.objects import CustomObjects
@@ -22,8 +23,11 @@ from hvdclip.evaluation.validation import custom_evaluators
 from hvdclip.losses.registry import configured_loss
 from hvdclip.models.compute import Compute
 from hvdclip.models.custom import CustomModel
+from hvdclip.training.modes import enter_training, modes_restored
 from hvdclip.training.objectives.contract import ModuleContract
 from hvdclip.training.objectives.custom import CustomObjective
+
+log = logging.getLogger(__name__)
 
 _MODALITY = "custom"
 
@@ -34,24 +38,24 @@ def build_workload(
     config, module = setup.config, objects.model
     assert module is not None
     _refuse_what_does_not_apply(config, objects)
-    cleanup.callback(module.train, module.training)
+    cleanup.enter_context(modes_restored(module))
     model = CustomModel(module, configured_loss(config.loss).takes.required)
     model.configure_training(config.towers)
-    compute.place(module)
+    _prepare(module, compute)
     objective = CustomObjective(model, config.loss)
     compute.place(objective.network)
 
     def collate(items: Any) -> Collate:
-        return Collate(objects.collate_fn or getattr(items, "collate_fn", None) or default_collate)
+        return Collate(objects.collate_fn or _own_collate_fn(items) or default_collate)
 
     dataset = CustomDataset(objects.train_data, config.data.train_data, _MODALITY)
     data, digests = start_training_loader(dataset, collate(dataset.items), config, cleanup)
     contract = ModuleContract(objective, compute, data.loader, len(dataset))
-    depends_on_cuts = contract.check(cuts_are_fixed=config.batch.fixed_micro_batches)
+    findings = contract.check(cuts_are_fixed=config.batch.fixed_micro_batches)
     evaluators = []
     if objects.val_data is not None:
         held_out = CustomDataset(objects.val_data, str(config.validation.val_data), _MODALITY)
-        load = collate(held_out.items if hasattr(held_out.items, "collate_fn") else dataset.items)
+        load = collate(held_out.items if _own_collate_fn(held_out.items) else dataset.items)
         loader = start_loader(held_out, load, config.reading.workers, cleanup)
         evaluators = custom_evaluators(config.validation, loader, objective, compute)
     start: dict[str, Tensor] = copy_to_cpu(module.state_dict())
@@ -63,15 +67,41 @@ def build_workload(
         identity={
             "model_files": {},
             "items": digests,
-            "shapes": {name: list(x.shape) for name, x in start.items()},
+            "shapes": _describe_shapes(module),
+            "trial": findings.trial,
             "start_weights": f"{checksum(start) % 2**64:016x}",
         },
-        depends_on_cuts=depends_on_cuts,
+        depends_on_cuts=findings.depends_on_cuts,
+        overlap=findings.accumulates_once,
         initial_weights=lambda: start,
         given_weights=lambda: start,
         other_modules={"loss_parameters": model.own},
         check_replicas=contract.check_replicas,
     )
+
+
+def _prepare(module: nn.Module, compute: Compute) -> None:
+    compute.place(module)
+    # Horovod sends, and checkpoints restore, only contiguous tensors. The fused AdamW needs a
+    # weight, its gradient and its moments laid out alike.
+    for parameter in module.parameters():
+        parameter.data = parameter.data.contiguous()
+    if in_eval := enter_training(module):
+        log.info("These parts are in eval mode, and stay so: %s.", ", ".join(in_eval[:8]))
+
+
+def _own_collate_fn(items: Any) -> Any:
+    """Also that of the dataset from which `random_split` or `ConcatDataset` took them."""
+    if hasattr(items, "collate_fn") or not isinstance(items, Subset | ConcatDataset):
+        return getattr(items, "collate_fn", None)
+    return _own_collate_fn(items.dataset if isinstance(items, Subset) else items.datasets[0])
+
+
+def _describe_shapes(module: nn.Module) -> dict[str, str]:
+    frozen = {name for name, x in module.named_parameters() if not x.requires_grad}
+    return {
+        k: f"{list(x.shape)}{' frozen' * (k in frozen)}" for k, x in module.state_dict().items()
+    }
 
 
 def _refuse_what_does_not_apply(config: TrainConfig, objects: CustomObjects) -> None:

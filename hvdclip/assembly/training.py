@@ -96,7 +96,9 @@ def _join_with_step(
         optimizer, lambda: first_reached(workload.model.network, workload.given_weights, trial)
     )
     join()
-    return TrainStep(objective, trace, compute, optimizer, setup.config.gradients)
+    return TrainStep(
+        objective, trace, compute, optimizer, setup.config.gradients, overlap=workload.overlap
+    )
 
 
 def _trainer(

@@ -30,4 +30,6 @@ class Workload:
     """Makes those of `--model`."""
     other_modules: dict[str, nn.Module] = field(default_factory=dict)
     """Trained with the model, but stored apart from it."""
+    overlap: bool = True
+    """Whether gradients can be sent while the backward pass runs."""
     check_replicas: Callable[[Group], None] | None = None

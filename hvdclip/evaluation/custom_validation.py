@@ -23,6 +23,7 @@ from hvdclip.evaluation.metrics import ranking
 from hvdclip.evaluation.tasks.base import TaskOutput
 from hvdclip.evaluation.tasks.retrieval import rank_both_ways
 from hvdclip.models.compute import Compute
+from hvdclip.training.modes import eval_mode
 from hvdclip.training.objectives.base import Objective
 from hvdclip.training.objectives.trace import load_some
 
@@ -47,12 +48,13 @@ class CustomValidation:
         ids = permute(np.arange(count), count, 0)
         self._batches = [ids[start : start + batch_size] for start in range(0, count, batch_size)]
         loader.digest_items()
-        objective.network.eval()
-        try:
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                self._encode(load_some(loader, count))
-        finally:
-            objective.network.train()
+        with (
+            eval_mode(objective.network),
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            batch = objective.collate(load_some(loader, count))
+            objective.encode(objective.to_device(batch, compute))
 
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
         pieces = work.map("validation", len(self._batches), self._encode_batches)

@@ -36,7 +36,11 @@ class Compute:
         return torch.float64 if self.precision == "fp64" else torch.float32
 
     def place(self, network: nn.Module) -> None:
-        network.to(self.device, self.dtype)
+        network.to(self.device)  # Given a type, `to` would also cast complex buffers to it.
+        if self.precision == "fp64":
+            network.double()
+        else:
+            network.float()
 
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = _AUTOCAST.get(self.precision)

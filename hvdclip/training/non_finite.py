@@ -11,6 +11,7 @@ from hvdclip.data.batch import LoadedBatch
 from hvdclip.data.dataset import Dataset
 from hvdclip.distributed.group import Group
 from hvdclip.models.compute import Compute
+from hvdclip.training.modes import eval_mode
 from hvdclip.training.objectives.base import Batch, Objective
 from hvdclip.training.prefetcher import MicroBatch
 
@@ -41,14 +42,11 @@ def explain_non_finite(
         rows = load(np.array([sample]))
         return first_non_finite(objective.collate(rows)) if rows.ids else None
 
-    objective.network.eval()
-    try:
+    with eval_mode(objective.network):
         work = [x for x in micro_batches if x.ids]
         spoiled = [x.ids for x in work if first_non_finite(x.batch)]
         suspects = spoiled[0] if spoiled else []
         mine = [(sample, name) for sample in suspects if (name := alone(sample))]
-    finally:
-        objective.network.train()
     some_are_finite = len(mine) < len(suspects) or len(spoiled) < len(work)
     answers = group.gather_values((mine, some_are_finite), "non_finite")
     culprits = [culprit for part, _ in answers for culprit in part]

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -52,8 +53,14 @@ class TrainStep:
         compute: Compute,
         optimizer: Optimizer,
         config: GradientConfig,
+        *,
+        overlap: bool = True,
     ) -> None:
-        """Build it once the job has been joined. `optimizer` holds its peak learning rates."""
+        """Build it once the job has been joined. `optimizer` holds its peak learning rates.
+
+        With `overlap`, gradients are sent during the last backward pass, and otherwise after it.
+        """
+        self._overlap = overlap
         self.objective, self.compute, self.optimizer = objective, compute, optimizer
         self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.precision == "amp")
         self._trace, self._clip = trace, config.grad_clip_norm
@@ -150,7 +157,7 @@ class TrainStep:
         watch: Stopwatch,
     ) -> tuple[Tensor, Tensor]:
         """Leaves this worker's part in `.grad`. Returns the global loss and the logit scale."""
-        self._sum.expect_passes(len(work))
+        self._sum.expect_passes(len(work) if self._overlap else sys.maxsize)
         self._table_visits.seen.clear()
         kept = max(range(len(work)), key=lambda i: len(work[i].ids), default=0)
         passes = sorted(range(len(work)), key=lambda i: i != kept)

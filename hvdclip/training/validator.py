@@ -14,6 +14,7 @@ from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError, unknown_name
 from hvdclip.runs.layout import Record
 from hvdclip.training.checkpointer import Checkpointer
+from hvdclip.training.modes import eval_mode
 from hvdclip.training.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -86,9 +87,5 @@ class Validator:
         self._unfinished = {key: work}
         state.sync_statistics(group)
         state.save()  # Or a rollback would bring this worker's own statistics back.
-        state.model.eval()
-        try:
-            with torch.no_grad():
-                return dict(evaluator(work))
-        finally:
-            state.model.train()
+        with eval_mode(state.model), torch.no_grad():
+            return dict(evaluator(work))

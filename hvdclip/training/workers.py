@@ -26,7 +26,8 @@ def gather_workers(group: Group, state: TrainState, identity: Identity) -> list[
     """Refuses workers that are not of one run. Every worker must call it."""
     mine: Worker = {
         "process": lease.describe_this_process(),
-        "identity": identity,
+        # The workers' modules are compared once they have the same weights.
+        "identity": {name: x for name, x in identity.items() if name != "trial"},
         "attempted": state.attempted,
         "failed_seconds_ago": lifecycle.seconds_since_failure(),
     }

@@ -1,5 +1,7 @@
 """What breaks the contract gets one message that says how, before any step and any folder."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -46,6 +48,36 @@ class Lightning:
         pass
 
 
+class Centring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(4))
+
+    def forward(self, a, b):
+        self.centre.lerp_(a.detach().mean(0), 0.1)
+        return ((a - self.centre) * b).sum()
+
+
+@dataclasses.dataclass
+class Item:
+    x: np.ndarray
+
+
+def padded():
+    """Most items have the greatest length, as truncated texts do."""
+
+    class Averaging(Towers):
+        def forward(self, x):
+            return self.a(x.mean(1)), self.b(x[:, 0])
+
+    def pad(items):
+        return nn.utils.rnn.pad_sequence(items, batch_first=True)
+
+    data = [torch.ones(2 if 20 <= n < 25 else 3, 6) * n for n in range(40)]
+    return {"model": Averaging(), "train_data": data, "collate_fn": pad}
+
+
+OUTSIDE = nn.Parameter(torch.ones(4))
 OWN = np.random.default_rng(0)
 BROKEN = {
     "a class": ({"model": Towers}, "an instance of torch.nn.Module"),
@@ -58,7 +90,13 @@ BROKEN = {
     "unused": (returning(lambda a, b: {"a": a, "b": b, "negatives": b}), "clip does not take"),
     "mixed": (returning(lambda a, b: (a - a.mean(0), b)), "depend on the other samples"),
     "own noise": (returning(lambda a, b: (a + OWN.random(), b)), "called again"),
-    "state": ({"model": Counting()}, "called again"),
+    "state": ({"model": Counting()}, "changes the buffer calls"),
+    "a bank": ({"loss": Centring()}, "two values for the same features"),
+    "outside": ({"loss": lambda a, b: (a * b * OUTSIDE).sum()}, "would never be trained"),
+    "a failing loss": ({"loss": lambda a, b: a.typo}, "loss failed on a trial.*AttributeError"),
+    "padding": (padded(), "depend on the other samples"),
+    "a data class": ({"train_data": Pairs}, "is a class"),
+    "own draws inside": (items(lambda self, x: Item(OWN.random(6))), "two different items"),
     "detached": (returning(lambda a, b: (a.detach(), b.detach())), "no gradient"),
     "an error": (returning(lambda a, b: a @ b[:3]), r"RuntimeError.*test_contract.py, line"),
     "plain scale": (with_attribute("logit_scale", nn.Parameter(torch.tensor(20.0))), "logarithm"),
@@ -108,6 +146,24 @@ def test_the_trials_leave_batch_norm_alone(tmp_path):
     assert model.a[1].num_batches_tracked == 2 * 9
 
 
+@pytest.mark.parametrize(
+    ("callback", "message"),
+    [
+        (lambda model: model.a.requires_grad_(False), "froze or unfroze"),
+        (lambda model: hvdclip.embed(model="tiny", data="x", output="y"), "within another call"),
+    ],
+)
+def test_what_a_callback_must_not_do(tmp_path, callback, message):
+    model = Towers()
+    with pytest.raises(hvdclip.UserError, match=message):
+        train(tmp_path, model, callbacks=[lambda _: callback(model)])
+
+
+def changed(change):
+    change(model := Towers())
+    return {"model": model}
+
+
 def wider():
     model = Towers()
     model.a = nn.Linear(6, 4)
@@ -122,11 +178,14 @@ def wider():
         ({"model": wider()}, r"a.0.weight was \[8, 6\], and is absent"),
         ({"optimizer": lambda x: torch.optim.SGD(x, lr=0.2)}, "--lr was 0.1, and is 0.2"),
         ({"optimizer": lambda x: torch.optim.SGD(x, lr=0.1, momentum=0.5)}, "momentum=0.5"),
-        ({"loss": "siglip"}, "--loss was None"),
+        ({"loss": "siglip"}, "--loss was <lambda>"),
+        ({"loss": lambda a, b: 2 * (a * b).mean()}, "computes other values"),
+        (changed(lambda x: x.a.add_module("1", nn.ReLU())), "computes other values"),
+        (changed(lambda x: x.b.requires_grad_(False)), r"b.weight was .* is \[4, 6\] frozen"),
     ],
 )
 def test_a_run_is_not_continued_with_other_parts(tmp_path, change, message):
-    usual = {"optimizer": lambda x: torch.optim.SGD(x, lr=0.1)}
+    usual = {"optimizer": lambda x: torch.optim.SGD(x, lr=0.1), "loss": lambda a, b: (a * b).mean()}
     train(tmp_path, **usual, stop_at_step=2)
     with pytest.raises(hvdclip.UserError, match=f"would not continue.*{message}"):
         train(tmp_path, **usual | change)

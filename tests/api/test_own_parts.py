@@ -142,6 +142,32 @@ def test_dropout_is_replayed_and_keyed(tmp_path):
     assert_same_run(train(tmp_path, with_dropout(), workers=2, **flags).path, one.path)
 
 
+def test_a_frozen_tower_stays_in_eval_mode_and_a_complex_buffer_intact(tmp_path):
+    def locked():
+        model = Towers()
+        model.a.insert(1, nn.BatchNorm1d(8))
+        model.a.requires_grad_(False).eval()
+        model.register_buffer("phases", torch.tensor([1j]))
+        return model
+
+    model, dense = locked(), locked()
+    train(tmp_path, model, optimizer=sgd, val_data=Pairs(), callbacks=[lambda _: model.eval()])
+    train_densely(dense, Pairs(), sgd)
+    assert_same_weights(model, dense)
+    assert model.training and not model.a[1].training and model.phases == 1j
+
+
+def test_a_loss_that_needs_a_full_batch_on_a_split_with_its_collate_fn(tmp_path):
+    def hardest(a, b):
+        return (a @ b.T).topk(6).values.mean() - (a * b).sum(1).mean()
+
+    class Unlisted(Keywords):
+        def forward(self, x, y, words):
+            return self.a(x), self.b(y)
+
+    assert train(tmp_path, Unlisted(), torch.utils.data.Subset(Named(), range(30)), loss=hardest)
+
+
 class Flawed(Pairs):
     def __getitem__(self, index):
         if index == 7:

@@ -75,7 +75,7 @@ def test_a_replacement_catches_up_with_a_later_run(tmp_path):
     assert not faults.unfired() and records(job / "second")[-1]["world_size"] == 2
     (expected,) = map(load_file, alone.glob("*.safetensors"))
     for folder in (job, fixed):
-        for name in ("first", "second"):
+        for name in ("first", "second", "third", "fourth"):
             assert_same_run(folder / name, alone / name)
         found = list(map(load_file, folder.glob("*.safetensors")))
         torch.testing.assert_close(found, [expected] * 2, rtol=0, atol=1e-9)
@@ -83,7 +83,11 @@ def test_a_replacement_catches_up_with_a_later_run(tmp_path):
 
 @pytest.mark.parametrize(
     ("variation", "message"),
-    [("hidden tensor", "different features on different workers"), ("other data", "is another")],
+    [
+        ("hidden tensor", "different features on different workers"),
+        ("other data", "is another"),
+        ("annealed", "on another, for the same batch"),
+    ],
 )
 def test_workers_that_built_other_things_are_refused(tmp_path, variation, message):
     output = run(*launch("-np", 2), "python", *TWO_RUNS, tmp_path, variation, cwd=ROOT, code=2)

@@ -253,6 +253,7 @@ def start():
         "is_current_stream_capturing": False,
         "get_device_properties": card,
         "get_device_capability": (9, 0),
+        "get_device_name": "Simulated GPU",
         **dict.fromkeys(["_lazy_init", "set_device", "synchronize", "set_rng_state"]),
         **dict.fromkeys(["manual_seed", "manual_seed_all"]),  # The CPU's generator stands in.
     }

@@ -9,6 +9,7 @@ import pytest
 
 from hvdclip.training.step import TrainStep
 from hvdclip.training.trainer import Trainer
+from tests.api import parts
 from tests.evaluation.labelled import command, read_result
 from tests.gpu import device
 from tests.gpu.models import KINDS, Cases
@@ -82,8 +83,8 @@ def run_commands(lines):
 
 
 def vectors(folder):
-    parts = [np.load(x) for x in sorted(folder.glob("embed/**/*.npy"))]
-    return np.concatenate([x for x in parts if x.dtype.kind == "f" and x.ndim == 2])
+    arrays = [np.load(x) for x in sorted(folder.glob("embed/**/*.npy"))]
+    return np.concatenate([x for x in arrays if x.dtype.kind == "f" and x.ndim == 2])
 
 
 def precisions_of(kind):
@@ -156,6 +157,18 @@ def test_dropout_draws_the_same_after_a_resume(tmp_path):
     runs = [["unbroken"], ["resumed", "--stop-at-step", 1], ["resumed"]]
     device.call(run_commands, [[*train, "--name", *more] for more in runs])
     assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
+
+
+def train_own_module(logs, on):
+    for stop in (4, None):
+        flags = {"stop_at_step": stop, "val_data": parts.Pairs(15), "lr": 0.01}
+        parts.train(logs, device=on, **flags)
+
+
+def test_a_users_own_module_and_dataset(tmp_path):
+    train_own_module(tmp_path / "cpu", "cpu")
+    device.call(train_own_module, tmp_path / "device", device.NAME)
+    assert_same_run(tmp_path / "device/run", tmp_path / "cpu/run")
 
 
 def second_pass_errors(lines):

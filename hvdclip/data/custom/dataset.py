@@ -115,6 +115,8 @@ def _may_pass(error: Exception) -> bool:
 def _checked_length(items: Any, name: str) -> int:
     if isinstance(items, torch.utils.data.DataLoader):
         raise UserError("give the DataLoader's .dataset, since hvdclip orders and loads it itself.")
+    if isinstance(items, type):
+        raise UserError(f"{name} is a class. Give an instance of it, such as {items.__name__}().")
     is_indexed = hasattr(items, "__len__") and hasattr(items, "__getitem__")
     if not is_indexed or isinstance(items, torch.utils.data.IterableDataset):
         raise UserError(

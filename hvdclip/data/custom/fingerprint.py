@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from hvdclip.data.sample import BadSample
 from hvdclip.errors import UserError
 
 _ITEMS = 8
+_PLAIN = (torch.Tensor, np.ndarray, str, int, float)
 
 
 def digest_items(dataset: CustomDataset) -> dict[str, str]:
@@ -46,6 +48,10 @@ def _summary(item: Any) -> Any:
             return _project(np.asarray(item))
     if isinstance(item, np.ndarray | np.number | float) and np.asarray(item).dtype.kind in "biuf":
         return _project(np.asarray(item))
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        return [_summary(getattr(item, field.name)) for field in dataclasses.fields(item)]
+    if attributes := getattr(item, "__dict__", None):  # Others may lead to the whole dataset.
+        return _summary({k: x for k, x in attributes.items() if isinstance(x, _PLAIN)})
     return item if isinstance(item, str | bytes | int) else type(item).__name__
 
 

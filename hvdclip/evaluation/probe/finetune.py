@@ -123,9 +123,9 @@ class FineTuning:
         }
 
     def _trainer(self, data: TrainData, directory: RunDirectory) -> Trainer:
-        state, architecture = self._state, self.encoder.model.save_architecture
+        state = self._state
         checkpointer = Checkpointer(
-            CheckpointConfig(), state, directory, library=LIBRARY, save_architecture=architecture
+            CheckpointConfig(), state, directory, library=LIBRARY, save_architecture=lambda _: None
         )
         return Trainer(
             state=state,

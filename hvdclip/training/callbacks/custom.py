@@ -10,6 +10,7 @@ from hvdclip.distributed.discovery import alone
 from hvdclip.errors import UserError
 from hvdclip.runs.layout import Record
 from hvdclip.training.callbacks.base import Callback
+from hvdclip.training.modes import modes_restored
 from hvdclip.training.state import TrainState
 
 _EVENTS = ("on_step", "on_evaluation")
@@ -31,7 +32,7 @@ class CustomCallback(Callback):
         self._functions = self._functions or {"on_step": given}
 
     def prepare(self, state: TrainState) -> None:
-        self._model = state.model
+        self._model, self._parameters = state.model, list(state.model.parameters())
 
     def on_step(self, record: Record) -> None:
         self._call(self._functions.get("on_step"), record)
@@ -40,8 +41,14 @@ class CustomCallback(Callback):
         self._call(self._functions.get("on_evaluation"), record)
 
     def _call(self, function: Callable[[Record], Any] | None, record: Record) -> None:
-        if function is not None:
-            with alone():  # A loss that it calls must not wait for the other workers.
-                function(copy.deepcopy(record))
-            if not self._model.training:  # This worker alone would go on without dropout.
-                self._model.train()
+        if function is None:
+            return
+        trained = [x.requires_grad for x in self._parameters]
+        # A loss that it calls must not wait for the other workers.
+        with alone(), modes_restored(self._model):
+            function(copy.deepcopy(record))
+        if trained != [x.requires_grad for x in self._parameters]:
+            raise UserError(
+                "a callback froze or unfroze a parameter, but callbacks run on one worker and must "
+                "change nothing. Train each stage in a call of its own, with another name."
+            )

@@ -11,6 +11,7 @@ from torch import Tensor
 from hvdclip.config.loss import LossConfig
 from hvdclip.distributed.group import Group
 from hvdclip.errors import UserError
+from hvdclip.losses.dense import DenseLoss
 from hvdclip.losses.registry import configured_loss
 from hvdclip.models.base import TrainableModel
 from hvdclip.training.objectives.base import Objective
@@ -26,7 +27,7 @@ class FeatureLossObjective(Objective, ABC):
             raise UserError(
                 f"the loss {self.loss_name} has a parameter of its own, "
                 f"{own.removeprefix('dense.')}, which checkpoints would not hold. Take logit_scale "
-                "or logit_bias as an argument instead."
+                "or logit_bias as an argument instead, or keep it in a module of your own."
             )
 
     def arguments(self) -> dict[str, Tensor]:
@@ -42,7 +43,20 @@ class FeatureLossObjective(Objective, ABC):
                 "to add up. Take the mean over the batch."
             )
         total = torch.stack([x.reshape(()) for x in terms]).sum()
+        if isinstance(self.loss, DenseLoss) and group.size > 1:
+            self._require_agreement(group, total)
         return total * self._config.coca_contrastive_loss_weight
+
+    def _require_agreement(self, group: Group, loss: Tensor) -> None:
+        """Every worker computes a user's loss on the same gathered batch."""
+        tolerance = 1e-8 if loss.dtype == torch.float64 else 1e-2  # Unlike GPUs round differently.
+        values = torch.stack(group.gather_values(loss.detach().double().cpu(), "loss.values"))
+        if not torch.allclose(values, values[0], tolerance, tolerance, equal_nan=True):
+            raise UserError(
+                f"the loss {self.loss_name} is {values.min():.9g} on one worker and "
+                f"{values.max():.9g} on another, for the same batch. Keep no state in it, and let "
+                "no callback change what it reads."
+            )
 
     def after_update(self) -> None:
         self._trained.clamp_temperatures()

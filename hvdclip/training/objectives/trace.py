@@ -12,11 +12,14 @@ from torch import Tensor, nn
 
 from hvdclip.data.batch import BatchLoader, LoadedBatch
 from hvdclip.distributed.group import SingleProcess
-from hvdclip.errors import UserError
+from hvdclip.errors import UserError, describe_error
 from hvdclip.models.compute import Compute
+from hvdclip.training.modes import eval_mode
 from hvdclip.training.objectives.base import Objective
 
 log = logging.getLogger(__name__)
+
+_COPIES = (1, 32, 512)
 
 
 @dataclass(frozen=True)
@@ -33,21 +36,33 @@ def trace_objective(
 ) -> Trace:
     """Changes neither weights nor statistics, calls no collective, and warms the worker up."""
     batch = objective.collate(load_some(loader, samples))
-    objective.network.eval()
-    with torch.compiler.set_stance("force_eager"), compute.autocast():
+    with eval_mode(objective.network), torch.compiler.set_stance("force_eager"), compute.autocast():
         encoded = objective.encode(objective.to_device(batch, compute))
-    objective.network.train()
     terms = [] if encoded.sample_term is None else [encoded.sample_term]
     if encoded.features:
-        terms.append(
-            objective.global_term(encoded.features | objective.arguments(), SingleProcess())
-        )
-    reached = _leaves(terms)
-    parameters = {k: x for k, x in objective.network.named_parameters() if id(x) in reached}
+        terms.append(trial_loss(objective, encoded.features | objective.arguments()))
+    reached = leaves_of(terms)
+    parameters = {k: x for k, x in objective.network.named_parameters() if x in reached}
     if not parameters:
         raise UserError("nothing is left to train. Lock fewer layers.")
     no_features = {name: x.detach()[:0].clone() for name, x in encoded.features.items()}
     return Trace(parameters, no_features, encoded.sample_term is not None)
+
+
+def trial_loss(objective: Objective, inputs: dict[str, Tensor]) -> Tensor:
+    """The global term of a few samples, which are repeated for a loss that needs more of them."""
+    for copies in _COPIES:
+        repeated = {
+            name: x if name.startswith("logit_") else torch.cat([x] * copies)
+            for name, x in inputs.items()
+        }
+        try:
+            return objective.global_term(repeated, SingleProcess())
+        except (UserError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            failure = error
+    raise UserError(f"the loss failed on a trial batch: {describe_error(failure)}.") from failure
 
 
 def first_reached(
@@ -83,14 +98,14 @@ def load_some(loader: BatchLoader, samples: int, first_try: int = 2) -> LoadedBa
     )
 
 
-def _leaves(outputs: list[Tensor]) -> set[int]:
+def leaves_of(outputs: list[Tensor]) -> set[Tensor]:
     waiting = [x.grad_fn for x in outputs if x.grad_fn is not None]
     seen = set(waiting)
     while waiting:
         fresh = {x for x, _ in waiting.pop().next_functions if x is not None} - seen
         seen |= fresh
         waiting += fresh
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 def running_statistics(network: nn.Module) -> list[Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -88,7 +89,22 @@ def differences(stored: Identity, current: Identity) -> list[str]:
         found.append(f"the model's {names[0]} was {was}, and is {now} now")
     if not found and stored.get("optimizer") != current.get("optimizer"):
         found.append(f"the optimiser was {stored['optimizer']}, and is {current['optimizer']} now")
+    if not found and _computes_otherwise(stored, current):
+        found.append("the module or the loss computes other values from the same weights and items")
     return found
+
+
+def _computes_otherwise(stored: Identity, current: Identity) -> bool:
+    """It can be told only from the same start, on the same kind of device."""
+    if "trial" not in stored or "trial" not in current:
+        return False
+    old, new = stored["trial"], current["trial"]
+    alike = [stored[x] == current[x] for x in ("start_weights", "libraries")]
+    alike += [old[x] == new[x] for x in ("ids", "device")]
+    return all(alike) and not all(
+        math.isclose(a, b, rel_tol=old["tolerance"], abs_tol=old["tolerance"])
+        for a, b in zip(old["values"], new["values"], strict=False)
+    )
 
 
 def refuse_changes(stored: Identity, current: Identity, origin: Path) -> None:

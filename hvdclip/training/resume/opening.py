@@ -76,8 +76,9 @@ def open_run(
         # Where it recorded no model files, each worker has judged them before joining.
         basis = {"model_files": identity["model_files"]} | basis
         origin = Origin(run if stored or not checkpoint else checkpoint, basis, checkpoint, step)
-        identity = identity | {"libraries": _first_libraries(basis, identity)}
     identity = _with_length(identity, config.batch, planner, origin, workers)
+    if basis is not None:
+        identity |= {"libraries": _first_libraries(basis, identity)}
     identity |= {"id": stored["id"] if stored else uuid.uuid4().hex, "resume": config.run.resume}
     if stored and checkpoint:
         identity |= _first_start(stored, identity, run)
@@ -112,7 +113,7 @@ def _first_start(stored: Identity, identity: Identity, run: Path) -> Identity:
         f"the module's weights are replaced by those saved in {run}, which began from other ones. "
         "To train from the module's own, choose another --name."
     )
-    return {"start_weights": stored["start_weights"]}
+    return {name: stored[name] for name in ("start_weights", "trial")}
 
 
 def _first_libraries(basis: Identity, identity: Identity) -> dict[str, str]:
