@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import logging
 import multiprocessing
 import os
 import pickle
@@ -25,6 +26,9 @@ import torch
 from hvdclip.data.io.processes import ended_early, result_or_error
 from hvdclip.errors import UserError
 
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 10
 # A scheduler signals every process of a job. The worker decides when to stop, and needs its
 # loaders until then.
 _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -36,6 +40,13 @@ class ForkPool:
     def __init__(self, subject: Any, processes: int) -> None:
         self._subject = subject
         self._forks = [_Fork(subject) for _ in range(processes)]
+        if not all(fork.has_started() for fork in self._forks):
+            log.warning(
+                "a loader process hung as it was forked, so this process loads the data itself. "
+                "The result is the same. Train before using libraries that start threads."
+            )
+            self.close()
+            self._forks = []
         self._turns = itertools.cycle(self._forks)
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
@@ -73,6 +84,14 @@ class _Fork:
             self._process.start()
         self.thread = ThreadPoolExecutor(1, "hvdclip-loader")
 
+    def has_started(self) -> bool:
+        """A fork destroys other threads' local objects, and some wait for threads that it lacks,
+        such as PyAV's scaler."""
+        if has_answered := self._connection.poll(_START_SECONDS):
+            with suppress(EOFError):  # The first call reports a process that has died.
+                self._connection.recv_bytes()
+        return has_answered
+
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         try:
             self._connection.send((function, arguments))
@@ -97,6 +116,7 @@ def _serve(subject: Any, connection: Connection) -> None:
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     threading.Thread(target=_die_with_parent, daemon=True).start()
     with suppress(EOFError, ConnectionError):
+        connection.send_bytes(b"started")
         while True:
             function, arguments = connection.recv()
             connection.send_bytes(_pickled(result_or_error(function, (subject, *arguments))))
