@@ -18,10 +18,11 @@ from hvdclip.data.randomness import seed_generators
 from hvdclip.data.sample import BadRecord
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
+from hvdclip.evaluation.features.items import digests_of
 from hvdclip.evaluation.features.table import join_columns
 from hvdclip.evaluation.metrics import ranking
 from hvdclip.evaluation.tasks.base import TaskOutput
-from hvdclip.evaluation.tasks.retrieval import rank_both_ways
+from hvdclip.evaluation.tasks.retrieval import rank_pairs
 from hvdclip.models.compute import Compute
 from hvdclip.training.modes import eval_mode
 from hvdclip.training.objectives.base import Objective
@@ -64,12 +65,19 @@ class CustomValidation:
                 f"no sample of {self.dataset_name} can be used any more: {bad[0].reason}"
             )
         columns = join_columns(filled)
-        a, b, device = columns["a"], columns["b"], self._compute.device
+        (a, firsts), (b, seconds) = (_distinct(columns[x], columns[f"{x}_digests"]) for x in "ab")
         metrics = {"val_loss": columns["loss"].mean().item()}
-        rankings = rank_both_ways(work, "validation", a, b, [1] * len(a), device)
+        pairs = zip(firsts, seconds, strict=True)
+        rankings = rank_pairs(work, "validation", a, b, pairs, self._compute.device)
         for direction, ranked in zip(_DIRECTIONS, rankings, strict=True):
             metrics |= {f"{direction}_{name}": x for name, x in ranked.metrics().items()}
-        return TaskOutput(metrics, len(a), bad)
+        scored = TaskOutput(metrics, len(a), bad)
+        if copies := sum(ranking.repeated_rows(x).shape[1] for x in (a, b)):
+            scored.notes.append(
+                f"{copies:,} embedding(s) equal another one, and a tie counts against the model. "
+                "If the items repeat an input, choose checkpoints by val_loss."
+            )
+        return scored
 
     def _encode_batches(self, mine: Sequence[int]) -> Iterator[dict[str, Any]]:
         requests = (self._loader.submit(self._batches[number]) for number in mine)
@@ -91,4 +99,20 @@ class CustomValidation:
                 f"begins with item {rows.ids[0]}. Check the data and the weights, or try "
                 "--precision fp32."
             )
-        return {k: x.cpu() for k, x in columns.items()} | {"loss": loss.repeat(len(rows.ids)).cpu()}
+        columns |= {"loss": loss.repeat(len(rows.ids)), **_digests(rows)}
+        return {k: x.cpu() for k, x in columns.items()}
+
+
+def _digests(rows: LoadedBatch) -> dict[str, torch.Tensor]:
+    """Tell which rows share an input. Nobody knows which inputs of a user's module make a side."""
+    if not rows.samples:
+        return {f"{side}_digests": digests_of(map(str, rows.ids)) for side in "ab"}
+    inputs = (x if isinstance(x, str) else x.tobytes() for x in rows.inputs)
+    captions = (sample.texts[0] for sample in rows.samples)
+    return {"a_digests": digests_of(inputs), "b_digests": digests_of(captions)}
+
+
+def _distinct(vectors: torch.Tensor, digests: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
+    """The first vector of each digest, and each row's place among those."""
+    _, firsts, places = np.unique(digests.numpy(), axis=0, return_index=True, return_inverse=True)
+    return vectors[firsts], places.ravel().tolist()

@@ -42,12 +42,10 @@ class _HeldOutPairs(SingleDatasetTask):
 
     def __init__(self, config: TaskConfig, encoder: Encoder, objective: Objective) -> None:
         super().__init__(config, encoder)
-        info, count = self.dataset.info, len(self.dataset)
+        info = self.dataset.info
         scored = info.has_scores and len(info.score_values or ()) != 1
         self._objective = objective
         self._task = Similarity(config, encoder) if scored else Retrieval(config, encoder)
-        # In data sorted by class, a batch of neighbours would hold only hard negatives.
-        self._shuffled = Subset(self.dataset, permute(np.arange(count), count, 0).tolist())
         self.metrics, self._without_loss = list(self._task.metrics), ""
         try:
             objective.check(self.dataset, "--val-data")
@@ -60,9 +58,15 @@ class _HeldOutPairs(SingleDatasetTask):
             outcome = self._task.run(work)
             outcome.notes.append(self._without_loss)
             return outcome
-        features = self.encoder.extract(work, self._shuffled, Pass("objective", self._columns))
-        features = replace(features, ids=[self._shuffled.ids[x] for x in features.ids])
-        outcome = self._task.judge(work, features)
+        items = self._task.items(work)
+        # In data sorted by class, a batch of neighbours would hold only hard negatives.
+        order = permute(np.arange(len(items.rows)), len(items.rows), 0).tolist()
+        shuffled = replace(
+            items, dataset=Subset(items.dataset, order), rows=[items.rows[x] for x in order]
+        )
+        features = self.encoder.extract(work, shuffled.dataset, Pass("objective", self._columns))
+        outcome = self._task.judge(work, shuffled.in_the_data(features))
+        outcome.notes[:0] = items.notes
         outcome.metrics = {"val_loss": features.columns["loss"].mean().item()} | outcome.metrics
         return outcome
 

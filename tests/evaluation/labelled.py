@@ -45,6 +45,10 @@ def write_data(folder):
         for k in range(1 + n % 3)
     ]
     (folder / "captions.json").write_text(json.dumps({"images": images, "annotations": captions}))
+    # A row for each caption, with the rows of one image far apart.
+    captions.sort(key=lambda x: x["caption"][0])
+    repeats = [[images[x["image_id"]]["file_name"], x["caption"]] for x in captions]
+    write_table(folder / "captions.csv", [["filepath", "title"], *repeats])
     (folder / "templates.txt").write_text("a {c} thing\nsomething {c}\n")
 
 

@@ -12,6 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from sklearn.metrics import average_precision_score
 
+import hvdclip
 from hvdclip.config.data import ReadConfig
 from hvdclip.config.evaluation import TaskConfig
 from hvdclip.config.model import ModelConfig
@@ -23,6 +24,7 @@ from hvdclip.evaluation.suite import read_suite
 from hvdclip.evaluation.tasks.prompts import choose_prompts
 from hvdclip.models.open_clip.towers import ImageTower
 from hvdclip.models.registry import build_model
+from hvdclip.runs.layout import read_records
 from tests.data.files import write_tar
 from tests.evaluation.labelled import CLASSES, command, read_result, rows_of, write_table
 
@@ -106,6 +108,67 @@ def test_retrieval_with_several_captions_an_item(run, data, peer):
     assert worst["rank"] > examples["best"][0]["rank"]
 
 
+def encoding(action):
+    """How many images it encodes, and its result."""
+    with mock.patch.object(
+        ImageTower, "collate", autospec=True, side_effect=ImageTower.collate
+    ) as spy:
+        result = action()
+    return sum(len(call.args[1]) for call in spy.call_args_list), result
+
+
+def test_a_row_for_each_caption_scores_exactly_like_the_grouped_form(run, data, tmp_path):
+    def retrieval(spec):
+        return run("eval", "--task", "retrieval", "--data", spec)
+
+    grouped = retrieval(data / "captions.json")
+    count, result = encoding(lambda: retrieval(data / "captions.csv"))
+    assert count == result["samples"] == 53 and not grouped["notes"]
+    assert result["notes"][0].startswith("105 rows hold 53 different images")
+    rows = rows_of(data / "captions.csv")[1:]
+    shards = [tmp_path / f"{n}.tar" for n in range(len(rows))]
+    for shard, (path, caption) in zip(shards, rows, strict=True):  # One key for every image.
+        write_tar(shard, {"0.png": path.read_bytes(), "0.txt": caption})
+    header = ["filepath", "title"]
+    spelled = [[f"{path.parent}/./{path.name}", caption] for path, caption in rows[60:]]
+    parts = [write_table(tmp_path / "a.csv", [header, *rows[:60]])]
+    parts.append(write_table(tmp_path / "b.csv", [header, *spelled]))
+    for other in (result, retrieval(tmp_path / "*.tar"), retrieval(f"{parts[0]}::{parts[1]}")):
+        assert (other["metrics"], other["samples"]) == (grouped["metrics"], 53)
+
+
+def test_equal_captions_are_one_candidate_and_one_query(run, data, peer, tmp_path):
+    rows = [["filepath", "title"], *([x[0], x[2]] for x in rows_of(data / "test.csv")[1:])]
+    result = run("eval", "--task", "retrieval", "--data", write_table(tmp_path / "a.csv", rows))
+    scores, right = peer[0] @ peer[1](CLASSES).T, torch.eye(6).bool()[torch.arange(53) % 6]
+    for name, side, truth in [
+        ("image_to_text", scores, right),
+        ("text_to_image", scores.T, right.T),
+    ]:
+        ranks = truth.gather(1, side.argsort(1, descending=True)).int().argmax(1).double() + 1
+        assert result["metrics"][f"{name}_mean_rank"] == pytest.approx(ranks.mean().item())
+        assert result["metrics"][f"{name}_R@1"] == pytest.approx(
+            (ranks == 1).double().mean().item()
+        )
+    assert (result["samples"], result["captions"]) == (53, 6) and "6 of the 6" in result["notes"][0]
+
+
+def test_validation_merges_repeats_in_files_and_in_a_users_dataset(model, data, tmp_path):
+    def validate(name, held_out):
+        flags = {"steps": 1, "global_batch_size": 8, "report_to": "none", "workers": 0}
+        train = data / "train.csv"
+        hvdclip.train(
+            model=model, train_data=train, val_data=held_out, logs=tmp_path, name=name, **flags
+        )
+        return next(read_records(tmp_path / name, "results"))["metrics"]
+
+    grouped = validate("grouped", data / "captions.json")
+    assert validate("rows", data / "captions.csv") == grouped
+    own = validate("own", [tuple(row) for row in rows_of(data / "captions.csv")[1:]])
+    assert own["a_to_b_mean_rank"] == pytest.approx(grouped["image_to_text_mean_rank"])
+    assert own["b_to_a_mean_rank"] == pytest.approx(grouped["text_to_image_mean_rank"])
+
+
 def test_embed_counts_each_sample_once_across_chunks_and_bad_ones(model, data, peer, tmp_path):
     rows = rows_of(data / "test.csv")
     for row in rows[9:17]:  # A whole chunk.
@@ -137,11 +200,7 @@ def test_the_cache_serves_only_what_is_unchanged(run, model, data, tmp_path):
     table = write_table(tmp_path / "a.csv", rows)
 
     def encoded(*more):
-        with mock.patch.object(
-            ImageTower, "collate", autospec=True, side_effect=ImageTower.collate
-        ) as spy:
-            result = zeroshot(run, data, table, *more)
-        return sum(len(call.args[1]) for call in spy.call_args_list), result
+        return encoding(lambda: zeroshot(run, data, table, *more))
 
     count, first = encoded()
     assert count == 52 and "late.png" in str(first["first_bad_samples"])

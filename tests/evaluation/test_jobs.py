@@ -18,7 +18,7 @@ from tests.jobs import HOROVODRUN, HVDCLIP, Job, elastic_horovodrun, horovodrun,
 SUITE = """
 tasks:
   - {task: zeroshot, data: test.csv, templates: templates.txt}
-  - {task: retrieval, data: captions.json}
+  - {task: retrieval, data: captions.csv}
   - {task: "tests.evaluation.labelled:alignment", data: test.csv}
   - {task: probe, train-data: train.csv, test-data: test.csv}
   - task: probe

@@ -100,3 +100,14 @@ def test_texts_are_classified_zero_shot_and_by_a_probe(evaluate, embed, tmp_path
     assert metrics["acc1"] == pytest.approx(np.mean(guesses == np.arange(45) % 3))
     probe = evaluate("probe", "--train-data", tmp_path / "train.csv", "--test-data", data)
     assert probe["metrics"]["lp_acc1"] > 0.8
+
+
+def test_a_row_for_each_positive_scores_exactly_like_a_list_of_them(evaluate, tmp_path):
+    rows = list(triplets(20))
+    lists = [{"anchor": a, "positive": [b, rows[n - 1][1]]} for n, (a, b, _) in enumerate(rows)]
+    singles = [x | {"positive": text} for x in lists for text in x["positive"]]
+    grouped, result = (
+        evaluate("eval", "--task", "retrieval", "--data", write_lines(tmp_path / name, lines))
+        for name, lines in [("lists.jsonl", lists), ("singles.jsonl", singles)]
+    )
+    assert (result["metrics"], result["samples"]) == (grouped["metrics"], grouped["samples"])

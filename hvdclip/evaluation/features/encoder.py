@@ -20,7 +20,7 @@ from torch import Tensor
 
 from hvdclip.config.data import ReadConfig
 from hvdclip.config.evaluation import EncoderConfig
-from hvdclip.data.batch import LoadedBatch
+from hvdclip.data.batch import LoadedBatch, Transform
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.index.cache import digest_of
 from hvdclip.data.loader import Loader
@@ -52,6 +52,8 @@ class Pass:
     name: str
     columns: Callable[[LoadedBatch], dict[str, Tensor]]
     """Tensors with one row a sample. It is called without gradients, under autocast."""
+    transform: Transform | None = None
+    """Takes the place of the first tower's own."""
 
 
 @dataclass(frozen=True)
@@ -92,9 +94,11 @@ class Encoder:
         model = reader_of(self.model, dataset.info.modality, config)
         return replace(self, model=model, max_bad_fraction=config.max_bad_fraction), dataset
 
-    def open_loader(self, dataset: Dataset) -> Loader:
-        on_gpu = self.compute.device.type == "cuda"
-        return Loader(dataset, self.model.a.transform(), workers=self.loaders, processes=on_gpu)
+    def open_loader(self, dataset: Dataset, transform: Transform | None = None) -> Loader:
+        # Only decoding is worth the start of a process.
+        processes = self.compute.device.type == "cuda" and transform is None
+        transform = transform or self.model.a.transform()
+        return Loader(dataset, transform, workers=self.loaders, processes=processes)
 
     def extract(
         self, work: SharedWork, dataset: Dataset, how: str | Pass = "projected"
@@ -111,7 +115,9 @@ class Encoder:
         require_same_files(work.group, dataset.info.missing_files)
         bad, first_bad, progress = 0, list[BadRecord](), _Progress(work, len(dataset))
         with contextlib.ExitStack() as stack:
-            loader = functools.cache(lambda: stack.enter_context(self.open_loader(dataset)))
+            loader = functools.cache(
+                lambda: stack.enter_context(self.open_loader(dataset, how.transform))
+            )
             for batches in self._chunks(len(dataset)):
                 parcel = self._fetch_or_compute(
                     work,

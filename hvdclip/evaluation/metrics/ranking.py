@@ -85,7 +85,7 @@ def rank(
 
     def rank_panels(mine: Sequence[int]) -> Iterator[dict[str, Tensor]]:
         everyone = candidates.to(device)
-        copies, originals = _repeated_rows(candidates).to(device)
+        copies, originals = repeated_rows(candidates).to(device)
         memory = everyone.new_empty(min(size, len(queries)), len(everyone))
         for rows in (slice(panel * size, (panel + 1) * size) for panel in mine):
             panel = queries[rows].to(device)
@@ -97,7 +97,7 @@ def rank(
     return Ranking(**join_columns(work.map(name, -(-len(queries) // size), rank_panels)))
 
 
-def _repeated_rows(vectors: Tensor) -> Tensor:
+def repeated_rows(vectors: Tensor) -> Tensor:
     """[2, n]: the rows that equal an earlier one, and the first such row for each."""
     firsts: dict[bytes, int] = {}
     digests = (hashlib.blake2b(row.tobytes(), digest_size=16).digest() for row in vectors.numpy())
@@ -109,8 +109,10 @@ def _rank_panel(scores: Tensor, answers: Sequence[Sequence[int]]) -> Ranking:
     """Spoils `scores`."""
     device, most = scores.device, max(map(len, answers))
     counts = torch.tensor([len(x) for x in answers], device=device)
-    padded = torch.tensor([[*x, *[x[0]] * (most - len(x))] for x in answers], device=device)
     is_padding = torch.arange(most, device=device) >= counts[:, None]
+    # Short lists repeat their first answer. A caption may be right for thousands of samples.
+    at = torch.arange(most, device=device) * ~is_padding + (counts.cumsum(0) - counts)[:, None]
+    padded = torch.tensor([x for row in answers for x in row], device=device)[at]
     right = scores.gather(1, padded).masked_fill_(is_padding, -math.inf)
     right, order = right.topk(min(_DEPTH, most))
     wrong, rivals = scores.scatter_(1, padded, -math.inf).topk(min(_DEPTH, scores.shape[1]))

@@ -1,10 +1,11 @@
-"""Each sample finds its captions among all captions, and each caption its sample."""
+"""Each item finds its captions among all captions, and each caption its items.
+
+Rows of one file are one item, and equal captions are one caption, as a query and as a candidate.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,12 @@ from torch import Tensor
 from hvdclip.config.evaluation import TaskConfig
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.evaluation.features.encoder import Encoder
+from hvdclip.evaluation.features.items import Items, find_items
 from hvdclip.evaluation.features.table import Features
 from hvdclip.evaluation.metrics import ranking
 from hvdclip.evaluation.metrics.ranking import Ranking
 from hvdclip.evaluation.tasks import text_retrieval
 from hvdclip.evaluation.tasks.base import SingleDatasetTask, TaskOutput
-
-_REPEATS_WORTH_A_NOTE = 0.05
 
 
 class Retrieval(SingleDatasetTask):
@@ -46,11 +46,17 @@ class Retrieval(SingleDatasetTask):
             self._aliases = {}
 
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
-        scored = self.judge(work, self.encoder.extract(work, self.dataset))
+        items = self.items(work)
+        scored = self.judge(work, items.in_the_data(self.encoder.extract(work, items.dataset)))
+        scored.notes[:0] = items.notes
         scored.metrics |= {alias: scored.metrics[x] for alias, x in self._aliases.items()}
         return scored
 
+    def items(self, work: SharedWork) -> Items:
+        return find_items(work, self.encoder, self.dataset)
+
     def judge(self, work: SharedWork, features: Features) -> TaskOutput:
+        """`features` are those of `items`."""
         if self._within_texts:
             scored = text_retrieval.judge(work, self.key, self.encoder, features)
         else:
@@ -60,18 +66,22 @@ class Retrieval(SingleDatasetTask):
 
     def _judge_both_ways(self, work: SharedWork, features: Features) -> TaskOutput:
         samples = features.samples
-        texts = [text for sample in samples for text in sample.texts]
-        counts = [len(sample.texts) for sample in samples]
-        owners = [row for row, count in enumerate(counts) for _ in range(count)]
+        holders: dict[str, list[int]] = {}
+        for row, sample in enumerate(samples):
+            for text in dict.fromkeys(sample.texts):
+                holders.setdefault(text, []).append(row)
+        texts = list(holders)
+        pairs = [(row, place) for place, text in enumerate(texts) for row in holders[text]]
         embedded = self.encoder.embed_texts(work, texts)
         device = self.encoder.compute.device
-        rankings = rank_both_ways(work, self.key, features.vectors, embedded, counts, device)
+        rankings = rank_pairs(work, self.key, features.vectors, embedded, pairs, device)
 
         def item(row: int) -> dict[str, Any]:
             return {"id": features.ids[row], "key": samples[row].key}
 
         def caption(row: int) -> dict[str, Any]:
-            return item(owners[row]) | {"text": texts[row][: ranking.LONGEST_TEXT_SHOWN]}
+            text = texts[row]
+            return item(holders[text][0]) | {"text": text[: ranking.LONGEST_TEXT_SHOWN]}
 
         scored = TaskOutput({}, len(samples), features.bad, metadata={"captions": len(texts)})
         scored.details = {"retrievals": {}}
@@ -79,12 +89,15 @@ class Retrieval(SingleDatasetTask):
         for direction, ranked, side in zip(self._directions, rankings, sides, strict=True):
             scored.metrics |= {f"{direction}_{k}": x for k, x in ranked.metrics().items()}
             scored.details["retrievals"][direction] = ranked.examples(*side)
-        holders = Counter(text for sample in samples for text in set(sample.texts))
-        repeated = sum(holders[text] > 1 for text in texts) / len(texts)
-        if repeated > _REPEATS_WORTH_A_NOTE:
+        if shared := sum(len(rows) > 1 for rows in holders.values()):
             scored.notes.append(
-                f"{repeated:.0%} of the captions also belong to another sample. A tie counts "
-                "against the model, so recall is low; zero-shot classification suits such data."
+                f"{shared:,} of the {len(texts):,} different captions belong to several samples. "
+                "Each counts once, and any of its samples is a right answer."
+            )
+        if copies := ranking.repeated_rows(features.vectors).shape[1]:
+            scored.notes.append(
+                f"{copies:,} sample(s) have the very features of another, and a tie counts against "
+                "the model. If they are copies, name one of the files in all their rows."
             )
         return scored
 
@@ -93,9 +106,25 @@ def rank_both_ways(
     work: SharedWork, name: str, a: Tensor, b: Tensor, counts: Sequence[int], device: torch.device
 ) -> tuple[Ranking, Ranking]:
     """a finds b, and b finds a. Row i of `a` owns the next `counts[i]` rows of `b`."""
-    owned = list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(counts)])))
-    owners = [(row,) for row, count in enumerate(counts) for _ in range(count)]
+    owners = [row for row, count in enumerate(counts) for _ in range(count)]
+    return rank_pairs(work, name, a, b, zip(owners, range(len(b)), strict=True), device)
+
+
+def rank_pairs(
+    work: SharedWork,
+    name: str,
+    a: Tensor,
+    b: Tensor,
+    pairs: Iterable[tuple[int, int]],
+    device: torch.device,
+) -> tuple[Ranking, Ranking]:
+    """The same for any `pairs` of a row of `a` and a row of `b`. Each row must be in one."""
+    forward: list[list[int]] = [[] for _ in range(len(a))]
+    backward: list[list[int]] = [[] for _ in range(len(b))]
+    for first, second in dict.fromkeys(pairs):
+        forward[first].append(second)
+        backward[second].append(first)
     return (
-        ranking.rank(work, f"{name}.forward", a, b, owned, device),
-        ranking.rank(work, f"{name}.backward", b, a, owners, device),
+        ranking.rank(work, f"{name}.forward", a, b, forward, device),
+        ranking.rank(work, f"{name}.backward", b, a, backward, device),
     )

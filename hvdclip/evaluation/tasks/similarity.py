@@ -11,6 +11,7 @@ from hvdclip.config.evaluation import TaskConfig
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation.features.encoder import Encoder
+from hvdclip.evaluation.features.items import Items
 from hvdclip.evaluation.features.table import Features
 from hvdclip.evaluation.tasks.base import SingleDatasetTask, TaskOutput
 
@@ -33,6 +34,10 @@ class Similarity(SingleDatasetTask):
 
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
         return self.judge(work, self.encoder.extract(work, self.dataset))
+
+    def items(self, work: SharedWork) -> Items:
+        """Each pair counts, whichever texts it shares with others."""
+        return Items(self.dataset, range(len(self.dataset)))
 
     def judge(self, work: SharedWork, features: Features) -> TaskOutput:
         samples = features.samples
