@@ -9,6 +9,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from hvdclip.assembly.custom_data import start_loader, start_training_loader
+from hvdclip.assembly.labelled_data import caption_training_data, warn_of_unused_prompts
 from hvdclip.assembly.objects import CustomObjects
 from hvdclip.assembly.setup import RunSetup
 from hvdclip.assembly.workload import Workload
@@ -43,7 +44,8 @@ def build_workload(
     # The flag is about the files that were missing when the user gave it.
     allow_missing = config.data.allow_missing_files and not environment.job_has_begun()
     file_counts = FileCounts(origin.file_counts() if origin else {}, allow_missing=allow_missing)
-    dataset = _open_training_data(config, objects, model, file_counts)
+    opened = _open_training_data(config, objects, model, file_counts)
+    dataset = caption_training_data(config, opened)
     reader = reader_of(model, dataset.info.modality, replace(config.reading, views=1))
     objective = build_objective(config.loss, reader, dataset)
     evaluators, validation = [], config.validation
@@ -57,6 +59,8 @@ def build_workload(
     evaluators += build_evaluators(
         validation, model, compute, config.reading, objective, file_counts
     )
+    if dataset is opened:
+        warn_of_unused_prompts(config.validation, evaluators)
     data, digests = _start_loading(config, dataset, reader, compute, cleanup)
     identity = {"model_files": identify_model_files(origin, config), "files": file_counts.counts}
     return Workload(

@@ -48,7 +48,7 @@ class TaskConfig(DatasetConfig):
     split: str = flag("test", "The split to use, if the data has several.", choices=_SPLITS)
     classnames: str | None = flag(
         None,
-        "A file with one class name on each line, in the order of the labels.",
+        "A file with one class name on each line, after its id or in the order of the labels.",
         unset="the data's own, or ImageNet's",
     )
     templates: str | None = flag(
@@ -216,14 +216,15 @@ class ValidationConfig:
     )
     classnames: str | None = flag(
         None,
-        "A file with one class name for --zeroshot-data on each line.",
+        "A file with one class name on each line, for --zeroshot-data and for the captions that "
+        "--templates makes.",
         unset="the data's own, or ImageNet's",
     )
     templates: str | None = flag(
         None,
-        "A file with one prompt template for --zeroshot-data on each line, where {c} stands for "
-        "the class.",
-        unset="the data's own, or the CLIP paper's",
+        "A file with one template on each line, where {c} stands for the class. They make the "
+        "prompts for --zeroshot-data, and captions for training data that has only labels.",
+        unset="for prompts, the data's own or the CLIP paper's",
     )
     probe_train_data: str | None = flag(
         None, "Labelled data to fit a linear probe on during training."

@@ -27,6 +27,8 @@ class DatasetInfo:
     has_scores: bool = False
     classes: tuple[str, ...] = ()
     """Class names by label; empty where the data has no labels."""
+    unused_numbers: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    """Those of `classes` that are no label of the data, and only let the others keep theirs."""
     multi_label: bool = False
     templates: tuple[str, ...] = ()
     """The dataset's own zero-shot prompts, with `{c}` for the class."""

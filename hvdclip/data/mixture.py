@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hvdclip.data.dataset import Dataset, DatasetInfo
 from hvdclip.data.index.cache import digest_of
@@ -22,17 +23,30 @@ class Mixture(Dataset):
         factors: Sequence[float] | None = None,
         shuffle_block: int | None = None,
     ) -> None:
-        self.parts, self.shuffle_block = parts, shuffle_block
+        self.shuffle_block = shuffle_block
+        self._take(parts)
         weighted = zip(parts, factors or [1] * len(parts), strict=True)
         self.quotas = [max(round(len(part) * x), int(x > 0)) for part, x in weighted]
         self.remote = any(part.remote for part in parts)
         self.share_memory(max(1, sum(part.remote for part in parts)))
-        self.info = parts[0].info if len(parts) == 1 else _joint_info([x.info for x in parts])
         self._starts = [0, *itertools.accumulate(map(len, parts))]
-        self._numbers = {name: number for number, name in enumerate(self.info.classes)}
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def map_parts(self, change: Callable[[Dataset], Dataset]) -> Mixture:
+        """With each part replaced by one that has the same samples."""
+        parts = list(map(change, self.parts))
+        if parts == list(self.parts):
+            return self
+        changed = copy.copy(self)  # Building it anew would share out the parts' memory again.
+        changed._take(parts)
+        return changed
+
+    def _take(self, parts: Sequence[Dataset]) -> None:
+        self.parts = parts
+        self.info = parts[0].info if len(parts) == 1 else _joint_info([x.info for x in parts])
+        self._numbers = {name: number for number, name in enumerate(self.info.classes)}
 
     def _find(self, index: int) -> tuple[Dataset, int]:
         number = bisect.bisect_right(self._starts, index) - 1
@@ -72,6 +86,9 @@ def _joint_info(infos: list[DatasetInfo]) -> DatasetInfo:
         has_questions=all(x.has_questions for x in infos),
         has_answers=all(x.has_answers for x in infos),
         classes=classes,
+        unused_numbers=frozenset(classes).difference(
+            *(set(x.classes) - x.unused_numbers for x in infos)
+        ),
         multi_label=bool(classes) and any(x.multi_label for x in infos),
         templates=infos[0].templates,
         score_bounds=(min(bounds), max(bounds)) if bounds else None,

@@ -15,6 +15,7 @@ from hvdclip.config.evaluation import HeadConfig, ProbeConfig, TaskConfig, Valid
 from hvdclip.data.batch import LoadedBatch
 from hvdclip.data.custom.loader import CustomLoader
 from hvdclip.data.permutation import permute
+from hvdclip.data.templated import Templated
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation.custom_validation import CustomValidation
@@ -46,6 +47,7 @@ class _HeldOutPairs(SingleDatasetTask):
         scored = info.has_scores and len(info.score_values or ()) != 1
         self._objective = objective
         self._task = Similarity(config, encoder) if scored else Retrieval(config, encoder)
+        self.dataset = self._task.dataset
         self.metrics, self._without_loss = list(self._task.metrics), ""
         try:
             objective.check(self.dataset, "--val-data")
@@ -102,6 +104,12 @@ class _Scheduled:
         return {self.prefix + k: x for k, x in outcome.metrics.items()} | {"details": details}
 
 
+def uses_prompts(evaluator: Evaluator) -> bool:
+    """Whether `--templates` and `--classnames` apply to it."""
+    task = evaluator.task if isinstance(evaluator, _Scheduled) else None
+    return isinstance(task, ZeroShot) or isinstance(getattr(task, "dataset", None), Templated)
+
+
 def custom_evaluators(
     config: ValidationConfig, loader: CustomLoader, objective: Objective, compute: Compute
 ) -> list[Evaluator]:
@@ -132,15 +140,14 @@ def build_evaluators(
     )
     reading = replace(reading, max_bad_fraction=1)  # A warning, since the training is unharmed.
     by_steps, evaluators = config.eval_by_steps, list[Evaluator]()
+    shared = TaskConfig(
+        reading=reading, split="val", classnames=config.classnames, templates=config.templates
+    )
     if config.val_data and config.val_frequency:
-        pairs = TaskConfig(reading=reading, data=config.val_data, split="val")
-        task: Task = _HeldOutPairs(pairs, encoder, objective)
+        task: Task = _HeldOutPairs(replace(shared, data=config.val_data), encoder, objective)
         evaluators.append(_Scheduled("val", task, config.val_frequency, by_steps))
     if config.zeroshot_data and config.zeroshot_frequency:
-        labelled = TaskConfig(reading=reading, data=config.zeroshot_data, split="val")
-        task = ZeroShot(
-            replace(labelled, classnames=config.classnames, templates=config.templates), encoder
-        )
+        task = ZeroShot(replace(shared, data=config.zeroshot_data), encoder)
         evaluators.append(
             _Scheduled("zeroshot", task, config.zeroshot_frequency, by_steps, prefix="zeroshot_")
         )

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from hvdclip.cli.main import main
-from hvdclip.errors import JobStop
+from hvdclip.errors import JobStop, UserError
 from tests.data.files import make_pairs, members_of, write_files, write_shards, write_table
 from tests.data.servers import FAULTS, TIMEOUT, serve_http, serve_s3
 from tests.datasets import write_model
@@ -113,3 +113,30 @@ def test_too_many_bad_samples_save_and_stop(tmp_path):
         stopped.train()
     last = len(stopped.steps())
     assert last < 10 and (stopped.folder / f"checkpoints/step_{last:08d}").is_dir()
+
+
+def test_labels_are_trained_on_like_the_captions_that_templates_make(tmp_path, caplog):
+    names = ["sea lion", "gull"]
+    images = {f"classes/n0000000{n // 10}/{n:02}.jpg": x for n, (x, _) in enumerate(PAIRS[:20])}
+    rows = [
+        {"filepath": path, "title": [f"a {names[n // 10]}", f"the {names[n // 10]}."]}
+        for n, path in enumerate(images)
+    ]
+    files = {"templates": "a {c}\nthe {}.\n", "names": "n00000001 gull, mew\nn00000000 sea lion\n"}
+    write_files(tmp_path, images | files | {"pairs.jsonl": "\n".join(map(json.dumps, rows))})
+    flags = ["--templates", tmp_path / "templates", "--classnames", tmp_path / "names"]
+    with pytest.raises(UserError, match="give --templates"):
+        Run(tmp_path, "bare", tmp_path / "classes").train()
+    held_out = ["--val-data", tmp_path / "classes"]
+    labelled = Run(tmp_path, "labelled", tmp_path / "classes", *flags, *held_out).train()
+    assert labelled.records("results")[0]["details"]["samples"] == 20
+    assert "does nothing" not in caplog.text
+    captioned = Run(
+        tmp_path, "pairs", tmp_path / "pairs.jsonl", *flags, "--stop-at-step", 1
+    ).train()
+    assert "--templates does nothing" in caplog.text
+    write_files(tmp_path, {"templates": "one {c}\n"})
+    assert Run(tmp_path, "pairs", tmp_path / "pairs.jsonl").train().distance(labelled) == 0
+    assert captioned.steps("loss") == labelled.steps("loss")
+    with pytest.raises(UserError, match="the data has changed"):
+        labelled.train()

@@ -6,6 +6,7 @@ import posixpath
 from dataclasses import dataclass
 
 from hvdclip.config.data import ReadConfig
+from hvdclip.data.class_names import ClassFile
 from hvdclip.data.formats.sidecars import Sidecars
 from hvdclip.data.formats.splits import split_of
 from hvdclip.data.io.storage import Storage
@@ -44,9 +45,11 @@ def find_companions(storage: Storage, folder: str) -> Companions:
     def read(name: str) -> tuple[str, ...]:
         return next(filter(None, (read_list(storage, f"{x}/{name}") for x in folders)), ())
 
+    paths = (f"{x}/classnames.txt" for x in folders)
+    class_files = (ClassFile.of(path, read_list(storage, path)) for path in paths)
     task = "".join(read("dataset_type.txt")).lower()
     return Companions(
-        classes=read("classnames.txt"),
+        classes=next(filter(None, class_files), ()),
         templates=read("zeroshot_classification_templates.txt"),
         task=task,
         benchmark=bool(task or read_list(storage, f"{folder}/nshards.txt")),

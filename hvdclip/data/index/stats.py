@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from hvdclip.data.class_names import ClassFile, count_from_one, doubts_about_zero, match_by_id
 from hvdclip.data.dataset import DatasetInfo
 from hvdclip.data.modalities.registry import modality_names
 from hvdclip.errors import UserError
 
 _FEW_SCORES = 16
 _MAX_CLASSES = 1_000_000
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -72,6 +76,9 @@ class DatasetStats:
             "score_values": scores if 0 < len(scores) <= _FEW_SCORES else None,
             "warnings": tuple(self.warnings),
         }
+        classes = known.get("classes", ())
+        if self.labels and all(name == str(number) for number, name in enumerate(classes)):
+            learnt["unused_numbers"] = frozenset(classes) - self.labels
         return DatasetInfo(**learnt | known)
 
 
@@ -91,18 +98,26 @@ def number_classes(
 ) -> tuple[tuple[str, ...], dict[str, int]]:
     """The class names, and the class of each label as it is written in the data.
 
-    Whole numbers index `names`, the dataset's own list. Without a list they keep their value, so
-    that a split which lacks a class numbers the others alike, unless they are too sparse for that.
+    Labels are looked up by their ids in `names`, the dataset's own list, if it has ids. Otherwise
+    whole numbers index it. Without a list they keep their value, so that a split which lacks a
+    class numbers the others alike, unless they are too sparse for that.
     """
     if not labels:
         return (), {}
+    if by_id := match_by_id(names, labels):
+        return by_id
     if all(re.fullmatch(r"0|[1-9][0-9]{0,8}", label) for label in labels):
         highest = max(map(int, labels))
         if names and highest >= len(names) and not set(labels) <= set(names):
+            if count_from_one(labels, len(names)):
+                return tuple(names), {label: int(label) - 1 for label in labels}
             raise UserError(
-                f"{origin} has the label {highest}, but only {len(names)} class names. "
-                "Labels count from 0: add the missing names to classnames.txt."
+                f"{origin} has the label {highest}, but only {len(names)} class names. Add the "
+                "missing names to classnames.txt, or begin each line with its label and a tab."
             )
+        if isinstance(names, ClassFile) and not set(labels) <= set(names):
+            for doubt in doubts_about_zero(labels, names.path, names):
+                log.warning("%s: %s", origin, doubt)
         if not names and highest < min(max(1000, 10 * len(labels)), _MAX_CLASSES):
             names = [str(number) for number in range(highest + 1)]
         if highest < len(names):

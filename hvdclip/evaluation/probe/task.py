@@ -249,7 +249,9 @@ def _match_classes(
 ) -> tuple[list[str], dict[str, list[int]]]:
     """All classes, matched by name, and for each split the class of each of its labels."""
     trained = datasets["train"].info.classes
-    classes, numbers = list(trained), {}
+    used = {x for y in datasets.values() for x in y.info.classes if x not in y.info.unused_numbers}
+    unused = {"0"} - used  # Labels that start at 1 leave no class 0.
+    classes, numbers = [name for name in trained if name not in unused], {}
     places = {name: place for place, name in enumerate(classes)}
     for split, dataset in datasets.items():
         if split != "test" and dataset.info.fingerprint == datasets["test"].info.fingerprint:
@@ -257,14 +259,15 @@ def _match_classes(
                 f"the probe's {split} data, {specs[split]}, is the same as its test data, which it "
                 "must never be fitted or tuned on. Give it other samples."
             )
-        if dataset.info.classes == trained:  # Names may repeat, as two of ImageNet's do.
+        # Names may repeat, as two of ImageNet's do.
+        if dataset.info.classes == trained and unused.isdisjoint(trained):
             numbers[split] = list(range(len(trained)))
             continue
         for name in dataset.info.classes:
-            if name not in places:
+            if name not in places and name not in unused:
                 places[name] = len(classes)
                 classes.append(name)
-        numbers[split] = [places[name] for name in dataset.info.classes]
+        numbers[split] = [places.get(name, 0) for name in dataset.info.classes]
     return classes, numbers
 
 

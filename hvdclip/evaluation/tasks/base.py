@@ -72,12 +72,17 @@ class Task(ABC):
         if spec is None:
             raise UserError(f"{self.kind} needs data. Add `data:` to its entry.")
         self.encoder, dataset = self.encoder.open(spec, self.config.reading, split)
+        dataset = self.prepare(dataset)
         for need in self.needs:
             if not getattr(dataset.info, NEEDS[need]):
                 raise UserError(
                     f"{self.kind} needs {need}, but {spec} ({dataset.info.layout}) has none. "
                     "Check the path, and a table's column names."
                 )
+        return dataset
+
+    def prepare(self, dataset: Dataset) -> Dataset:
+        """What the task reads in place of the data that it has opened."""
         return dataset
 
 

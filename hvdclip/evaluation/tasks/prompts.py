@@ -1,17 +1,25 @@
-"""The class names and templates of a zero-shot classifier."""
+"""The class names and templates of a zero-shot classifier, or of captions made from labels."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hvdclip.config.evaluation import TaskConfig
-from hvdclip.data.dataset import DatasetInfo
+from hvdclip.data.class_names import (
+    ClassFile,
+    count_from_one,
+    doubts_about_zero,
+    match_by_id,
+    plain_name,
+)
+from hvdclip.data.dataset import Dataset, DatasetInfo
 from hvdclip.data.modalities.registry import find_modality
+from hvdclip.data.templated import PLACEHOLDER, Templated, fill
 from hvdclip.errors import UserError
 from hvdclip.textfiles import read_lines
 
-_PLACEHOLDER = re.compile(r"\{c?\}")
 _IMAGENET_CLASSES = 1000
 _MOST_PROMPTS = 5_000_000
 
@@ -26,8 +34,7 @@ class Prompts:
 
     def texts(self) -> list[str]:
         """Class after class."""
-        halves = [_PLACEHOLDER.split(template) for template in self.templates]
-        return [name.join(parts) for name in self.classes for parts in halves]
+        return fill(self.templates, self.classes)
 
 
 def choose_prompts(config: TaskConfig, info: DatasetInfo) -> Prompts:
@@ -47,33 +54,24 @@ def choose_prompts(config: TaskConfig, info: DatasetInfo) -> Prompts:
     return Prompts(classes, numbers, templates, notes)
 
 
+def caption_labels(config: TaskConfig, dataset: Dataset) -> Dataset:
+    """With `--templates`, data that has labels and no captions gets those that they make."""
+    info = dataset.info
+    if not config.templates or info.has_texts or not info.classes:
+        return dataset
+    classes, numbers, notes = _choose_classes(config, info)
+    templates = _choose_templates(config, info)
+    return Templated(dataset, [classes[x] for x in numbers], templates, notes)
+
+
 def _choose_classes(
     config: TaskConfig, info: DatasetInfo
 ) -> tuple[list[str], list[int], list[str]]:
-    own, in_order = list(info.classes), list(range(len(info.classes)))
-    numbered = all(map(str.isdecimal, own))
+    """The classes, the class of each of the data's labels, and notes."""
+    own = list(info.classes)
     if config.classnames:
-        names = read_lines(config.classnames, "the class names")
-        places = {_plain(name): place for place, name in enumerate(names)}
-        # The same names in another order must not relabel the data.
-        if len(places) == len(names) and all(_plain(name) in places for name in own):
-            return names, [places[_plain(name)] for name in own], []
-        if len(names) == len(own):
-            moved = [x for at, x in enumerate(own) if places.get(_plain(x), at) != at]
-            if not numbered and len(moved) > len(own) / 2:
-                raise UserError(
-                    f"{config.classnames} has {moved[0]!r} and others in another order than the "
-                    f"data's labels, which begin {', '.join(own[:5])}. Use that order."
-                )
-            return names, in_order, []
-        if numbered and max(map(int, own)) < len(names):
-            notes = [f"{config.classnames} has {len(names)} names for {len(own)} labels."]
-            return names, [int(name) for name in own], notes
-        raise UserError(
-            f"{config.classnames} has {len(names)} names, but {config.data} has {len(own)} classes "
-            f"({', '.join(own[:5])}{', ...' * (len(own) > 5)}). Write one name a line, in that "
-            "order and with no header."
-        )
+        return _classes_from_file(config.classnames, str(config.data), info)
+    in_order, numbered = list(range(len(own))), all(map(str.isdecimal, own))
     synsets = all(re.fullmatch(r"n\d{8}", name) for name in own)
     like_imagenet = len(own) == _IMAGENET_CLASSES and find_modality(info.modality).may_be_imagenet
     if (synsets or numbered) and like_imagenet:
@@ -85,13 +83,54 @@ def _choose_classes(
         raise UserError(
             f"the classes of {config.data} are ids such as {own[0]}. Give --classnames."
         )
-    if not any(" " in name for name in own):  # Folder names, such as apple_pie.
-        own = [name.replace("_", " ") for name in own]
-    return own, in_order, ["the class names are numbers. --classnames gives words."] * numbered
+    if "0" in info.unused_numbers:
+        own, in_order = own[1:], [0, *in_order[:-1]]
+    return (
+        _as_words(own),
+        in_order,
+        ["the class names are numbers. --classnames gives words."] * numbered,
+    )
 
 
-def _plain(name: str) -> str:
-    return name.replace("_", " ").casefold()
+def _as_words(names: Sequence[str]) -> list[str]:
+    """Folder names, such as apple_pie."""
+    return list(names) if any(" " in x for x in names) else [x.replace("_", " ") for x in names]
+
+
+def _classes_from_file(
+    path: str, data: str, info: DatasetInfo
+) -> tuple[list[str], list[int], list[str]]:
+    names, own = read_lines(path, "the class names"), info.classes
+    labels = [name for name in own if name not in info.unused_numbers]
+    if by_id := match_by_id(ClassFile.of(path, names), labels):
+        classes, numbers = _as_words(by_id[0]), by_id[1]
+        note = f"{path} has ids, so the label {labels[0]} is {classes[numbers[labels[0]]]!r}."
+        return classes, [numbers.get(name, 0) for name in own], [note]
+    places = {plain_name(name): place for place, name in enumerate(names)}
+    # The same names in another order must not relabel the data.
+    if len(places) == len(names) and all(plain_name(name) in places for name in labels):
+        return names, [places.get(plain_name(name), 0) for name in own], []
+    numbered = all(map(str.isdecimal, own))
+    if len(names) == len(own):
+        moved = [x for at, x in enumerate(own) if places.get(plain_name(x), at) != at]
+        if not numbered and len(moved) > len(own) / 2:
+            raise UserError(
+                f"{path} has {moved[0]!r} and others in another order than the "
+                f"data's labels, which begin {', '.join(own[:5])}. Use that order."
+            )
+        doubts = doubts_about_zero(labels, path, names) if info.unused_numbers else []
+        return names, list(range(len(own))), doubts
+    if numbered and count_from_one(labels, len(names)):
+        note = f"the labels count from 1, which is {names[0]!r}."
+        return names, [max(0, int(name) - 1) for name in own], [note]
+    if numbered and max(map(int, own)) < len(names):
+        notes = [f"{path} has {len(names)} names for {len(labels)} labels."]
+        return names, [int(name) for name in own], notes + doubts_about_zero(labels, path, names)
+    raise UserError(
+        f"{path} has {len(names)} names, but {data} has {len(labels)} classes "
+        f"({', '.join(labels[:5])}{', ...' * (len(labels) > 5)}). Write one name a line, in that "
+        "order and with no header, or begin each line with its label and a tab."
+    )
 
 
 def _choose_templates(config: TaskConfig, info: DatasetInfo) -> list[str]:
@@ -99,7 +138,7 @@ def _choose_templates(config: TaskConfig, info: DatasetInfo) -> list[str]:
         read_lines(config.templates, "the templates") if config.templates else info.templates
     )
     for template in templates:
-        if not _PLACEHOLDER.search(template):
+        if not PLACEHOLDER.search(template):
             raise UserError(
                 f"the template {template[:100]!r} of {config.templates or config.data} has no "
                 "place for the class. Write {c} where its name goes."

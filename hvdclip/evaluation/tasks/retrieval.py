@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from hvdclip.config.evaluation import TaskConfig
+from hvdclip.data.dataset import Dataset
 from hvdclip.elastic.sharing import SharedWork
+from hvdclip.errors import UserError
 from hvdclip.evaluation.features.encoder import Encoder
 from hvdclip.evaluation.features.items import Items, find_items
 from hvdclip.evaluation.features.table import Features
@@ -21,6 +23,7 @@ from hvdclip.evaluation.metrics import ranking
 from hvdclip.evaluation.metrics.ranking import Ranking
 from hvdclip.evaluation.tasks import text_retrieval
 from hvdclip.evaluation.tasks.base import SingleDatasetTask, TaskOutput
+from hvdclip.evaluation.tasks.prompts import caption_labels
 
 
 class Retrieval(SingleDatasetTask):
@@ -44,6 +47,15 @@ class Retrieval(SingleDatasetTask):
         if self._within_texts:
             self.metrics, self.headline = text_retrieval.METRICS, text_retrieval.HEADLINE
             self._aliases = {}
+
+    def prepare(self, dataset: Dataset) -> Dataset:
+        dataset = caption_labels(self.config, dataset)
+        if dataset.info.classes and not dataset.info.has_texts:
+            raise UserError(
+                f"retrieval needs captions, but {self.config.data} has only labels. Use zero-shot "
+                "classification, or give --templates to make captions from the class names."
+            )
+        return dataset
 
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
         items = self.items(work)
