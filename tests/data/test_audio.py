@@ -1,5 +1,6 @@
 import io
 import json
+import sys
 from random import Random
 
 import numpy as np
@@ -13,6 +14,7 @@ from hvdclip.data.modalities.audio_augmentation import AudioAugmentation
 from hvdclip.data.sample import BadSample
 from hvdclip.errors import UserError
 from tests.data.files import opened, samples_of, sound, tone, write_files, write_tar
+from tests.jobs import require
 
 
 @pytest.mark.parametrize("rate", [8000, 16_000, 44_100, 48_000])
@@ -28,6 +30,49 @@ def test_any_rate_and_a_silent_channel_give_the_same_waveform(rate):
 def test_lossy_formats_keep_their_pitch(kind):
     found = AudioTransform(16_000, 1)(sound(tone(44_100, 3), 44_100, kind), None)
     assert np.abs(np.fft.rfft(found)).argmax() == 440
+
+
+def compressed(container, codec):
+    require("av")
+    import av
+
+    stereo = np.stack([tone(48_000, 3), np.zeros(144_000)]).astype(np.float32)
+    frame = av.AudioFrame.from_ndarray(stereo, "fltp", "stereo")
+    frame.sample_rate = 48_000
+    with av.open(buffer := io.BytesIO(), "w", format=container) as output:
+        stream = output.add_stream(codec, rate=48_000)
+        output.mux([*stream.encode(frame), *stream.encode()])
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("suffix", "container", "codec"),
+    [
+        ("m4a", "ipod", "aac"),
+        ("m4a", "mp4", "alac"),
+        ("aac", "adts", "aac"),
+        ("opus", "ogg", "libopus"),
+        ("opus", "webm", "libopus"),
+    ],
+)
+def test_what_phones_record_is_read(tmp_path, suffix, container, codec):
+    content = compressed(container, codec)
+    for source in [
+        opened(write_files(tmp_path / "loose", {f"a/0.{suffix}": content})),
+        opened(write_tar(tmp_path / "0.tar", {f"0.{suffix}": content, "0.txt": "a tone"})),
+    ]:
+        assert (source.info.modality, source.read(0).content) == ("audio", content)
+    found = AudioTransform(16_000, 1)(content, None)
+    assert np.abs(np.fft.rfft(found)).argmax() == 440 and 0.23 < found.max() < 0.27
+
+
+def test_an_m4a_that_is_cut_is_bad_and_one_without_pyav_stops_the_command(monkeypatch):
+    content = compressed("ipod", "aac")
+    with pytest.raises(BadSample, match="cannot be decoded"):
+        AudioTransform(8000, 1)(content[: len(content) // 2], None)
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(UserError, match="pip install"):
+        AudioTransform(8000, 1)(content, None)
 
 
 def test_short_clips_are_filled():

@@ -71,7 +71,56 @@ def test_odd_members_give_every_sample_once(tmp_path, pairs, kind):
     source = opened(tmp_path)
     captions = ["first\nof two lines", "second", "long", "prefixed", "once", "twice", "café"]
     assert pairs_of(source) == list(zip([a, b, c, a, a, b, c], captions, strict=True))
-    assert source.read(2).key == long and not source.info.warnings
+    assert source.read(2).key == long
+    assert [x.rpartition(": ")[2] for x in source.info.warnings] == [
+        f"1 .bin. The first is filler.bin in {tmp_path}/2.tar."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("endings", "extras"),
+    [
+        ("jpg seg.png txt", "6 .seg.png"),
+        ("depth.png jpg txt ocr.txt pkl", "6 .pkl, 6 .depth.png, 6 .ocr.txt"),
+        ("depth.png rgb.jpg txt", "6 .depth.png"),
+        ("mask.png jpg caption.txt", "6 .mask.png"),
+        ("jpg 1.png 2.png txt", "12 .N.png"),
+        ("jpg png txt", "6 .png"),
+        ("jpg seg.png", "6 .seg.png"),
+    ],
+)
+def test_extra_members_are_passed_over_with_one_warning(tmp_path, pairs, endings, extras):
+    for shard in (0, 1):
+        members = {
+            f"{n}.{ending}": {"jpg": image, "txt": caption}.get(ending[-3:], b"other")
+            for n, (image, caption) in enumerate(pairs[3 * shard : 3 * shard + 3])
+            for ending in endings.split()
+        }
+        write_tar(tmp_path / f"{shard}.tar", members)
+    source = opened(tmp_path)
+    assert pairs_of(source) == [x if "txt" in endings else x[:1] for x in pairs[:6]]
+    (warning,) = source.info.warnings
+    assert f"label: {extras}. The first is 0." in warning
+
+
+def test_a_file_that_may_be_a_sample_is_no_extra(tmp_path, pairs):
+    (a, _), (b, _) = pairs[:2]
+    unlabelled = opened(write_tar(tmp_path / "0.tar", {"dog.jpg": a, "dog.large.jpg": b}))
+    assert pairs_of(unlabelled) == [(a,), (b,)]
+    for members in [
+        {"take 2.jpg": a, "take 2.txt": "x", "take 2.1.jpg": b},
+        {"7.left.jpg": a, "7.right.jpg": b, "7.txt": "x"},
+    ]:
+        first, second = pairs_of(opened(write_tar(tmp_path / f"{min(members)}.tar", members)))
+        assert first == (a, "x") and "caption is empty" in second
+
+
+def test_a_videos_audio_track_does_not_change_the_data(tmp_path):
+    members = {"0.mp4": b"frames", "0.txt": "a caption"}
+    alone = opened(write_tar(tmp_path / "0.tar", members))
+    source = opened(write_tar(tmp_path / "1.tar", members | {"0.m4a": b"track"}))
+    assert (source.info.modality, source.info.fingerprint) == ("video", alone.info.fingerprint)
+    assert "1 .m4a" in source.info.warnings[0]
 
 
 def test_hard_links_and_joined_archives(tmp_path, pairs):

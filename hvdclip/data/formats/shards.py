@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,14 @@ from typing import Any
 
 from hvdclip.data.dataset import BLOCK, Dataset
 from hvdclip.data.formats.base import Format, Listing, Request
+from hvdclip.data.formats.shard_members import (
+    AUDIO_TRACKS,
+    Extras,
+    Group,
+    Span,
+    as_samples,
+    warn_of_extras,
+)
 from hvdclip.data.formats.sidecars import (
     MAX_SIDECAR_BYTES,
     Sidecars,
@@ -32,8 +41,6 @@ _WITNESS_BYTES = 1 << 16  # So much of each image, audio clip or video enters th
 _MAX_GAP = 1 << 16  # Members further apart than this are read one by one.
 _MAX_BLOCK_BYTES = MAX_FILE_BYTES // 4
 _SHARD = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)(\?.*)?$", re.IGNORECASE)
-
-Span = Sequence[int]  # A member's offset and size.
 
 
 def is_shard(name: str) -> bool:
@@ -65,23 +72,6 @@ class ShardFormat(Format):
         return ShardDataset(request)
 
 
-@dataclass
-class _Group:
-    """The members that share a key."""
-
-    key: str
-    spans: dict[str, Span] = field(default_factory=dict)
-    sidecars: dict[str, bytes] = field(default_factory=dict)
-
-    @property
-    def roles(self) -> set[str]:
-        return {media_suffixes().get(suffix, suffix) for suffix in self.spans}
-
-    @property
-    def has_media(self) -> bool:
-        return any(suffix in media_suffixes() for suffix in self.spans)
-
-
 @dataclass(frozen=True)
 class ShardScanner:
     """A record is [key, {suffix: [offset, size]}]."""
@@ -90,16 +80,21 @@ class ShardScanner:
     sidecars: Sidecars
 
     def __call__(self, file: File, writer: IndexWriter) -> DatasetStats:
-        stats, groups = DatasetStats(), list[_Group]()
+        stats, groups, extras, cut_at = DatasetStats(), list[Group](), Extras(), None
         try:
-            self._gather(file, groups, writer)
+            self._gather(file, groups, extras, writer)
         except tar.TarCut as cut:
-            groups = _intact_groups(groups, split_member(cut.name)[0])
+            groups, cut_at = _intact_groups(groups, split_member(cut.name)[0]), cut.position
+        groups = as_samples(groups, extras)
+        extras.record(stats, file.path)
+        if cut_at is not None:
             stats.warnings.append(
-                f"{file.path} is cut short or damaged at byte {cut.position:,}: only its first "
+                f"{file.path} is cut short or damaged at byte {cut_at:,}: only its first "
                 f"{len(groups):,} samples are used. Copy or download it again."
             )
-        for group in _join_by_prefix(groups):
+        for group in groups:
+            for digest in group.track_digests.values():
+                writer.witness(digest)
             for modality in {media_suffixes()[x] for x in group.spans if x in media_suffixes()}:
                 stats.counts[modality] += 1
             self.sidecars.tally(stats, group.sidecars, group.sidecars.__getitem__)
@@ -112,53 +107,40 @@ class ShardScanner:
             )
         return stats
 
-    def _gather(self, file: File, groups: list[_Group], writer: IndexWriter) -> None:
-        open_groups: dict[str, _Group] = {}
+    def _gather(self, file: File, groups: list[Group], extras: Extras, writer: IndexWriter) -> None:
+        open_groups: dict[str, Group] = {}
         with self.storage.open(file) as stream:
             for name, offset, size in tar.members(stream, file):
                 key, suffix = split_member(name)
-                if not (suffix in media_suffixes() or suffix in SIDECARS) or is_litter(name):
+                if is_litter(name):
                     continue
-                if suffix == "npy" and not self.sidecars.multi_hot:
+                is_known = suffix in media_suffixes() or suffix in SIDECARS
+                if not is_known or (suffix == "npy" and not self.sidecars.multi_hot):
+                    extras.add(key, name[len(key) :])
                     continue
                 group = open_groups.get(key)
                 if group is None or suffix in group.spans:  # A key may come twice.
-                    group = open_groups[key] = _Group(key)
+                    group = open_groups[key] = Group(key)
                     groups.append(group)
                 group.spans[suffix] = offset, size
                 keep = suffix in SIDECARS and size <= MAX_SIDECAR_BYTES
                 stream.seek(offset)
-                writer.witness(content := stream.read(size if keep else min(size, _WITNESS_BYTES)))
+                content = stream.read(size if keep else min(size, _WITNESS_BYTES))
+                if suffix in AUDIO_TRACKS:
+                    group.track_digests[suffix] = hashlib.sha256(content).digest()
+                else:
+                    writer.witness(content)
                 if keep:
                     group.sidecars[suffix] = content
 
 
-def _intact_groups(groups: list[_Group], cut_key: str) -> list[_Group]:
+def _intact_groups(groups: list[Group], cut_key: str) -> list[Group]:
     """Without the samples that lost a member to the cut, as far as the first one tells."""
     usual = groups[0].roles if len(groups) > 1 else set()
     intact = [group for group in groups if group.key != cut_key]
     while intact and (intact[-1].roles < usual or len(intact[-1].spans) == len(groups) == 1):
         intact.pop()
     return intact
-
-
-def _join_by_prefix(groups: list[_Group]) -> list[_Group]:
-    """Joins `7.caption.txt` to `7.image.jpg`, as webdataset does, where neither has a partner."""
-
-    def prefix(group: _Group) -> str:
-        folder, slash, name = group.key.rpartition("/")
-        return folder + slash + name.partition(".")[0]
-
-    orphans = [group for group in groups if not group.has_media]
-    if not orphans:
-        return groups
-    bare = {prefix(x): x for x in reversed(groups) if not x.sidecars and x.has_media}
-    for orphan in orphans:
-        if (owner := bare.get(prefix(orphan))) and not owner.spans.keys() & orphan.spans.keys():
-            owner.spans |= orphan.spans
-            owner.sidecars |= orphan.sidecars
-            orphan.spans = {}
-    return [group for group in groups if group.spans]
 
 
 class ShardDataset(Dataset):
@@ -192,6 +174,7 @@ class ShardDataset(Dataset):
             multi_label=bool(classes and stats.counts["multi_label"]),
             templates=companions.templates,
             listed_files=len(files),
+            warnings=(*stats.warnings, *warn_of_extras(stats)),
         )
 
     def __len__(self) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from hvdclip.data.batch import Transform
+from hvdclip.data.modalities import aac
 from hvdclip.data.modalities.audio_augmentation import AudioAugmentation
 from hvdclip.data.modalities.base import Draw, Modality
 from hvdclip.data.sample import BadSample, Content, decoding
@@ -28,11 +29,11 @@ _MAGIC = (b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"FORM")
 
 class AudioModality(Modality):
     name, noun = "audio", "audio clip"
-    suffixes = ("wav", "flac", "ogg", "oga", "opus", "mp3", "aif", "aiff")
+    suffixes = ("wav", "flac", "ogg", "oga", "opus", "mp3", "aif", "aiff", "m4a", "aac")
     columns = ("audio",)
 
     def recognises(self, content: bytes) -> bool:
-        return content.startswith(_MAGIC) or content[8:12] == b"WAVE"
+        return content.startswith(_MAGIC) or content[8:12] == b"WAVE" or aac.is_aac(content)
 
     def measure(self, content: Content) -> dict[str, float]:
         assert isinstance(content, bytes)
@@ -158,6 +159,8 @@ def _decode(content: bytes, seconds: float, place: float) -> tuple[np.ndarray, i
     """The window as [frames, channels], and its rate."""
     import soundfile
 
+    if aac.needs_pyav(content):
+        return _decode_with_pyav(content, seconds, place)
     with decoding("audio", content), soundfile.SoundFile(io.BytesIO(content)) as file:
         if file.format in _SEEKABLE and file.frames < MAX_VALUES:
             window = _window(file.frames, file.samplerate, seconds, place)
@@ -171,6 +174,17 @@ def _decode(content: bytes, seconds: float, place: float) -> tuple[np.ndarray, i
             chunks.append(chunk)
         waveform = np.concatenate(chunks)
         return waveform[_window(len(waveform), file.samplerate, seconds, place)], file.samplerate
+
+
+def _decode_with_pyav(content: bytes, seconds: float, place: float) -> tuple[np.ndarray, int]:
+    chunks, values, rate = [], 0, 1
+    with decoding("audio", content):
+        for chunk, chunk_rate in aac.decode_chunks(content):
+            values, rate = values + chunk.size, chunk_rate
+            _check_length(values)
+            chunks.append(chunk)
+        waveform = np.concatenate(chunks) if chunks else np.empty((0, 1), np.float32)
+    return waveform[_window(len(waveform), rate, seconds, place)], rate
 
 
 def _check_length(values: int) -> None:
