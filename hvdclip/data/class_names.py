@@ -13,6 +13,7 @@ from hvdclip.errors import UserError
 
 # A number, or an id of WordNet or of AudioSet.
 _ID = re.compile(r"[0-9]{1,18}|n[0-9]{8}|/[a-z]/\w+")
+_BEGINS_WITH_ID = re.compile(rf'"?({_ID.pattern})[\s,;:|=.)"]')
 # `1 cat`, `1. cat`, `1 - cat`, and ImageNet's `n02119789 1 kit_fox`.
 _SPACED = re.compile(r"(?:(n[0-9]{8}) +([0-9]+)|(\S+?)[.)]?) +(?:- +)?(\S.*)")
 _HEADER_WORD = r"(id|index|idx|number|wnid|synset|mid|class|label|category|display|name|words)"
@@ -52,7 +53,7 @@ def match_by_id(
     if {plain_name(x) for x in labels} <= {plain_name(x) for x in file}:
         return None
     wanted = {_key(label) for label in labels}
-    if (listing := next(_listings(file, wanted), None)) is None:
+    if (listing := next(_listings(file, wanted), None) or _among_others(file, wanted)) is None:
         return None
     ids = max(listing.ids, key=lambda column: len(wanted.intersection(column)))
     rows = sorted(zip(ids, listing.names, strict=True), key=lambda x: (len(x[0]), x[0]))
@@ -91,12 +92,32 @@ def doubts_about_zero(labels: Collection[str], path: str, names: Sequence[str]) 
     ]
 
 
+def _among_others(file: ClassFile, labels: set[str]) -> _Listing | None:
+    """Lines with ids under a title. Taking all for names would give each label another's."""
+    marked = [at for at, line in enumerate(file) if _BEGINS_WITH_ID.match(line)]
+    if len(marked) < 2 or not (listing := next(_listings([file[x] for x in marked], labels), None)):
+        return None
+    named = max(len(labels.intersection(column)) for column in listing.ids)
+    others = sorted(set(range(len(file))) - set(marked))
+    strays = [x for x in others if x > marked[0] and any(map(str.isalpha, file[x]))]
+    if named == len(labels) and not strays:
+        return listing
+    if named == len(labels) or (2 * named > len(labels) and len(marked) > 4 * len(others)):
+        stray = file[(strays or others)[0]]
+        raise UserError(
+            f"most lines of {file.path} begin with an id, but {stray[:100]!r} does not. Give it "
+            "one, or remove it."
+        )
+    return None
+
+
 def plain_name(name: str) -> str:
     return name.replace("_", " ").casefold()
 
 
 def _key(label: str) -> str:
-    return label.lstrip("0") or "0" if label.isdecimal() else label
+    """`007` and a spreadsheet's `7.0` are both 7."""
+    return found[1] if (found := re.fullmatch(r"0*([0-9]+)(\.0)?", label)) else label
 
 
 def _by_name(names: Sequence[str]) -> dict[str, int]:

@@ -41,6 +41,7 @@ def named(request, tmp_path):
         ("0 1", "sea lion;1\ncat;0"),
         ("17 90", "id,name\n090,sea lion\n017,cat"),
         ("/m/0b /m/0a", 'index,mid,display_name\n0,/m/0a,"sea lion"\n1,/m/0b,"cat"'),
+        ("1 2", "Our classes\nno.,animal,checked\n1.0,cat,yes\n---\n2.0,sea lion,no"),
         ("c1 c0", "c0: sea lion\nc1: cat"),
         ("Felis Otaria", "Otaria\tsea lion\nFelis\tcat"),
         ("cat sea_lion", "1 sea lion\n2 cat"),
@@ -77,6 +78,7 @@ def test_classes_that_share_their_first_synonym_keep_the_others(named):
     [
         ("0 1", "1 cat\n2 dog", "ids from 1 to 2, but none for the data's label '0'"),
         ("n00000001 n00000003", "n00000001 cat\nn00000002 dog", "label 'n00000003'"),
+        ("1 2", "1 sea\nlion\n2 cat", "begin with an id, but 'lion' does not"),
         ("1 2 3", "cat\ndog", "its label and a tab"),
     ],
 )
