@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from hvdclip.data.index.stats import DatasetStats
 from hvdclip.data.modalities.registry import media_suffixes
@@ -19,6 +20,14 @@ _PASSED_OVER = "passed over "
 _KINDS_NAMED = 5
 
 
+class Member(NamedTuple):
+    key: str
+    suffix: str
+    span: Span
+    content: bytes | None
+    """A sidecar's, unless it is too large."""
+
+
 @dataclass
 class Group:
     """The members that share a key."""
@@ -26,8 +35,6 @@ class Group:
     key: str
     spans: dict[str, Span] = field(default_factory=dict)
     sidecars: dict[str, bytes] = field(default_factory=dict)
-    track_digests: dict[str, bytes] = field(default_factory=dict)
-    """Of those among `AUDIO_TRACKS`, which enter the fingerprint only if they are read."""
 
     @property
     def roles(self) -> set[str]:
@@ -79,6 +86,35 @@ def warn_of_extras(stats: DatasetStats) -> list[str]:
     ]
 
 
+def without_audio_tracks(members: list[Member], extras: Extras) -> list[Member]:
+    """In a shard of videos, or beside the same clip in another format, they are no samples."""
+    others = [
+        (x.key, media_suffixes().get(x.suffix)) for x in members if x.suffix not in AUDIO_TRACKS
+    ]
+    has_videos = any(modality == "video" for _, modality in others)
+    clips = {key for key, modality in others if modality == "audio"}
+    kept = []
+    for member in members:
+        if member.suffix in AUDIO_TRACKS and (has_videos or member.key in clips):
+            extras.add(member.key, f".{member.suffix}")
+        else:
+            kept.append(member)
+    return kept
+
+
+def group_by_key(members: list[Member]) -> list[Group]:
+    groups, latest = [], dict[str, Group]()
+    for key, suffix, span, content in members:
+        group = latest.get(key)
+        if group is None or suffix in group.spans:  # A key may come twice.
+            group = latest[key] = Group(key)
+            groups.append(group)
+        group.spans[suffix] = span
+        if content is not None:
+            group.sidecars[suffix] = content
+    return groups
+
+
 def as_samples(groups: list[Group], extras: Extras) -> list[Group]:
     """One group for each sample. A key may hold dots, so only its neighbours show where it ends."""
     owners = _join_by_stem(groups)
@@ -114,7 +150,8 @@ def _join_by_stem(groups: list[Group]) -> dict[str, Group]:
     joined = {}
     for orphan in (x for x in orphans if x.stem in bare):
         rivals = bare[orphan.stem]
-        if orphan.stem in complete:  # Beside 7.jpg and 7.txt, 7.ocr.txt is no caption of a mask.
+        # Beside 7.jpg and 7.txt, 7.ocr.txt is no caption of 7.mask.png.
+        if orphan.stem in complete and orphan.key != orphan.stem:
             rivals = [x for x in rivals if orphan.key.startswith(f"{x.key}.")]
         if not rivals:
             continue
@@ -142,15 +179,8 @@ def _tails(groups: list[Group], owners: dict[str, Group]) -> Iterator[tuple[Grou
 
 def _pass_over_second_files(group: Group, extras: Extras) -> None:
     """Of `7.jpg` and `7.png`, the first is read."""
-    media = {x: media_suffixes()[x] for x in group.spans if x in media_suffixes()}
-    if len(media) < 2:
-        return
     seen = set()
-    is_track = any(x != "image" for suffix, x in media.items() if suffix not in AUDIO_TRACKS)
-    for suffix, modality in media.items():
-        if suffix in AUDIO_TRACKS and is_track:
-            del group.spans[suffix], group.track_digests[suffix]
-        elif modality not in seen:
-            seen.add(modality)
-            continue
-        extras.add(group.key, f".{suffix}")
+    for suffix in group.spans:
+        if (modality := media_suffixes().get(suffix)) and modality in seen:
+            extras.add(group.key, f".{suffix}")
+        seen.add(modality)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +14,12 @@ from hvdclip.data.formats.shard_members import (
     AUDIO_TRACKS,
     Extras,
     Group,
+    Member,
     Span,
     as_samples,
+    group_by_key,
     warn_of_extras,
+    without_audio_tracks,
 )
 from hvdclip.data.formats.sidecars import (
     MAX_SIDECAR_BYTES,
@@ -80,21 +83,19 @@ class ShardScanner:
     sidecars: Sidecars
 
     def __call__(self, file: File, writer: IndexWriter) -> DatasetStats:
-        stats, groups, extras, cut_at = DatasetStats(), list[Group](), Extras(), None
-        try:
-            self._gather(file, groups, extras, writer)
-        except tar.TarCut as cut:
-            groups, cut_at = _intact_groups(groups, split_member(cut.name)[0]), cut.position
-        groups = as_samples(groups, extras)
+        stats, extras = DatasetStats(), Extras()
+        members, cut = self._gather(file, extras, writer)
+        groups = group_by_key(members)
+        groups = as_samples(
+            _intact_groups(groups, split_member(cut.name)[0]) if cut else groups, extras
+        )
         extras.record(stats, file.path)
-        if cut_at is not None:
+        if cut:
             stats.warnings.append(
-                f"{file.path} is cut short or damaged at byte {cut_at:,}: only its first "
+                f"{file.path} is cut short or damaged at byte {cut.position:,}: only its first "
                 f"{len(groups):,} samples are used. Copy or download it again."
             )
         for group in groups:
-            for digest in group.track_digests.values():
-                writer.witness(digest)
             for modality in {media_suffixes()[x] for x in group.spans if x in media_suffixes()}:
                 stats.counts[modality] += 1
             self.sidecars.tally(stats, group.sidecars, group.sidecars.__getitem__)
@@ -107,31 +108,39 @@ class ShardScanner:
             )
         return stats
 
-    def _gather(self, file: File, groups: list[Group], extras: Extras, writer: IndexWriter) -> None:
-        open_groups: dict[str, Group] = {}
+    def _gather(
+        self, file: File, extras: Extras, writer: IndexWriter
+    ) -> tuple[list[Member], tar.TarCut | None]:
+        members, tracks, cut = [], {}, None
+        try:
+            for member, head in self._read_members(file, extras):
+                members.append(member)
+                if member.suffix in AUDIO_TRACKS:  # It enters the fingerprint only if it is used.
+                    tracks[member.span] = hashlib.sha256(head).digest()
+                else:
+                    writer.witness(head)
+        except tar.TarCut as error:
+            cut = error
+        if tracks:
+            members = without_audio_tracks(members, extras)
+            writer.witness(b"".join(tracks[x.span] for x in members if x.suffix in AUDIO_TRACKS))
+        return members, cut
+
+    def _read_members(self, file: File, extras: Extras) -> Iterator[tuple[Member, bytes]]:
+        """Those of a known kind, each with its first bytes."""
         with self.storage.open(file) as stream:
             for name, offset, size in tar.members(stream, file):
-                key, suffix = split_member(name)
                 if is_litter(name):
                     continue
+                key, suffix = split_member(name)
                 is_known = suffix in media_suffixes() or suffix in SIDECARS
                 if not is_known or (suffix == "npy" and not self.sidecars.multi_hot):
                     extras.add(key, name[len(key) :])
                     continue
-                group = open_groups.get(key)
-                if group is None or suffix in group.spans:  # A key may come twice.
-                    group = open_groups[key] = Group(key)
-                    groups.append(group)
-                group.spans[suffix] = offset, size
                 keep = suffix in SIDECARS and size <= MAX_SIDECAR_BYTES
                 stream.seek(offset)
-                content = stream.read(size if keep else min(size, _WITNESS_BYTES))
-                if suffix in AUDIO_TRACKS:
-                    group.track_digests[suffix] = hashlib.sha256(content).digest()
-                else:
-                    writer.witness(content)
-                if keep:
-                    group.sidecars[suffix] = content
+                head = stream.read(size if keep else min(size, _WITNESS_BYTES))
+                yield Member(key, suffix, (offset, size), head if keep else None), head
 
 
 def _intact_groups(groups: list[Group], cut_key: str) -> list[Group]:
