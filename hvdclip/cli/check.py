@@ -8,7 +8,9 @@ Example:
 
 from __future__ import annotations
 
+import contextlib
 import json
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,14 +23,16 @@ FORMAT_VERSION = 1
 _SHOWN_BAD = 50
 _SHOWN_CLASSES = 10
 
+log = logging.getLogger(__name__)
+
 
 def main(words: Sequence[str]) -> int:
     config = parse("check", __doc__, CheckConfig, words)
-    found = _examine(config)
+    found, reading = _examine(config)
     if config.json:
         print(json.dumps({"format_version": FORMAT_VERSION} | found, indent=2))
     else:
-        print("\n".join(map(_printable, _describe(found))))
+        print("\n".join(map(_printable, _describe(found, reading))))
     bad, checked = len(found["bad"]), found["checked"]
     if bad > config.read.max_bad_fraction * checked or bad == checked:
         raise UserError(
@@ -38,34 +42,45 @@ def main(words: Sequence[str]) -> int:
     return 0
 
 
-def _examine(config: CheckConfig) -> dict[str, Any]:
+def _examine(config: CheckConfig) -> tuple[dict[str, Any], list[tuple[str, str]]]:
+    """The findings, and the lines that say how the data was read."""
     from hvdclip.data.check.preview import draw_preview
     from hvdclip.data.check.summary import summarize
+    from hvdclip.data.description import describe, printable
     from hvdclip.data.modalities.image import ImageTransform
     from hvdclip.data.modalities.image_augmentation import Augmentation
     from hvdclip.data.opening import open_dataset
 
     side = config.image_size
     frame = ImageTransform((side, side), augmentation=Augmentation.parse(config.aug_cfg))
-    dataset = open_dataset(config.data, config.read, split=config.split)
+    dataset = open_dataset(config.data, config.read, split=config.split, quiet=True)
     info = dataset.info
+    for warning in info.warnings:
+        log.warning("%s", printable(warning))
+    if config.split is None and "split" in info.columns:
+        with contextlib.suppress(UserError):  # The index of the rows that training will read.
+            open_dataset(config.data, config.read, split="train", quiet=True)
     if not (info.has_texts or info.classes or info.has_questions):
         raise UserError(
             f"{config.data} has no captions and no labels; it was read as: {info.layout}. "
-            "Add a title or label column, a .txt beside each file, or a folder for each class."
+            "Only `embed` can use it. Add a caption or label column, a .txt beside each file, or "
+            "a folder for each class."
         )
     if config.preview:
         draw_preview(dataset, frame, config.preview)
-    return summarize(dataset, workers=config.read.workers, limit=config.limit)
+    found = summarize(dataset, workers=config.read.workers, limit=config.limit)
+    reading = list(describe(dataset))
+    return found | {"remarks": dict(info.remarks)}, reading
 
 
-def _describe(found: dict[str, Any]) -> Iterator[str]:
+def _describe(found: dict[str, Any], reading: list[tuple[str, str]]) -> Iterator[str]:
     from hvdclip.data.modalities.registry import find_modality
 
     plural, bad, twice = find_modality(found["modality"]).plural, found["bad"], found["duplicates"]
     part = f" among {found['checked']:,} checked" if found["checked"] < found["total"] else ""
     lines = [
         ("detected", found["layout"]),
+        *reading,
         ("samples", f"{found['total']:,}: {found['samples']:,} usable, {len(bad):,} bad{part}"),
     ]
     for name, size in found["sizes"].items():
@@ -93,6 +108,7 @@ def _describe(found: dict[str, Any]) -> Iterator[str]:
 
 def _printable(line: str) -> str:
     """File and class names come from the data, and must not steer the terminal."""
+    from hvdclip.data.description import printable
+
     encoding = sys.stdout.encoding or "utf-8"
-    line = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in line)
-    return line.encode(encoding, "backslashreplace").decode(encoding)
+    return printable(line).encode(encoding, "backslashreplace").decode(encoding)

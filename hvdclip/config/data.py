@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import codecs
 from dataclasses import dataclass
 
+from hvdclip.config.columns import parse_columns
 from hvdclip.config.fields import MAX_SECONDS, REQUIRED, flag
 from hvdclip.config.plugins import RegisteredNames, load_plugin
+from hvdclip.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,18 +17,46 @@ class ReadConfig:
 
     dataset_type: str = flag(
         "auto",
-        "The format of the data: auto, csv (any table), webdataset, folder, coco, a plugin's "
-        "format, or your own as package.module:function.",
+        "The format of the data: auto, csv (any table), webdataset, folder, a layout such as coco, "
+        "a plugin's format, or your own as package.module:function.",
         choices=RegisteredNames("hvdclip.data.formats.registry:format_names"),
+    )
+    columns: tuple[str, ...] = flag(
+        (),
+        "The table columns to read, as ROLE=NAME, such as file=photo caption=alt. The roles are "
+        "file, caption, label, anchor, positive, negative, score, split and id. NAME may be a "
+        "column's number, or empty for no column.",
+    )
+    media_root: str | None = flag(
+        None,
+        "The folder or zip file that holds, at any depth, the files that a table names.",
+        unset="searched for near the table",
+        place="source",
+    )
+    encoding: str | None = flag(
+        None,
+        "The encoding of the data's tables and caption files, such as gbk or cp1251.",
+        unset="Unicode or Windows-1252, detected",
     )
     csv_separator: str | None = flag(
         None, "The character between the cells of a CSV or TSV table.", unset="detected"
     )
-    csv_img_key: str | None = flag(
-        None, "The table column that holds file paths.", unset="filepath"
+    csv_quotes: str | None = flag(
+        None,
+        "What a double quote is in a CSV or TSV table: csv if it encloses a cell, and text if it "
+        "is always part of the text.",
+        unset="detected",
+        choices=["csv", "text"],
     )
-    csv_caption_key: str | None = flag(None, "The table column that holds captions.", unset="title")
-    csv_label_key: str | None = flag(None, "The table column that holds labels.", unset="label")
+    csv_img_key: str | None = flag(
+        None, "open_clip's spelling of `--columns file=NAME`.", unset="detected"
+    )
+    csv_caption_key: str | None = flag(
+        None, "open_clip's spelling of `--columns caption=NAME`.", unset="detected"
+    )
+    csv_label_key: str | None = flag(
+        None, "Another spelling of `--columns label=NAME`.", unset="detected"
+    )
     label_separator: str | None = flag(
         None,
         "The text that joins several labels in one table cell.",
@@ -77,6 +108,21 @@ class ReadConfig:
         for kind, name in [("format", self.dataset_type), ("modality", self.modality)]:
             if name and ":" in name:
                 load_plugin(kind, name)
+        self.roles()
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except (LookupError, UnicodeError):
+            raise UserError(
+                f"--encoding is {self.encoding!r}, but needs a name that Python knows, such as "
+                "utf-8, gbk, shift_jis or cp1251."
+            ) from None
+
+    def roles(self) -> dict[str, tuple[str, ...]]:
+        """The columns that the user has given each role, by any of the flags for that."""
+        keys = {"file": self.csv_img_key, "caption": self.csv_caption_key}
+        keys["label"] = self.csv_label_key
+        words = [f"{role}={name}" for role, name in keys.items() if name]
+        return parse_columns([*self.columns, *words])
 
 
 @dataclass(frozen=True, kw_only=True)

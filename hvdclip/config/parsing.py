@@ -48,8 +48,10 @@ class Flag:
             if self.default is dataclasses.MISSING:
                 raise ValueError("a value")
             return None if self.optional else self.default
+        if self.many and isinstance(value, dict) and self.name == "columns":
+            value = [f"{role}={x or ''}" for role, names in value.items() for x in _listed(names)]
         if self.many:
-            return tuple(map(self._convert_one, value if isinstance(value, list) else [value]))
+            return tuple(map(self._convert_one, _listed(value)))
         return self._convert_one(value)
 
     def _convert_one(self, value: Any) -> Any:
@@ -91,6 +93,10 @@ class Flag:
         if not low <= number <= high or (self.kind is int and number != int(number)):
             raise ValueError(expected)
         return self.kind(number)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _spelled(limit: float) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from hvdclip.data.sample import BadSample, Sample
@@ -38,6 +38,12 @@ class DatasetInfo:
     """The lowest and the highest score."""
     score_values: tuple[float, ...] | None = None
     """The distinct scores, where they are few."""
+    columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
+    """The columns or keys that were taken for each role."""
+    remarks: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    """What else was decided for the user, such as where the files are, each with a heading."""
+    split: str | None = field(default=None, compare=False)
+    """The split that it holds, where one was chosen among several."""
     listed_files: int = field(default=0, compare=False)
     """How many shards, tables or loose samples were found."""
     missing_files: frozenset[str] = field(default=frozenset(), compare=False, repr=False)

@@ -93,6 +93,8 @@ def _joint_info(infos: list[DatasetInfo]) -> DatasetInfo:
         templates=infos[0].templates,
         score_bounds=(min(bounds), max(bounds)) if bounds else None,
         score_values=tuple(sorted(values)) if all(x.score_values for x in infos) else None,
+        columns=infos[0].columns,
+        remarks=infos[0].remarks,
         listed_files=sum(x.listed_files for x in infos),
         missing_files=frozenset().union(*(x.missing_files for x in infos)),
         warnings=tuple(warning for x in infos for warning in x.warnings),

@@ -9,12 +9,10 @@ from collections.abc import Sequence
 
 from hvdclip.config.data import ReadConfig, TrainDataConfig
 from hvdclip.data.dataset import Dataset
-from hvdclip.data.formats.base import Request
-from hvdclip.data.formats.finding import absolute, find_files
-from hvdclip.data.formats.registry import choose_format, named_format
+from hvdclip.data.description import describe, printable
+from hvdclip.data.formats.choosing import open_one
 from hvdclip.data.index.spot_checks import spread
 from hvdclip.data.io.retries import NoSuchData, readable
-from hvdclip.data.io.schemes import storage_for
 from hvdclip.data.mixture import Mixture
 from hvdclip.data.modalities.registry import find_modality
 from hvdclip.data.sample import BadSample, OtherModality
@@ -30,14 +28,17 @@ def open_dataset(
     split: str | None = None,
     modality: str | None = None,
     others: Sequence[str] = (),
+    quiet: bool = False,
 ) -> Dataset:
     """`spec` is a path, a URL, a brace list or a glob, or several of those joined by `::`.
 
     `split` (train, val or test) matters only in a folder that has splits. `modality` is what the
     model reads: it decides where the data holds several, and data without it is refused,
-    unless it is of one of the `others`.
+    unless it is of one of the `others`. Unless `quiet`, it logs how it has read the data.
     """
     parts = _open_readable(spec, config, split, modality, others)
+    if not quiet:
+        _log_reading(spec, parts)
     return parts[0] if len(parts) == 1 else Mixture(parts)
 
 
@@ -50,10 +51,33 @@ def open_training_dataset(
     """The training split, with the mixing weights and the shuffle's block for the `Sampler`."""
     factors = _factors(data.train_data_upsampling_factors, len(data.train_data.split("::")))
     parts = _open_readable(data.train_data, config, "train", modality, others)
+    _log_reading(data.train_data, parts)
     for part in parts:
+        refuse_labelled_pairs(part, data.train_data)
         if part.info.has_texts:  # Pairs train on their captions, so a missing label is no defect.
             part.info = dataclasses.replace(part.info, classes=(), multi_label=False)
     return Mixture(parts, factors, data.shuffle_block)
+
+
+def refuse_labelled_pairs(dataset: Dataset, spec: str) -> None:
+    """A pair that is labelled `contradiction` is no match, and its label is not its anchor's."""
+    info = dataset.info
+    if "positive" in info.columns and "label" in info.columns and len(info.classes) > 1:
+        raise UserError(
+            f"{spec} gives its pairs the labels {', '.join(map(repr, info.classes[:5]))}, so not "
+            "all of them may be matches. Keep only the rows that are, or write a score for each. "
+            "To take every pair for a match, pass --columns label=."
+        )
+
+
+def _log_reading(spec: str, parts: Sequence[Dataset]) -> None:
+    for text, part in zip(str(spec).split("::"), parts, strict=True):
+        if log.isEnabledFor(logging.INFO):  # The example costs a read.
+            lines = [f"{text.strip()}: {part.info.layout}, {len(part):,} samples"]
+            lines += (f"  {heading}: {line}" for heading, line in describe(part))
+            log.info("%s", "\n".join(lines))
+        for warning in part.info.warnings:
+            log.warning("%s", printable(warning))
 
 
 def _factors(text: str | None, datasets: int) -> list[float] | None:
@@ -123,13 +147,11 @@ def _open_parts(
         if text.startswith("pipe:"):
             raise UserError(f"{text} is a command. Give the shards' own s3:// or https:// address.")
         with readable(text):
-            dataset = _open_one(absolute(text), config, split, modality)
-        for warning in dataset.info.warnings:
-            log.warning("%s", warning)
+            dataset = open_one(text, config, split, modality)
         if not len(dataset):
             raise NoSuchData(
-                f"{text} holds no samples. Give a table with a header and rows, tar shards, or a "
-                "folder of images, audio or videos."
+                f"{text} holds no samples. Give a table with rows, tar shards, or a folder of "
+                f"images, audio or videos. {printable(' '.join(dataset.info.warnings[:3]))}".strip()
             )
         if modality not in (None, dataset.info.modality):
             assert modality is not None
@@ -140,14 +162,3 @@ def _open_parts(
         modality = dataset.info.modality
         parts.append(dataset)
     return parts
-
-
-def _open_one(spec: str, config: ReadConfig, split: str | None, modality: str | None) -> Dataset:
-    storage = storage_for(spec, config.remote_timeout)
-    named = named_format(config.dataset_type)
-    files = find_files(storage, spec, split, named)
-    first = files[0]
-    if any(file.is_folder != first.is_folder for file in files):
-        raise UserError(f"{spec} names both files and folders. Join different datasets with ::.")
-    request = Request(storage, files, config, split, modality)
-    return choose_format(storage, first, named).open(request)

@@ -28,7 +28,9 @@ class Thumbnails:
         self._dataset: Dataset | None = None
         try:
             reading = parsing.build(ReadConfig, parsing.convert_values(ReadConfig, given))
-            self._dataset = open_dataset(details["data"], reading, split=details["split"])
+            self._dataset = open_dataset(
+                details["data"], reading, split=details["split"], quiet=True
+            )
         except (UserError, OSError) as error:
             log.warning("the report will have no images: %s", error)
 

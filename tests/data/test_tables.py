@@ -1,3 +1,4 @@
+import bz2
 import csv
 import gzip
 import io
@@ -8,12 +9,8 @@ import shutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from hvdclip.config.data import ReadConfig, TrainDataConfig
-from hvdclip.data.formats.tables.columns import ColumnNames
-from hvdclip.data.formats.tables.delimited import read_delimited
 from hvdclip.data.opening import open_training_dataset
 from hvdclip.errors import UserError
 from hvdclip.textfiles import read_lines
@@ -68,21 +65,6 @@ def test_a_table_saved_in_any_way_gives_the_same_samples(table, pairs, separator
         assert pairs_of(table(content, f"{name}.csv")) == expected, name
 
 
-@given(
-    st.sampled_from(",;\t"),
-    st.lists(st.text('ab,;\t"\n ', max_size=12).map(str.strip), min_size=1, max_size=6),
-)
-def test_whatever_the_csv_module_writes_comes_back(separator, texts):
-    text = io.StringIO()
-    rows = [[f"{n}.jpg", caption] for n, caption in enumerate(texts)]
-    csv.writer(text, delimiter=separator, lineterminator="\n").writerows(
-        [["filepath", "title"], *rows]
-    )
-    text.seek(0)
-    found = read_delimited(text, "t.csv", None, ColumnNames().known())
-    assert [list(row.values()) for _, row in found] == rows
-
-
 @pytest.mark.parametrize("separator", "\t,")
 def test_stray_quotes_and_separators_stay_in_the_caption(table, separator):
     typed = [
@@ -119,10 +101,10 @@ def test_bad_rows_are_named_and_keep_their_place(table):
         (
             "filepath,words\n0.jpg,a\n",
             {},
-            "no column of captions.*'filepath', 'words'.*--csv-caption-key",
+            "no column of captions.*'filepath', 'words'.*--columns caption=words, or",
         ),
         ("filepath,title\n0.jpg,a\n", {"csv_img_key": "x"}, "no column 'x'.*'filepath', 'title'"),
-        ("0.jpg,a\n1.jpg,b\n", {}, "no header row"),
+        ("0.jpg,a\n1.jpg,b\n", {}, "no header.*caption=2, or --columns label=2"),
         ("filepath,title,Title\n0.jpg,a,b\n", {}, "2 columns named title"),
         ("filepath,title,year\n0.jpg,a,1\n1.jpg,a, b,2\n", {}, "line 3 has 4 cells.*double quotes"),
         ("url,caption\nhttps://example.invalid/0.jpg,a\n", {}, "img2dataset"),
@@ -134,7 +116,8 @@ def test_bad_rows_are_named_and_keep_their_place(table):
         ("", {}, "no samples"),
         (b"PK\x03\x04....", {}, "Save it as CSV"),
         (b"PAR1 and no more", {}, "not an intact Parquet"),
-        (gzip.compress(b"filepath,title\n"), {}, "gzip -dc"),
+        (bz2.compress(b"filepath,title\n"), {}, "bzip2 -dc"),
+        (gzip.compress(b"filepath,title\n")[:-6], {}, "cut short"),
         (bytes(range(256)), {}, "not a text table"),
     ],
 )

@@ -18,6 +18,7 @@ import numpy as np
 
 from hvdclip.data.batch import LoadedBatch
 from hvdclip.data.dataset import BLOCK, Dataset
+from hvdclip.data.description import examples
 from hvdclip.data.loader import Loader
 from hvdclip.data.modalities.base import Modality
 from hvdclip.data.modalities.registry import find_modality
@@ -25,6 +26,7 @@ from hvdclip.data.sample import BadRecord, Content
 
 _REQUEST = 4 * BLOCK
 _EXAMPLES = 10
+_FIRST_SAMPLES = 3
 _PROGRESS_SECONDS = 10
 
 log = logging.getLogger(__name__)
@@ -94,11 +96,13 @@ def summarize(dataset: Dataset, *, workers: int, limit: int | None = None) -> di
                 reported = time.monotonic()
     contents, captions = (np.array(x, np.uint64) for x in (tally.contents, tally.captions))
     repeats = _repeats(contents)
-    examples = [[_place(dataset, tally.ids[at]) for at in pair] for pair in repeats[:_EXAMPLES]]
+    places = [[_place(dataset, tally.ids[at]) for at in pair] for pair in repeats[:_EXAMPLES]]
     return {
         "layout": info.layout,
         "modality": info.modality,
         "fingerprint": info.fingerprint,
+        "columns": {role: x[0] if len(x) == 1 else list(x) for role, x in info.columns.items()},
+        "examples": examples(dataset, _FIRST_SAMPLES),
         "total": len(dataset),
         "checked": checked,
         "samples": len(tally.ids),
@@ -113,7 +117,7 @@ def summarize(dataset: Dataset, *, workers: int, limit: int | None = None) -> di
             "contents": len(repeats),
             "captions": len(_repeats(captions)) if info.has_texts else 0,
             "pairs": len(_repeats(contents ^ (captions >> np.uint64(1)))) if info.has_texts else 0,
-            "examples": examples,
+            "examples": places,
         },
         "warnings": list(info.warnings),
         "bad": [dataclasses.asdict(record) for record in tally.bad],

@@ -36,6 +36,8 @@ class Request:
     """Already applied to the names of files and folders; for formats that hold splits inside."""
     modality: str | None
     """The one to prefer, where the data holds several."""
+    folder: str | None = None
+    """The folder that the user gave, if the files were found in one."""
 
     def companions(self) -> Companions:
         """The class names and templates that lie beside the first file."""
@@ -57,6 +59,11 @@ class Format(ABC):
     """What messages call one of its files."""
     opens_folders: bool = False
     """It is given folders, and not files. One that it `recognises` is searched no further."""
+    flags: frozenset[str] = frozenset()
+    """The fields of `ReadConfig` that it obeys, of those that only some formats do.
+
+    In place of `columns`, it may name single roles.
+    """
 
     def recognises(self, storage: Storage, file: File) -> bool:
         """Whether it should read this file or folder, where nobody named a format."""

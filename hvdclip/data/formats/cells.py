@@ -1,4 +1,4 @@
-"""Turns the value of a table cell or a JSON field into captions, labels or a score."""
+"""Turns the value of a table cell or a JSON field into a file, captions, labels or a score."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ import math
 import re
 from typing import Any
 
+from hvdclip.data.modalities.registry import modality_of
 from hvdclip.data.sample import MAX_TEXT_LENGTH, BadSample
 
 _TEXT_FIELDS = ("content", "caption", "text", "raw", "answer")
 _TRUTH = {"true": 1.0, "false": 0.0}
+# Flickr8k numbers an image's captions after its name.
+_CAPTION_NUMBER = re.compile(r"(?<=\w)(\.\w{2,5})#\d+$")
 
 
 def as_text(value: Any) -> str:
@@ -29,6 +32,23 @@ def as_text(value: Any) -> str:
         )
     # JSON can spell half of a surrogate pair, which tokenizers refuse.
     return text if text.isascii() else text.encode("utf-8", "replace").decode()
+
+
+def embedded_in(value: Any) -> bytes | None:
+    """The bytes of a file that the cell itself holds."""
+    value = value.get("bytes") if isinstance(value, dict) else value
+    return value if isinstance(value, bytes) else None
+
+
+def path_in(value: Any) -> str:
+    if isinstance(value, dict):
+        return as_text(value.get("path"))
+    path = "" if isinstance(value, bytes) else as_text(value)
+    return _CAPTION_NUMBER.sub(r"\1", path) if "#" in path else path
+
+
+def names_media(cell: str) -> bool:
+    return len(cell) <= MAX_TEXT_LENGTH and modality_of(path_in(cell)) is not None
 
 
 def as_list(value: Any) -> list[Any] | None:

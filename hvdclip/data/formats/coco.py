@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import posixpath
 import re
 from collections import defaultdict
@@ -11,15 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hvdclip.data.dataset import Dataset
+from hvdclip.data.formats.annotations import FLAGS, json_start, read_json
 from hvdclip.data.formats.base import Format, Listing, Request
-from hvdclip.data.formats.tables.columns import ColumnNames, Row, choose_columns
+from hvdclip.data.formats.tables.columns import MediaColumns
 from hvdclip.data.formats.tables.dataset import TableDataset
-from hvdclip.data.formats.tables.files import index_rows, read_json
+from hvdclip.data.formats.tables.indexing import index_rows
+from hvdclip.data.formats.tables.jsonl import Row
 from hvdclip.data.index.cache import IndexWriter
 from hvdclip.data.index.stats import DatasetStats
 from hvdclip.data.io.storage import File, Storage
 from hvdclip.errors import UserError
-from hvdclip.textfiles import decode_text
 
 _ANNOTATIONS = re.compile(r"(captions.*|.*questions)\.json$")
 
@@ -27,13 +27,12 @@ _ANNOTATIONS = re.compile(r"(captions.*|.*questions)\.json$")
 class CocoFormat(Format):
     name, noun = "coco", "annotation file"
     also_under = ("csv",)
+    flags = FLAGS
 
     def recognises(self, storage: Storage, file: File) -> bool:
         """A `.json` that is one object of sections, and not a list or a line for each row."""
-        if not file.path.lower().endswith(".json"):
-            return False
-        head = decode_text(storage.read_range(file, 0, min(file.size, 1 << 16)))
-        return head.lstrip().startswith("{") and not re.search(r"\}[ \t]*\n\{", head)
+        start = json_start(storage, file)
+        return start.startswith("{") and not re.search(r"\}[ \t]*\n\{", start)
 
     def pick(self, listing: Listing) -> list[str]:
         below = listing.files_in("annotations") if "annotations" in listing.folders else []
@@ -46,7 +45,7 @@ class CocoFormat(Format):
     def open(self, request: Request) -> Dataset:
         storage, files = request.storage, request.files
         partner = _vqa_partner(storage, files[0]) if len(files) == 1 else None
-        return TableDataset(request, AnnotationScanner(storage, partner))
+        return TableDataset(request, AnnotationScanner(storage, partner, request.config.encoding))
 
 
 def _vqa_partner(storage: Storage, file: File) -> File | None:
@@ -66,12 +65,13 @@ def _vqa_partner(storage: Storage, file: File) -> File | None:
 class AnnotationScanner:
     storage: Storage = field(repr=False)
     partner: File | None
+    encoding: str | None
 
     def __call__(self, file: File, writer: IndexWriter) -> DatasetStats:
-        sections = read_json(self.storage, file)
-        if self.partner:
-            sections = read_json(self.storage, self.partner) | sections
         stats = DatasetStats()
+        sections = read_json(self.storage, file, self.encoding, stats)
+        if self.partner:
+            sections = read_json(self.storage, self.partner, self.encoding, stats) | sections
         subset = re.search(
             r"(train|val|test)(-dev)?(\d{4})",
             sections.get("data_subtype") or file.path.rpartition("/")[2],
@@ -84,18 +84,24 @@ class AnnotationScanner:
             if "questions" in sections:
                 stats.details |= {"format": "VQA annotations", "unit": "question"}
                 rows = list(_questions(sections, folder))
+                columns = MediaColumns(
+                    file="filepath",
+                    question="question",
+                    question_id="question_id",
+                    answers="answers",
+                )
             else:
                 stats.details |= {"format": "COCO captions", "unit": "image"}
                 rows = list(_captions(sections))
+                captions = ("title",) if "annotations" in sections else ()
+                columns = MediaColumns(file="filepath", captions=captions)
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f"{file.path} is neither COCO captions (images, and annotations with a caption) "
                 f"nor VQA questions: {error} is missing or malformed. Give captions_*.json, or "
                 "*_questions.json with its *_annotations.json beside it."
             ) from None
-        choose = functools.partial(choose_columns, file.path, names=ColumnNames())
-        index_rows(rows, file.path, choose, writer, stats)
-        stats.details.pop("columns", None)
+        index_rows(rows, file.path, columns, writer, stats)
         return stats
 
 

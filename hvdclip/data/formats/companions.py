@@ -21,9 +21,11 @@ class Companions:
     benchmark: bool = False
 
     def sidecars(self, config: ReadConfig) -> Sidecars:
+        captions, labels = (config.roles().get(x, ()) for x in ("caption", "label"))
         return Sidecars(
-            caption_key=config.csv_caption_key,
-            label_key=config.csv_label_key,
+            caption_key=next(iter(captions), None),
+            label_key=next(iter(labels), None),
+            encoding=config.encoding,
             caption_per_line=self.benchmark,
             multi_hot=self.task == "multilabel",
         )

@@ -12,6 +12,7 @@ from braceexpand import braceexpand
 from hvdclip.data.formats import splits
 from hvdclip.data.formats.base import Format, Listing
 from hvdclip.data.formats.companions import read_list
+from hvdclip.data.formats.hub import configs_in
 from hvdclip.data.formats.registry import formats_under
 from hvdclip.data.formats.shards import is_shard
 from hvdclip.data.index.spot_checks import map_waiting
@@ -23,11 +24,6 @@ from hvdclip.data.modalities.registry import modality_of
 from hvdclip.errors import UserError
 
 _MAX_FILES = 2_000_000
-
-
-def absolute(spec: str) -> str:
-    spec = spec.removeprefix("file://")
-    return spec.rstrip("/") if is_url(spec) else os.path.abspath(os.path.expanduser(spec))
 
 
 def find_files(storage: Storage, spec: str, split: str | None, named: Format | None) -> list[File]:
@@ -85,6 +81,10 @@ def _stat_all(storage: Storage, paths: Sequence[str]) -> list[File]:
             remedy = (
                 "Check the path." if len(paths) == 1 else "Fetch it, or leave it out of the list."
             )
+            if not storage.remote and re.fullmatch(r"[\w-]+/[\w-]+", os.path.relpath(path)):
+                remedy += (
+                    f" For a dataset on the Hugging Face Hub, write hf:{os.path.relpath(path)}."
+                )
             raise NoSuchData(f"there is no file or folder {path}. {remedy}") from None
 
     return map_waiting(stat, paths, storage.remote)
@@ -135,6 +135,17 @@ def _in_folder(
     return _stat_all(storage, [f"{folder}/{name}" for name in sorted(names, key=natural_key)])
 
 
+def _refuse_configs(storage: Storage, folder: str, folders: list[str]) -> None:
+    """The folders of a dataset from the hub may be its variants, and not its parts."""
+    if len(folders) > 1 and (card := storage.find(f"{folder}/README.md")):
+        configs = configs_in(storage.read_range(card, 0, card.size).decode(errors="replace"))
+        if len(configs) > 1:
+            raise UserError(
+                f"{folder} holds the configs {', '.join(list(configs)[:10])}. Give the folder of "
+                f"one, such as {folder}/{folders[0]}."
+            )
+
+
 def _in_subfolders(
     storage: Storage, folder: str, folders: list[str], split: str | None, named: Format | None
 ) -> list[File]:
@@ -143,6 +154,7 @@ def _in_subfolders(
         first = _list(storage, f"{folder}/{folders[0]}")[1]
         packed = any(x.is_part(name) for x in formats_under(None) for name in first)
         if packed and not any(map(modality_of, first)):
+            _refuse_configs(storage, folder, folders)
             found = (_in_folder(storage, f"{folder}/{x}", split, None) for x in folders)
             return [file for files in found for file in files if not file.is_folder]
     if named and not named.opens_folders:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from hvdclip.data.formats.base import Format, Request
 from hvdclip.data.formats.companions import Companions, find_companions
 from hvdclip.data.formats.frame_folders import frame_paths, read_frames
 from hvdclip.data.formats.sidecars import (
+    FLAGS,
     Sidecars,
     assemble,
     check_sidecar_size,
@@ -26,7 +28,7 @@ from hvdclip.data.index.catalog import Catalog
 from hvdclip.data.index.inventory import Inventory, unreadable_file
 from hvdclip.data.index.spot_checks import content_digest
 from hvdclip.data.index.stats import DatasetStats, number_classes, sorted_classes
-from hvdclip.data.io.names import SIDECARS, split_suffix
+from hvdclip.data.io.names import SIDECARS, is_paperwork, split_suffix
 from hvdclip.data.io.storage import File, Storage
 from hvdclip.data.mixture import Mixture
 from hvdclip.data.modalities.registry import find_modality, modality_names, modality_of
@@ -34,16 +36,43 @@ from hvdclip.data.sample import Content, Sample
 from hvdclip.outages import Result
 
 Entry = tuple[str, dict[str, str]]  # A sample's path, and its sidecars' paths by suffix.
+_NAMED = 5
+# A dataset keeps all its files in one of these, and says elsewhere what they show.
+_CONTAINERS = re.compile(
+    r".*(images?|imgs?|jpe?gs?|photos|pictures|audios?|wavs?|clips|videos?|data)"
+)
 
 
 class FolderFormat(Format):
     name = noun = "folder"
     opens_folders = True
+    flags = FLAGS
 
     def open(self, request: Request) -> Dataset:
         folders = [FolderDataset(request, folder.path) for folder in request.files]
         filled = [folder for folder in folders if len(folder)] or folders
         return filled[0] if len(filled) == 1 else Mixture(filled)
+
+
+class _Unread:
+    """Counts the files that are neither samples nor their captions or labels."""
+
+    def __init__(self) -> None:
+        self._suffixes, self._first = Counter[str](), list[str]()
+
+    def add(self, name: str) -> None:
+        self._suffixes[split_suffix(name)[1][:12]] += 1
+        self._first += [name] * (len(self._first) < _NAMED)
+
+    def describe(self) -> str:
+        kinds = (
+            f"{n:,} {f'.{x}' if x else 'without a suffix'}"
+            for x, n in self._suffixes.most_common(_NAMED)
+        )
+        count = self._suffixes.total()
+        return f"{count:,} file(s) ({', '.join(kinds)}), such as {', '.join(self._first)}" * (
+            count > 0
+        )
 
 
 @dataclass(frozen=True)
@@ -53,11 +82,13 @@ class FolderScanner:
     storage: Storage = field(repr=False)
     sidecars: Sidecars
     wanted: str | None
+    encoding: str | None
+    """That of `sidecars`, whose repr leaves it out."""
 
     def __call__(self, file: File, writer: IndexWriter) -> DatasetStats:
         modality, frames = self._detect_modality(file.path)
-        stats, folders = DatasetStats(), set[str]()
-        for name, beside in self._entries(file.path, modality, frames):
+        stats, folders, unread = DatasetStats(), set[str](), _Unread()
+        for name, beside in self._entries(file.path, modality, frames, unread):
             stats.counts[modality] += 1
             folders.add(_top_folder(name))
             needed = {suffix: beside[suffix] for suffix in self.sidecars.needed(beside)}
@@ -65,6 +96,7 @@ class FolderScanner:
             self.sidecars.tally(stats, needed, read)
             writer.add([name, needed])
         stats.details["folders"] = sorted(folders)
+        stats.details["unread"] = unread.describe()
         return stats
 
     def _detect_modality(self, root: str) -> tuple[str, str | None]:
@@ -83,7 +115,9 @@ class FolderScanner:
             return self.wanted, frames
         return max(modality_names(), key=lambda x: (captioned[x], files[x])), None
 
-    def _entries(self, root: str, modality: str, frames: str | None) -> Iterator[Entry]:
+    def _entries(
+        self, root: str, modality: str, frames: str | None, unread: _Unread
+    ) -> Iterator[Entry]:
         above: dict[str, dict[str, str]] = {}
         for prefix, names in self.storage.walk(root):
             beside = _sidecars_by_key(prefix, names)
@@ -92,9 +126,13 @@ class FolderScanner:
                 if prefix and any(modality_of(name) == frames for name in names):
                     yield prefix, above.pop(prefix[:-1], {})
                 continue
+            keys = {split_suffix(name)[0] for name in names if modality_of(name) == modality}
             for name in names:
+                key, suffix = split_member(name)
                 if modality_of(name) == modality:
                     yield prefix + name, beside.get(prefix + split_suffix(name)[0], {})
+                elif not (suffix in SIDECARS and key in keys) and not is_paperwork(name):
+                    unread.add(prefix + name)
 
 
 def _sidecars_by_key(prefix: str, names: list[str]) -> dict[str, dict[str, str]]:
@@ -132,6 +170,8 @@ def _folders_are_classes(stats: DatasetStats, samples: int) -> bool:
     folders = stats.details["folders"]
     if stats.labels or not any(folders):
         return False
+    if len(folders) == 1 and _CONTAINERS.fullmatch(folders[0].lower()):
+        return False
     if not has_texts(stats, samples, labelled=len(folders) > 1):
         return True
     # Captioned files are often kept in one folder, or in numbered ones, for tidiness alone.
@@ -144,10 +184,10 @@ class FolderDataset(Dataset):
         companions = find_companions(storage, root)
         self.remote, self._storage, self._root = storage.remote, storage, root
         self._sidecars = companions.sidecars(request.config)
-        folder, scanner = storage.folder(root), FolderScanner(storage, self._sidecars, modality)
-        self._catalog = Catalog([folder], scanner)
-        if not self.remote and (now := storage.folder(root)) != folder:
-            self._catalog = Catalog([now], scanner)  # A part may have been away during the scan.
+        # Unless the user says which, the model's modality matters only where another is commoner.
+        self._catalog = self._index(modality if request.config.modality else None)
+        if modality and not self._catalog.stats.counts[modality]:
+            self._catalog = self._index(modality)
         stats = self._catalog.stats
         folders = [name for name in stats.details["folders"] if name]
         self._by_folder = _folders_are_classes(stats, len(self))
@@ -172,7 +212,30 @@ class FolderDataset(Dataset):
         self._inventory = Inventory(key, None if self.remote else self._paths, all_listed=True)
         fingerprint = digest_of(self._catalog.fingerprint, classes, content_digest(self))
         missing = self._inventory.missing
-        self.info = dataclasses.replace(self.info, fingerprint=fingerprint, missing_files=missing)
+        self.info = dataclasses.replace(
+            self.info,
+            fingerprint=fingerprint,
+            missing_files=missing,
+            warnings=(*self.info.warnings, *self._warnings(stats, folders)),
+        )
+
+    def _index(self, modality: str | None) -> Catalog:
+        storage, sidecars = self._storage, self._sidecars
+        scanner = FolderScanner(storage, sidecars, modality, sidecars.encoding)
+        catalog = Catalog([folder := storage.folder(self._root)], scanner)
+        if not self.remote and (now := storage.folder(self._root)) != folder:
+            return Catalog([now], scanner)  # A part may have been away during the scan.
+        return catalog
+
+    def _warnings(self, stats: DatasetStats, folders: list[str]) -> Iterator[str]:
+        if unread := stats.details["unread"]:
+            yield f"{self._root}: passed over {unread}. To read a table, give its own path."
+        if len(folders) == 1 and not (self.info.has_texts or stats.labels):
+            yield (
+                f"all the files of {self._root} are in the one folder {folders[0]}. If that holds "
+                "a folder for each class, give its own path."
+            )
+        yield from self._sidecars.unused_keys(stats, self._root)
 
     def _folder_classes(
         self, folders: list[str], companions: Companions

@@ -7,8 +7,14 @@ from typing import Any, BinaryIO, TypeVar
 
 from hvdclip.config.plugins import import_installed_plugins, load_plugin
 from hvdclip.data.formats.base import Format
+from hvdclip.data.formats.chinese_clip import ChineseClipFormat
 from hvdclip.data.formats.coco import CocoFormat
 from hvdclip.data.formats.folders import FolderFormat
+from hvdclip.data.formats.huggingface import HuggingFaceFormat
+from hvdclip.data.formats.img2dataset import Img2DatasetFormat
+from hvdclip.data.formats.karpathy import KarpathyFormat
+from hvdclip.data.formats.llava import LlavaFormat
+from hvdclip.data.formats.msrvtt import MsrVttFormat
 from hvdclip.data.formats.shards import ShardFormat
 from hvdclip.data.formats.tables.format import TableFormat
 from hvdclip.data.formats.user_rows import UserFormat
@@ -24,7 +30,13 @@ _ANY_FILE, _ANY_FOLDER = TableFormat(), FolderFormat()
 # In the order in which they are asked, so the more particular come first.
 _OURS: tuple[Format, ...] = (
     ShardFormat(),
+    KarpathyFormat(),
+    MsrVttFormat(),
+    LlavaFormat(),
     CocoFormat(),
+    ChineseClipFormat(),
+    HuggingFaceFormat(),
+    Img2DatasetFormat(),
     _ANY_FILE,
     _ANY_FOLDER,
 )

@@ -22,6 +22,7 @@ from hvdclip.data.formats.shard_members import (
     without_audio_tracks,
 )
 from hvdclip.data.formats.sidecars import (
+    FLAGS,
     MAX_SIDECAR_BYTES,
     Sidecars,
     assemble,
@@ -52,6 +53,7 @@ def is_shard(name: str) -> bool:
 
 class ShardFormat(Format):
     name, noun = "webdataset", ".tar shard"
+    flags = FLAGS
 
     def recognises(self, storage: Storage, file: File) -> bool:
         return is_shard(file.path) or (
@@ -81,6 +83,8 @@ class ShardScanner:
 
     storage: Storage = field(repr=False)
     sidecars: Sidecars
+    encoding: str | None
+    """That of `sidecars`, whose repr leaves it out."""
 
     def __call__(self, file: File, writer: IndexWriter) -> DatasetStats:
         stats, extras = DatasetStats(), Extras()
@@ -158,7 +162,7 @@ class ShardDataset(Dataset):
         companions = request.companions()
         self.remote = storage.remote
         self._sidecars = companions.sidecars(config)
-        self._catalog = Catalog(files, ShardScanner(storage, self._sidecars))
+        self._catalog = Catalog(files, ShardScanner(storage, self._sidecars, config.encoding))
         self._cache = BlockCache(config.remote_cache_mb << 20)
         stats = self._catalog.stats
         modality = stats.modality(request.modality)
@@ -183,7 +187,11 @@ class ShardDataset(Dataset):
             multi_label=bool(classes and stats.counts["multi_label"]),
             templates=companions.templates,
             listed_files=len(files),
-            warnings=(*stats.warnings, *warn_of_extras(stats)),
+            warnings=(
+                *stats.warnings,
+                *warn_of_extras(stats),
+                *self._sidecars.unused_keys(stats, files[0].path),
+            ),
         )
 
     def __len__(self) -> int:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import fnmatch
+import itertools
 import os
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.formats.base import Format, Listing, Request
-from hvdclip.data.formats.tables.columns import MediaColumns, Row, TextColumns
+from hvdclip.data.formats.tables.columns import Columns, Labels, MediaColumns, TextColumns
 from hvdclip.data.formats.tables.dataset import TableDataset
-from hvdclip.data.formats.tables.files import index_rows
+from hvdclip.data.formats.tables.indexing import index_rows
+from hvdclip.data.formats.tables.jsonl import Row
 from hvdclip.data.index.cache import IndexWriter
 from hvdclip.data.index.stats import DatasetStats
 from hvdclip.data.io.retries import Changed, is_lasting
@@ -34,6 +36,8 @@ _ADVICE = (
 
 
 class UserFormat(Format):
+    flags = frozenset(["media_root", "label_separator"])
+
     def __init__(self, name: str, patterns: tuple[str, ...], read: UserFunction) -> None:
         self.name, self.noun, self._patterns, self.read = name, f"{name} file", patterns, read
 
@@ -62,7 +66,11 @@ class _RowScanner:
     def __call__(self, file: File, writer: IndexWriter) -> DatasetStats:
         stats = DatasetStats(details={"format": self.noun, "unit": "row"})
         with self.storage.open(file) as stream:
-            index_rows(self._rows(stream, file.path), file.path, self._columns, writer, stats)
+            rows = self._rows(stream, file.path)
+            if first := next(rows, None):
+                columns = self._columns(first[1])
+                stats.details["columns"] = columns.roles()
+                index_rows(itertools.chain([first], rows), file.path, columns, writer, stats)
         return stats
 
     def _rows(self, stream: BinaryIO, path: str) -> Iterator[tuple[int, Row]]:
@@ -82,13 +90,20 @@ class _RowScanner:
                 f"({type(error).__name__}: {error}). Mend the file, or the format's function."
             ) from None
 
-    def _columns(self, first_rows: Sequence[Row]) -> MediaColumns | TextColumns:
-        has, separator = {key: key for key in first_rows[0]}.get, self.label_separator
+    def _columns(self, first: Row) -> Columns:
+        has = {key: key for key in first}.get
+        labels = Labels(column="label", separator=self.label_separator) if has("label") else None
         if has("file"):
-            return MediaColumns("file", has("caption"), has("label"), separator, None, None, None)
-        negatives = ("negative",) if has("negative") else ()
-        target = has("score") or has("label")
-        return TextColumns("anchor", has("positive"), negatives, target, separator)
+            return MediaColumns(
+                file="file", captions=("caption",) * ("caption" in first), labels=labels
+            )
+        return TextColumns(
+            anchor="anchor",
+            positive=has("positive"),
+            negatives=("negative",) * ("negative" in first),
+            score=has("score"),
+            labels=labels,
+        )
 
 
 def _checked_keys(row: Any) -> set[str]:

@@ -45,10 +45,15 @@ class IndexWriter:
         self._offsets = array("Q", [file.write(_HEADER.pack(_MAGIC, VERSION))])
         self._digest = hashlib.sha256()
 
-    def add(self, record: Any, attachment: bytes = b"") -> None:
-        """One sample: anything that JSON can hold, and bytes that have no other address."""
+    def add(self, record: Any, attachment: bytes = b"", key: str = "") -> None:
+        """One sample: anything that JSON can hold, and bytes that have no other address.
+
+        A `key` joins a record that is a dict. It only names the sample, so it is not digested.
+        """
         data = _encode(record).encode() + b"\0" + attachment
         self._digest.update(data)
+        if key:
+            data = _encode(record | {"key": key}).encode() + b"\0" + attachment
         self._offsets.append(self._offsets[-1] + self._file.write(data))
 
     def witness(self, content: bytes) -> None:

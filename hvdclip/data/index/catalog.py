@@ -36,6 +36,8 @@ _PARALLEL_BYTES = 64 << 20  # Less than this is indexed sooner than processes st
 _MAX_PROCESSES = 16
 _PROGRESS_SECONDS = 5
 _LOCK_SECONDS = 30
+# Raised whenever a scanner makes other records of the same file, so that none is reused.
+_SCANNERS_REVISION = 2
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +145,7 @@ class _Indexer:
         self.scanner, self._suffixes = scanner, users_suffixes()
 
     def path(self, *identity: Any) -> Path:
-        return index_path(repr(self.scanner), *self._suffixes, *identity)
+        return index_path(_SCANNERS_REVISION, repr(self.scanner), *self._suffixes, *identity)
 
     def load(self, file: File) -> Index | None:
         return load_index(self.path(file.path), digest_of(file))

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from hvdclip.config.evaluation import DatasetConfig, TaskConfig
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.index.cache import digest_of
+from hvdclip.data.opening import refuse_labelled_pairs
 from hvdclip.data.sample import BadRecord
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
@@ -73,6 +74,8 @@ class Task(ABC):
             raise UserError(f"{self.kind} needs data. Add `data:` to its entry.")
         self.encoder, dataset = self.encoder.open(spec, self.config.reading, split)
         dataset = self.prepare(dataset)
+        if self.needs:
+            refuse_labelled_pairs(dataset, spec)
         for need in self.needs:
             if not getattr(dataset.info, NEEDS[need]):
                 raise UserError(

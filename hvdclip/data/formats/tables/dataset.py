@@ -1,63 +1,109 @@
-"""Data that is a list of rows: tables of files or of texts, and COCO and VQA annotations."""
+"""Data that is a list of rows: tables of files or of texts, and files of annotations."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.formats.base import Request
 from hvdclip.data.formats.frame_folders import frame_paths, read_frames
 from hvdclip.data.formats.sidecars import Notes, assemble, has_texts
 from hvdclip.data.formats.tables.columns import Record
+from hvdclip.data.formats.tables.indexing import passed_over
+from hvdclip.data.formats.tables.media import FromBase, Locator, MediaFinder
+from hvdclip.data.formats.tables.split_column import choose_split, rows_by_split
 from hvdclip.data.index.cache import digest_of
-from hvdclip.data.index.catalog import Catalog, Scanner
+from hvdclip.data.index.catalog import Catalog
 from hvdclip.data.index.inventory import Inventory
-from hvdclip.data.index.spot_checks import content_digest, map_waiting, spread
+from hvdclip.data.index.spot_checks import content_digest, spread
 from hvdclip.data.index.stats import number_classes
 from hvdclip.data.io.retries import NoSuchData
 from hvdclip.data.io.schemes import storage_for
-from hvdclip.data.io.storage import File, Storage, is_url
+from hvdclip.data.io.storage import Storage, is_url
 from hvdclip.data.modalities.registry import find_modality, modality_of
 from hvdclip.data.sample import BadSample, Content, Sample
 
+_SHOWN_COLUMNS = 12
+_SHOWN_WARNINGS = 5
+
 
 class TableDataset(Dataset):
-    def __init__(self, request: Request, scanner: Scanner) -> None:
-        files, modality, companions = request.files, request.modality, request.companions()
+    def __init__(self, request: Request, scanner: Any, finder: MediaFinder | None = None) -> None:
+        """A `Scanner` that counts rows by split has a field `split`, to select one."""
+        files, companions = request.files, request.companions()
         self._timeout = request.config.remote_timeout
-        self._catalog = Catalog(files, scanner)
+        self._catalog = whole = Catalog(files, scanner)
+        split, warnings = choose_split(whole.stats, request.split, files[0].path)
+        if split and len(rows_by_split(whole.stats)) > 1:
+            self._catalog = Catalog(files, dataclasses.replace(scanner, split=split))
         stats = self._catalog.stats
         self._unit = stats.details["unit"]
+        # Every split numbers the classes alike.
         names = companions.classes or stats.details.get("classes", ())
-        classes, self._numbers = number_classes(stats.labels, names, files[0].path)
-        if modality and stats.counts["unknown"]:  # Frame folders, or files without a suffix.
-            stats.counts[modality] += stats.counts["unknown"]
+        classes, self._numbers = number_classes(whole.stats.labels, names, files[0].path)
+        self._locator, found = self._find_files(finder or MediaFinder(request))
+        if request.config.media_root and not found:
+            warnings.append(
+                f"--media-root does not apply to {files[0].path}, which names no files."
+            )
+        if stats.counts["unknown"]:  # Frame folders, or names without a suffix.
+            by_suffix = Counter(filter(None, map(modality_of, found)))
+            if modality := max(by_suffix, key=by_suffix.__getitem__, default=request.modality):
+                stats.counts[modality] += stats.counts["unknown"]
         count = f"{len(files):,} files, each a " if len(files) > 1 else ""
-        columns = f" ({stats.details['columns']})" if "columns" in stats.details else ""
         self.info = stats.info(
-            layout=f"{count}{stats.details['format']}{columns}",
-            modality=stats.modality(modality),
+            layout=f"{count}{stats.details['format']}",
+            modality=stats.modality(request.modality),
             fingerprint="",
             has_texts=has_texts(stats, len(self), bool(classes)),
             classes=classes,
             templates=companions.templates,
             listed_files=len(files),
+            columns={role: tuple(x) for role, x in stats.details.get("columns", {}).items()},
+            remarks=tuple(self._remarks(found, rows_by_split(whole.stats), split)),
+            split=split,
         )
         self._frames = find_modality(self.info.modality).frame_modality
-        self._base, found = self._find_base(stats.details.get("folders", ()))
-        key = self._catalog.fingerprint, [x.path for x in files], self._base
+        key = self._catalog.fingerprint, [x.path for x in files], self._locator.key()
         is_local, witness = not all(map(is_url, found)), next(filter(is_url, found), None)
         self._inventory = Inventory(
             key,
             self._paths if is_local else None,
             (self._storage(witness), witness) if witness else None,
         )
-        fingerprint = digest_of(self._catalog.fingerprint, classes, content_digest(self))
-        missing = self._inventory.missing
-        self.info = dataclasses.replace(self.info, fingerprint=fingerprint, missing_files=missing)
+        self.info = dataclasses.replace(
+            self.info,
+            fingerprint=digest_of(self._catalog.fingerprint, classes, content_digest(self)),
+            missing_files=self._inventory.missing,
+            warnings=(
+                *_first_few(self.info.warnings),
+                *passed_over(stats, files[0].path),
+                *warnings,
+            ),
+        )
+
+    def _remarks(
+        self, found: list[str], rows: dict[str, int], split: str | None
+    ) -> Iterator[tuple[str, str]]:
+        details = self._catalog.stats.details
+        if not details.get("has_header", True):
+            yield "header", "none, so the columns are numbered from 1"
+        if unused := details.get("unused"):
+            yield (
+                "not read",
+                ", ".join(unused[:_SHOWN_COLUMNS]) + ", ..." * (len(unused) > _SHOWN_COLUMNS),
+            )
+        if found:
+            yield "files", f"such as {found[0].partition('?')[0]}"
+        if rows:
+            counts = ", ".join(f"{name} {count:,}" for name, count in rows.items())
+            yield "split", f"{split or 'all'} (rows: {counts})"
 
     def __len__(self) -> int:
         return len(self._catalog)
@@ -74,9 +120,10 @@ class TableDataset(Dataset):
             raise BadSample("the question is empty. Write one, or remove the row.")
         content: Content = record.get("text", attachment)
         if _names_a_file(record):
-            path = self._resolve(file, record, self._base)
+            path = self._locator.path(file.path, record["file"])
             content = self._inventory.read(path, lambda: self._read_file(path))
-        key = record.get("file") or f"{posixpath.basename(file.path)}:{record['row']}"
+        key = record.get("key") or record.get("file")
+        key = key or f"{posixpath.basename(file.path)}:{record['row']}"
         notes = Notes(tuple(record.get("texts", ())), tuple(record.get("labels", ())))
         sample = assemble(key, content, notes, self.info, self._numbers)
         if self._unit == "image":
@@ -96,22 +143,12 @@ class TableDataset(Dataset):
     def _storage(self, path: str) -> Storage:
         return storage_for(path, self._timeout)
 
-    def _resolve(self, table: File, record: Record, base: str) -> str:
-        root = posixpath.dirname(table.path)
-        for part in [base] if base.startswith("/") else filter(None, base.split("/")):
-            root = posixpath.dirname(root) if part == ".." else posixpath.join(root, part)
-        name = record["file"]
-        if is_url(name):
-            return name
-        path = posixpath.join(root, os.path.expanduser(name).removeprefix("./"))
-        if "\\" in name and not os.path.exists(path):  # Written on Windows.
-            path = posixpath.join(root, name.replace("\\", "/").removeprefix("./"))
-        return path
-
     def _paths(self) -> Iterator[str]:
         for file, record, _ in map(self._catalog.read, range(len(self))):
-            if _names_a_file(record):
-                path = self._resolve(file, record, self._base)
+            if not _names_a_file(record):
+                continue
+            with contextlib.suppress(BadSample):
+                path = self._locator.path(file.path, record["file"])
                 if (frames := self._frames_at(path)) and os.path.isdir(path):
                     yield from frame_paths(self._storage(path), path, frames)
                 else:
@@ -129,30 +166,28 @@ class TableDataset(Dataset):
                 return read_frames(storage, path, frames)
         return storage.read_file(path)
 
-    def _find_base(self, folders: Sequence[str]) -> tuple[str, list[str]]:
-        """Where relative paths start, which is the first candidate under which most of them exist,
-        and some that do."""
-        rows = [self._catalog.read(index)[:2] for index in spread(len(self))]
-        rows = [(file, x) for file, x in rows if _names_a_file(x)]
+    def _find_files(self, finder: MediaFinder) -> tuple[Locator, list[str]]:
+        """How to find the files that the rows name, and some that are there."""
+        records = map(self._catalog.read, spread(len(self)))
+        rows = [(file.path, x) for file, x, _ in records if _names_a_file(x)]
         if not rows:
-            return "", []
-        table, first = rows[0]
-        self.remote = is_url(self._resolve(table, first, ""))
-        found: dict[str, list[str]] = {}
-        for base in ["", *([] if is_url(table.path) else [os.getcwd()]), *folders, "images", ".."]:
-            paths = [self._resolve(*row, base) for row in rows]
-            files = map_waiting(lambda x: self._storage(x).find(x), paths, self.remote)
-            found[base] = [file.path for file in files if file]
-            if len(found[base]) == len(rows):
-                break
-        best = max(found, key=lambda x: len(found[x]))
-        if not found[best]:
+            return FromBase(""), []
+        named = [(table, record["file"]) for table, record in rows]
+        locator, found = finder.locate(named, self._catalog.stats.details.get("folders", ()))
+        if not found:
+            table, first = rows[0]
             raise NoSuchData(
-                f"{table.path}, {self._unit} {first['row']}: there is no file "
-                f"{first['file']}, nor any of the others tried. Paths must be absolute, or start "
-                "from the table's folder or the working directory."
+                f"{table}, {self._unit} {first['row']}: there is no file {first['file']}, nor any "
+                f"of the others tried. {finder.advice()}"
             )
-        return best, found[best]
+        self.remote = is_url(found[0])
+        return locator, found
+
+
+def _first_few(warnings: tuple[str, ...]) -> list[str]:
+    """Each of a thousand tables may give the same one."""
+    more = len(warnings) - _SHOWN_WARNINGS
+    return [*warnings[:_SHOWN_WARNINGS], *[f"there are {more:,} more such warnings."] * (more > 0)]
 
 
 def _names_a_file(record: Record) -> bool:

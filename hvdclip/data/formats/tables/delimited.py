@@ -1,68 +1,162 @@
-"""CSV and TSV as spreadsheets, scripts and people write them."""
+"""The rows of CSV and TSV, which the csv module parses."""
 
 from __future__ import annotations
 
 import csv
 import itertools
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TextIO
 
-from hvdclip.data.formats.tables.columns import Row, names_media, plain
+from hvdclip.data.formats.cells import names_media
+from hvdclip.data.formats.tables.jsonl import NumberedRows, numbered_lines
+from hvdclip.data.formats.tables.layout import (
+    AFTER_FILE,
+    WHOLE_LINE,
+    Layout,
+    Line,
+    find_layout,
+    split_after_file,
+    trimmed,
+)
+from hvdclip.data.formats.tables.names import plain
 from hvdclip.errors import UserError
 
-MAX_LINE_LENGTH = 64 << 20
-_SEPARATORS = "\t,;|"
-_SPELLINGS = {"\\t": "\t", "tab": "\t", "comma": ",", "semicolon": ";"}
-_HEAD_LINES = 100
-_MAX_QUOTED_LINES = 2000
+_HEAD_LINES = 200
+# A quote that is never closed costs four bytes for each of these characters.
+_MAX_CELL_LENGTH = 8 << 20
 
-Line = tuple[int, str]
+Cells = Iterator[tuple[int, list[str]]]
 
 
-def numbered_lines(text: TextIO, path: str) -> Iterator[Line]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_LENGTH), ""), 1):
-        if len(line) == MAX_LINE_LENGTH:
-            raise UserError(f"{path}, line {number} is over 64 MB long. Is this the right file?")
-        if number == 1 and "\0" in line:
-            raise UserError(f"{path} is not a text table. Save it as CSV, JSONL or Parquet.")
-        yield number, line.lstrip("\ufeff").replace("\0", "")
+class Delimited:
+    """Quotes are read as CSV has them, unless the file proves to hold stray ones.
+
+    Then it was joined with no escaping, as GLUE's files were, and each of its lines is a row.
+    """
+
+    def __init__(
+        self,
+        text: TextIO,
+        path: str,
+        separator: str | None,
+        quotes: str | None,
+        named: Sequence[str],
+    ) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_LENGTH))
+        self._text, self._path, self._quotes = text, path, quotes
+        lines = itertools.dropwhile(lambda x: not x[1].strip(), numbered_lines(text, path))
+        head = list(itertools.islice(lines, _HEAD_LINES))
+        self.layout = find_layout(head, path, separator, named) if head else Layout(",", [], 0, 1)
+        self.warnings: list[str] = []
+        self._by_line = quotes == "text" or self.layout.separator == AFTER_FILE
+        if self.layout.separator == WHOLE_LINE and not self.layout.header and not quotes:
+            self._by_line = ".txt" in path.lower()
+
+    def check_quotes(self, most_rows: int | None) -> None:
+        """Decides how to read them, from so many rows."""
+        if self._by_line or self._quotes:
+            return
+        number = self.layout.first_line
+        try:
+            for number, cells in itertools.islice(self._csv_cells(), most_rows):
+                if any("\n" in x and self._has_swallowed_rows(x, cells) for x in cells):
+                    self.warnings.append(
+                        f"{self._path}, line {number}: a double quote is taken for part of the "
+                        "text, since the lines up to the next look like rows. If they are one "
+                        "cell, pass --csv-quotes csv."
+                    )
+                    self._by_line = True
+                    return
+        except csv.Error:
+            self._by_line = True
+
+    def _has_swallowed_rows(self, cell: str, cells: list[str]) -> bool:
+        separator, width = self.layout.separator, self.layout.width
+        lines = [line.split(separator) for line in cell.split("\n")[1:]]
+        at = next((i for i, x in enumerate(cells) if names_media(x)), None)
+        if at is not None:
+            return any(len(x) > max(at, 1) and names_media(x[at]) for x in lines)
+        whole = [x for x in lines[:-1] if x != [""]]
+        is_row = (len(x) == width and all(map(str.strip, x)) for x in whole)
+        ends_like_one = len(lines[-1]) == cells.index(cell) + 1
+        return separator == "\t" and width > 1 and bool(whole) and all(is_row) and ends_like_one
+
+    def rows(self) -> NumberedRows:
+        cells = self._line_cells() if self._by_line else self._csv_cells()
+        return rows_of(cells, self.layout, self._path, "line")
+
+    def _lines(self) -> Iterator[Line]:
+        return itertools.islice(
+            numbered_lines(self._text, self._path), self.layout.first_line - 1, None
+        )
+
+    def _reader(self, lines: Iterable[str]) -> Iterator[list[str]]:
+        separator = "\x1f" if self.layout.separator == WHOLE_LINE else self.layout.separator
+        return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+
+    def _csv_cells(self) -> Cells:
+        taken: list[Line] = []
+
+        def feed() -> Iterator[str]:
+            for numbered in self._lines():
+                taken[1:] = [numbered]
+                yield numbered[1]
+
+        try:
+            for cells in self._reader(feed()):
+                number, line = taken[0]
+                taken.clear()
+                is_plain = len(cells) > self.layout.width and '"' not in line
+                yield number, self._split(line) if is_plain else cells
+        except csv.Error as error:
+            if not self._quotes:
+                raise
+            raise UserError(
+                f"{self._path}, line {taken[0][0]} is not valid CSV: {error}. Mend its quotes, or "
+                "drop --csv-quotes."
+            ) from None
+
+    def _split(self, line: str) -> list[str]:
+        """With the spaces after each separator, which a caption that holds one must keep."""
+        if self.layout.separator == AFTER_FILE:
+            return split_after_file(line)
+        line = line.rstrip("\n")
+        return [line] if self.layout.separator == WHOLE_LINE else line.split(self.layout.separator)
+
+    def _line_cells(self) -> Cells:
+        stray = None
+        for number, line in self._lines():
+            cells = self._split(line)
+            if stray and len(cells) < self.layout.width and line.strip() and not self._quotes:
+                raise UserError(
+                    f"{self._path}, line {stray}: a quoted cell goes on in the next line, but the "
+                    "file also has a double quote that is never closed. Save it again as CSV, or "
+                    "pass --csv-quotes text if every line is a row."
+                )
+            stray = None
+            if '"' in line and self._quotes != "text" and self.layout.separator != AFTER_FILE:
+                try:
+                    cells = next(self._reader([line.rstrip(" \n")]))
+                except csv.Error:
+                    stray = number if line.count('"') % 2 else None
+                    cells = list(map(_without_quotes, cells))
+            yield number, cells
 
 
-def read_delimited(
-    text: TextIO, path: str, separator: str | None, known: Collection[str]
-) -> Iterator[tuple[int, Row]]:
-    """Each row with its line number. `known` holds plain column names that mark the header."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
-    lines = numbered_lines(text, path)
-    head = list(
-        itertools.islice(itertools.dropwhile(lambda x: not x[1].strip(), lines), _HEAD_LINES)
-    )
-    if not head:
-        return
-    separators = _SPELLINGS.get(separator.lower(), separator) if separator else _SEPARATORS
-    if separator and len(separators) != 1:
-        raise UserError(f"--csv-separator is {separator!r}, but needs one character, or \\t.")
-    _, start, separator = max(
-        ((*_find_header(head, x, known), x) for x in separators), key=lambda found: found[0]
-    )
-    header = _trimmed(_cells(head[start][1], separator))
-    columns = _distinct(header)
-    for number, cells in _Rows(itertools.chain(head[start + 1 :], lines), separator, len(header)):
-        if len(cells) > len(header):
-            cells = _fit(cells, header, separator, f"{path}, line {number}")
-        if "".join(cells).strip() not in ("", "```") and cells != header:
+def _without_quotes(cell: str) -> str:
+    text = cell.strip()
+    quoted = len(text) > 1 and text[0] == text[-1] == '"' and '"' not in text[1:-1]
+    return text[1:-1] if quoted else cell
+
+
+def rows_of(rows: Cells, layout: Layout, path: str, unit: str) -> NumberedRows:
+    """Without blank rows and repeated headers. Unnamed columns are 1, 2 and so on."""
+    columns = _distinct(layout.header or [str(n + 1) for n in range(layout.width)])
+    for number, cells in rows:
+        if len(cells) > len(columns):
+            cells = _fit(cells, columns, layout.separator, f"{path}, {unit} {number}")
+        if "".join(cells).strip() not in ("", "```") and cells != layout.header:
             yield number, dict(itertools.zip_longest(columns, cells, fillvalue=""))
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True), [])
-
-
-def _trimmed(cells: list[str]) -> list[str]:
-    while cells and not cells[-1].strip():
-        cells = cells[:-1]
-    return cells
 
 
 def _distinct(header: list[str]) -> list[str]:
@@ -75,88 +169,17 @@ def _distinct(header: list[str]) -> list[str]:
     return names
 
 
-def _find_header(
-    head: list[Line], separator: str, known: Collection[str]
-) -> tuple[tuple[int, ...], int]:
-    """How well this separator explains the first lines, and which of them is then the header."""
-    rows = [_cells(line, separator) for _, line in head]
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    widths = [len(_trimmed(row)) for row, n in zip(rows, filled, strict=True) if n]
-    usual = max(set(widths), key=lambda width: (widths.count(width), width), default=0)
-    # A title above the header is narrower than the table, or all in one cell.
-    plausible = (i for i, row in enumerate(rows) if len(_trimmed(row)) >= usual and filled[i] > 1)
-    start = next(plausible, next((i for i, n in enumerate(filled) if n), 0))
-    hits = [sum(plain(cell) in known for cell in row) for row in rows]
-    data = next((i for i, row in enumerate(rows) if any(map(names_media, row))), None)
-    # Further down, a caption or a label may happen to spell a column's name.
-    above_data = hits[: start + 2 if data is None else max(data, 1)]
-    if max(above_data) > 1 or (data is not None and max(above_data)):
-        start = above_data.index(max(above_data))
-    width = len(_trimmed(rows[start]))
-    regular = widths.count(width) if width > 1 else 0
-    return (hits[start] if width > 1 else 0, regular, hits[start]), start
-
-
-def _fit(cells: list[str], header: list[str], separator: str, where: str) -> list[str]:
+def _fit(cells: list[str], columns: list[str], separator: str, where: str) -> list[str]:
     """Surplus cells are an unquoted caption's, if they can belong to nothing else."""
-    cells = cells[: len(header)] + _trimmed(cells[len(header) :])
-    if len(cells) == len(header):
+    cells = cells[: len(columns)] + trimmed(cells[len(columns) :])
+    if len(cells) == len(columns):
         return cells
-    if len(header) == 2 and names_media(cells[0]) and not plain(header[1]).startswith("label"):
+    is_pair = len(columns) == 2 and names_media(cells[0]) and separator
+    if is_pair and not plain(columns[1]).startswith("label"):
         return [cells[0], separator.join(cells[1:])]
+    remedy = f"Put double quotes round a cell that holds {separator!r}, or give the right "
+    remedy += "--csv-separator, which is none for a list of texts."
     raise UserError(
         f"{where} has {len(cells)} cells, but the columns found are "
-        f"{', '.join(map(repr, header[:30]))}. Put double quotes round a cell that holds "
-        f"{separator!r}, or give the right --csv-separator."
+        f"{', '.join(map(repr, columns[:30]))}. {remedy if separator else 'Name every column.'}"
     )
-
-
-class _Rows:
-    """Reads quotes as CSV does where that makes sense, and otherwise as part of the text."""
-
-    def __init__(self, lines: Iterable[Line], separator: str, width: int) -> None:
-        self._lines, self._separator, self._width = iter(lines), separator, width
-        self._ahead: deque[Line] = deque()
-
-    def _next(self) -> Line | None:
-        return self._ahead.popleft() if self._ahead else next(self._lines, None)
-
-    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
-        while numbered := self._next():
-            number, line = numbered
-            literal = line.rstrip("\n").split(self._separator)
-            yield number, (self._unquote(line, literal) if '"' in line else literal)
-
-    def _unquote(self, line: str, literal: list[str]) -> list[str]:
-        taken: list[Line] = []
-
-        def feed() -> Iterator[str]:
-            yield line.rstrip(" \n") + "\n" if line.rstrip(" \n").endswith('"') else line
-            while len(taken) < _MAX_QUOTED_LINES and (following := self._next()):
-                taken.append(following)
-                if self._is_own_row(following[1], literal):
-                    return
-                yield following[1]
-
-        try:
-            return next(
-                csv.reader(feed(), delimiter=self._separator, skipinitialspace=True, strict=True)
-            )
-        except csv.Error:
-            self._ahead.extendleft(reversed(taken))
-            return [_without_quotes(cell) for cell in literal]
-
-    def _is_own_row(self, line: str, opening: list[str]) -> bool:
-        """Whether a line inside an open quote is rather the next row, and the quote a stray."""
-        cells = line.rstrip("\n").split(self._separator)
-        files = [i for i, cell in enumerate(opening) if names_media(_without_quotes(cell))]
-        if files:
-            cell = _without_quotes(cells[min(files[0], len(cells) - 1)])
-            return len(cells) >= self._width and names_media(cell)
-        return self._separator == "\t" and len(cells) == len(opening) == self._width
-
-
-def _without_quotes(cell: str) -> str:
-    text = cell.strip()
-    quoted = len(text) > 1 and text[0] == text[-1] == '"' and '"' not in text[1:-1]
-    return text[1:-1] if quoted else cell

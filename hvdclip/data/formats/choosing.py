@@ -1,0 +1,73 @@
+"""From one path, pattern or name to its format, and the dataset that this opens."""
+
+from __future__ import annotations
+
+import dataclasses
+import posixpath
+
+from hvdclip.config.data import ReadConfig
+from hvdclip.data.dataset import Dataset
+from hvdclip.data.formats import hub, splits
+from hvdclip.data.formats.base import Format, Request
+from hvdclip.data.formats.finding import find_files
+from hvdclip.data.formats.places import absolute, unzipped
+from hvdclip.data.formats.registry import choose_format, named_format
+from hvdclip.data.formats.top_folder import find_table
+from hvdclip.data.io.schemes import storage_for
+from hvdclip.errors import UserError
+
+_READING_FLAGS = ("media_root", "encoding", "csv_separator", "csv_quotes", "label_separator")
+
+
+def open_one(text: str, config: ReadConfig, split: str | None, modality: str | None) -> Dataset:
+    if hub.is_hub_name(text):
+        spec, paths = hub.download(text, split)
+    else:
+        paths = [spec := unzipped(absolute(text), config)]
+    storage, named = storage_for(spec, config.remote_timeout), named_format(config.dataset_type)
+    files = [file for path in paths for file in find_files(storage, path, split, named)]
+    if any(file.is_folder != files[0].is_folder for file in files):
+        raise UserError(f"{spec} names both files and folders. Join different datasets with ::.")
+    folder = spec if files[0].path.startswith(f"{spec}/") else None
+    request = Request(storage, files, config, split, modality, folder)
+    kind = choose_format(storage, files[0], named)
+    is_loose = kind.name == "folder" and len(files) == 1 and not named
+    if is_loose and (table := find_table(request, files[0].path)):
+        request = dataclasses.replace(request, files=[table], folder=files[0].path)
+        kind = choose_format(storage, table, None)
+    dataset = kind.open(request)
+    info = dataset.info
+    dataset.info = dataclasses.replace(
+        info,
+        remarks=(*_remarks(request, spec, dataset), *info.remarks),
+        warnings=(*info.warnings, *_unused_flags(kind, config, text, info.layout)),
+    )
+    return dataset
+
+
+def _remarks(request: Request, spec: str, dataset: Dataset) -> list[tuple[str, str]]:
+    path, remarks = request.files[0].path, []
+    if request.folder and path != spec:
+        more = f" and {len(request.files) - 1:,} more" * (len(request.files) > 1)
+        remarks.append(("read from", path + more))
+    is_marked = any(heading == "split" for heading, _ in dataset.info.remarks)
+    if request.split and not is_marked:
+        own = splits.split_in(path.removeprefix(posixpath.dirname(spec)))
+        if splits.chosen([own or ""], request.split) is None:
+            remarks.append(
+                ("split", f"it has no part marked {request.split}, so all of it is read")
+            )
+    return remarks
+
+
+def _unused_flags(kind: Format, config: ReadConfig, text: str, layout: str) -> list[str]:
+    """One job has one set of these flags for all its data, so a needless one is no error."""
+    given = [x for x in _READING_FLAGS if getattr(config, x) and x not in kind.flags]
+    flags = [f"--{x.replace('_', '-')}" for x in given]
+    if "columns" not in kind.flags:
+        flags += (
+            f"--columns {x}=" + "".join(y[:1])
+            for x, y in config.roles().items()
+            if x not in kind.flags
+        )
+    return [f"{flag} does not apply to {text} ({layout})." for flag in flags]

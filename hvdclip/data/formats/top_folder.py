@@ -1,0 +1,97 @@
+"""Finds the table in a published dataset's top folder, where no file's suffix gives it away."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hvdclip.data.formats import splits
+from hvdclip.data.formats.base import Request
+from hvdclip.data.formats.registry import choose_format
+from hvdclip.data.formats.sidecars import split_member
+from hvdclip.data.formats.tables import names
+from hvdclip.data.formats.tables.format import first_head
+from hvdclip.data.formats.tables.head import Head
+from hvdclip.data.formats.tables.media import MediaFinder, is_for_annotations
+from hvdclip.data.io.names import TABLES, is_paperwork, split_suffix, table_suffix
+from hvdclip.data.io.storage import File, Storage
+from hvdclip.data.modalities.registry import modality_of
+from hvdclip.errors import UserError
+
+# More files than these are each the notes on one sample or one class.
+_MOST_CANDIDATES = 32
+_FEW_FOLDERS = 8
+_SMALL_FOLDER_BYTES = 1 << 16
+_LAYOUTS = ("karpathy", "msrvtt", "llava")
+
+
+def find_table(request: Request, folder: str) -> File | None:
+    """The one table in or just below `folder` that describes the media files there."""
+    paths = list(_candidates(request.storage, folder, depth=2))
+    found = filter(None, map(request.storage.find, paths if len(paths) <= _MOST_CANDIDATES else ()))
+    tables = {
+        x.path: x for x in found if _describes_files(replace(request, files=[x], folder=folder))
+    }
+    by_split = {x: split for x in tables if (split := splits.split_in(posixpath.basename(x)))}
+    if len(tables) > 1 and len(by_split) == len(tables):
+        tables = {x: tables[x] for x in splits.choose(by_split, request.split, folder)}
+    if len(tables) > 1:
+        listed = ", ".join(posixpath.relpath(x, folder) for x in list(tables)[:10])
+        raise UserError(
+            f"{folder} holds several tables: {listed}. Give the path of one, or pass "
+            "--dataset-type folder to read the loose files."
+        )
+    return next(iter(tables.values()), None)
+
+
+def _candidates(storage: Storage, folder: str, depth: int) -> Iterator[str]:
+    folders, files = storage.list_folder(folder)
+    tables = [x for x in files if table_suffix(x) in (*TABLES, "txt", "json", "token", "lst")]
+    samples = {split_suffix(x)[0] for x in files if modality_of(x)} if tables else set()
+    # img2dataset's metadata, and the caption beside each file, describe no dataset.
+    others = (
+        x for x in tables if split_member(x)[0] not in samples and split_member(x)[0] not in folders
+    )
+    yield from (f"{folder}/{x}" for x in others if not is_paperwork(x))
+    for name in folders if depth else ():
+        path = f"{folder}/{name}"
+        # Listing every class folder would slow down each start.
+        is_small = len(folders) <= _FEW_FOLDERS and not storage.remote
+        is_small = is_small and storage.stat(path).size <= _SMALL_FOLDER_BYTES
+        if (is_small or is_for_annotations(name)) and not splits.split_of(name):
+            yield from _candidates(storage, path, depth - 1)
+
+
+def _describes_files(request: Request) -> bool:
+    kind = choose_format(request.storage, request.files[0], None).name
+    if kind in _LAYOUTS:
+        return True
+    if kind != "csv":
+        return False
+    try:
+        head = first_head(request)
+    except UserError:
+        return False  # The folder's own warning names the files that it passes over.
+    if len(head.columns) < 2:
+        return False
+    finder = MediaFinder(request)
+    columns = [x for x in head.columns if _may_name_files(head, x) and finder.exist(head.cells[x])]
+    return bool(columns) and _adds_to_folders(head, columns[0])
+
+
+def _may_name_files(head: Head, column: str) -> bool:
+    if head.holds_numbers(column):  # A list of classes by number fits files that are named 0.jpg.
+        name = names.plain(column)
+        is_class = re.match("class|label|category", name) or head.find(["name", "classname"])
+        return head.has_header and not is_class and (names.is_id(column) or name in names.FILES)
+    return head.holds_media(column) or not head.holds_prose(column)
+
+
+def _adds_to_folders(head: Head, file: str) -> bool:
+    """Not if it only numbers the files of class folders, whose names say more."""
+    others = [x for x in head.columns if x != file]
+    if head.find(names.SPLITS) or not all(map(head.holds_numbers, others)):
+        return True
+    return not all("/" in x.removeprefix("./").removeprefix("images/") for x in head.cells[file])
