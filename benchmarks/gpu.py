@@ -1,17 +1,24 @@
 """A training step, or the loss alone, beside open_clip's on one GPU.
 
-    python benchmarks/gpu.py step|loss [--compiled] [--device cpu]
+    python benchmarks/gpu.py step|loss|run [--compiled] [--device cpu]
 
 The two take turns in one process. Batches wait in pinned memory, so loading is not measured.
 open_clip gets TF32, as its trainer sets, and fused AdamW. `--compiled` compiles both models, and
 open_clip's loss. On a CPU it only rehearses: the sizes are small, and no kernels are compiled.
+
+`run` times hvdclip alone, as a real job of one worker that loads its JPEGs.
 """
 
 import argparse
 import contextlib
 import itertools
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import open_clip
@@ -29,6 +36,7 @@ from hvdclip.data.opening import open_dataset
 from hvdclip.distributed.group import SingleProcess
 from hvdclip.models.compute import Compute
 from hvdclip.models.registry import build_model
+from hvdclip.runs.layout import read_records
 from hvdclip.training.adamw import build_adamw, with_presets
 from hvdclip.training.objectives.choice import build_objective
 from hvdclip.training.objectives.trace import trace_objective
@@ -39,6 +47,7 @@ from hvdclip.training.stopwatch import Stopwatch
 
 BATCHES = 4  # Their captions differ in length, as a compiled model would meet them.
 TURNS, CALLS_IN_A_TURN = 9, 4
+STEPS_IN_A_RUN = 120  # The last two thirds are timed.
 
 
 def steps(options, compute):
@@ -134,26 +143,49 @@ def compare(title, options, ours, theirs):
     print(f"{title}: {figure}", flush=True)
 
 
+def run(title, options, precision):
+    loaders = max(1, len(os.sched_getaffinity(0)) - 4)
+    with tempfile.TemporaryDirectory() as logs:
+        words = [sys.executable, "-m", "hvdclip", "launch", "-np", 1, "--", "train"]
+        words += ["--model", options.model, "--train-data", shards("short"), "--workers", loaders]
+        words += ["--global-batch-size", options.batch, "--batch-size", options.batch]
+        words += ["--steps", STEPS_IN_A_RUN, "--warmup", 50, "--save-frequency", 0]
+        words += ["--device", options.device, "--precision", precision, "--report-to", "none"]
+        words += ["--logs", logs, "--name", "run", *["--torchcompile"] * options.compiled]
+        subprocess.run(list(map(str, words)), check=True)
+        before, *timed = list(read_records(Path(logs, "run"), "metrics"))[STEPS_IN_A_RUN // 3 - 1 :]
+    seconds = timed[-1]["time"] - before["time"]
+    waiting = sum(x["seconds"]["data"] for x in timed) / seconds
+    rate = len(timed) * options.batch / seconds
+    print(f"{title}, {loaders} loaders: {rate:,.0f} samples/s; {waiting:.0%} waiting for data")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("subject", choices=["step", "loss"])
+    parser.add_argument("subject", choices=["step", "loss", "run"])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--compiled", action="store_true")
     parser.add_argument("--model", help="by default ViT-B-32, and on a CPU tiny")
     parser.add_argument("--batch", type=int)
+    parser.add_argument("--precision", choices=["amp_bf16", "fp32"], help="only this one")
     options = parser.parse_args()
-    on_gpu, is_step = options.device == "cuda", options.subject == "step"
+    on_gpu, has_model = options.device == "cuda", options.subject != "loss"
     options.model = options.model or ("ViT-B-32" if on_gpu else TINY)
-    options.batch = options.batch or (256 if is_step else 16_384) // (1 if on_gpu else 16)
-    name = options.model.rpartition("/")[2] if is_step else "ClipLoss"
+    options.batch = options.batch or (256 if has_model else 16_384) // (1 if on_gpu else 16)
+    name = options.model.rpartition("/")[2] if has_model else "ClipLoss"
     if not on_gpu:
         torch.set_num_threads(1)
+    slow = options.subject == "run" or (has_model and options.compiled)
+    usual = ["amp_bf16"] if slow else ["amp_bf16", "fp32"]
     stance = torch.compiler.set_stance
     with contextlib.nullcontext() if on_gpu else stance(force_backend="aot_eager"):
-        for precision in ["amp_bf16"] if is_step and options.compiled else ["amp_bf16", "fp32"]:
-            compute = Compute.claim(ComputeConfig(device=options.device, precision=precision))
+        for precision in [options.precision] if options.precision else usual:
             title = f"{name}, batch {options.batch}, {precision}" + ", compiled" * options.compiled
-            compare(title, options, *(steps if is_step else losses)(options, compute))
+            if options.subject == "run":
+                run(title, options, precision)
+                continue
+            compute = Compute.claim(ComputeConfig(device=options.device, precision=precision))
+            compare(title, options, *(steps if has_model else losses)(options, compute))
 
 
 if __name__ == "__main__":

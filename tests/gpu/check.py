@@ -8,6 +8,7 @@ import contextlib
 import importlib.metadata
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -153,12 +154,12 @@ def outcome_of(case):
     return "passed", "; ".join(x.get("value") for x in case.iter("property"))
 
 
-def benchmark(*flags):
+def benchmark(subjects, *flags):
     def run_benchmark(part):
-        for subject in ("step", "loss"):
+        for subject in subjects:
             words = ["benchmarks/gpu.py", subject, "--device", part.options.device, *flags]
             code, text = part.run(part.python, *words)
-            for line in (x for x in text.splitlines() if "open_clip's speed" in x):
+            for line in (x for x in text.splitlines() if re.search(r", batch \d+, .*: ", x)):
                 name, _, figure = line.partition(": ")
                 part.add(name, "passed", figure)
             if code != 0:
@@ -172,8 +173,8 @@ PARTS = {
     "losses": tests("test_losses.py"),
     "commands": tests("test_commands.py", processes=max(1, CORES // 4)),
     "faults": tests("test_faults.py", processes=max(1, CORES // 4)),
-    "speed": benchmark(),
-    "compiled": benchmark("--compiled"),
+    "speed": benchmark(["step", "loss", "run"]),
+    "compiled": benchmark(["step", "loss"], "--compiled"),
 }
 
 
