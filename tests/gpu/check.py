@@ -172,9 +172,10 @@ PARTS = {
     "install": install,
     "losses": tests("test_losses.py"),
     "commands": tests("test_commands.py", processes=max(1, CORES // 4)),
-    "faults": tests("test_faults.py", processes=max(1, CORES // 4)),
     "speed": benchmark(["step", "loss", "run"]),
     "compiled": benchmark(["step", "loss"], "--compiled"),
+    # Last, since it kills workers in mid-kernel. One test at a time, since they all share the GPUs.
+    "faults": tests("test_faults.py"),
 }
 
 
