@@ -74,6 +74,7 @@ setup(
             "pytest-timeout",
             "pytest-xdist",
             "hypothesis",
+            "pytrec-eval-terrier",
             "ruff",
             "mypy",
             "import-linter>=2.6",

@@ -21,7 +21,7 @@ def write_table(path, rows):
 
 
 def write_data(folder):
-    """Class folders under `pictures`, and tables, COCO captions and templates beside it."""
+    """Class folders under `pictures`, with tables, COCO, BEIR and templates beside it."""
     random = np.random.default_rng(0)
     for split, count in SIZES.items():
         rows, tagged = [["filepath", "title", "label"]], [["filepath", "label"]]
@@ -49,6 +49,11 @@ def write_data(folder):
     captions.sort(key=lambda x: x["caption"][0])
     repeats = [[images[x["image_id"]]["file_name"], x["caption"]] for x in captions]
     write_table(folder / "captions.csv", [["filepath", "title"], *repeats])
+    (folder / "beir/qrels").mkdir(parents=True)
+    for name, texts in [("queries", [x[1] for x in rows[1:]]), ("corpus", [x[1] for x in repeats])]:
+        lines = (json.dumps({"_id": n, "text": text}) + "\n" for n, text in enumerate(texts))
+        (folder / f"beir/{name}.jsonl").write_text("".join(lines))
+    write_table(folder / "beir/qrels/test.csv", [[n, n, 1 + n % 2] for n in range(len(images))])
     (folder / "templates.txt").write_text("a {c} thing\nsomething {c}\n")
 
 

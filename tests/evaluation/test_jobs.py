@@ -28,6 +28,7 @@ tasks:
     finetune-epochs: 2
     finetune-lr: 1e-3
     global-batch-size: 20
+  - {task: retrieval, data: beir}
 """
 
 
@@ -46,7 +47,7 @@ def suite(model, data, tmp_path_factory):
 
 def assert_same_results(folder, wanted_folder):
     got, wanted = (read_result(x / "out.json")["results"] for x in (folder, wanted_folder))
-    assert len(got) == 5
+    assert len(got) == 6
     for ours, theirs in zip(got, wanted, strict=True):
         assert ours["metrics"] == theirs["metrics"] and ours["samples"] == 53
         assert ours["details"] == theirs["details"] and ours.get("runs") == theirs.get("runs")

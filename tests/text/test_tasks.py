@@ -6,35 +6,14 @@ import torch
 from scipy.stats import spearmanr
 from sklearn.metrics import ndcg_score
 
-from hvdclip.config.model import ModelConfig
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation.metrics import ranking
 from hvdclip.evaluation.tasks.similarity import correlations
 from hvdclip.evaluation.tasks.text_retrieval import infonce_metrics
-from hvdclip.models.registry import build_model
-from tests.evaluation.labelled import command, read_result, write_table
+from tests.evaluation.labelled import write_table
 from tests.losses import cases
 from tests.text.encoders import WORDS, triplets, write_lines
-
-
-@pytest.fixture
-def evaluate(encoder, tmp_path):
-    def evaluate(*words):
-        flags = ["--model", f"hf:{encoder}", "--query-prompt", "query: ", "--precision", "fp64"]
-        command(*words, *flags, "--batch-size", 7, "--output", tmp_path / "out.json")
-        return read_result(tmp_path / "out.json")
-
-    return evaluate
-
-
-@pytest.fixture(scope="module")
-def embed(encoder):
-    model = build_model(ModelConfig(model=f"hf:{encoder}"))
-    model.network.double().eval().requires_grad_(False)
-    return lambda texts, prompt="": model.b.embed(
-        model.b.collate([prompt + x for x in texts])
-    ).numpy()
 
 
 def test_paired_and_infonce_metrics_match_the_reference():

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from hvdclip.config.plugins import import_installed_plugins, load_plugin
 from hvdclip.data.formats.base import Format
+from hvdclip.data.formats.beir import BeirFormat
 from hvdclip.data.formats.chinese_clip import ChineseClipFormat
 from hvdclip.data.formats.coco import CocoFormat
 from hvdclip.data.formats.folders import FolderFormat
@@ -33,6 +34,7 @@ _OURS: tuple[Format, ...] = (
     KarpathyFormat(),
     MsrVttFormat(),
     LlavaFormat(),
+    BeirFormat(),
     CocoFormat(),
     ChineseClipFormat(),
     HuggingFaceFormat(),

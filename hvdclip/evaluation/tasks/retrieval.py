@@ -14,6 +14,8 @@ from torch import Tensor
 
 from hvdclip.config.evaluation import TaskConfig
 from hvdclip.data.dataset import Dataset
+from hvdclip.data.mixture import Mixture
+from hvdclip.data.search import SearchDataset
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation.features.encoder import Encoder
@@ -21,7 +23,7 @@ from hvdclip.evaluation.features.items import Items, find_items
 from hvdclip.evaluation.features.table import Features
 from hvdclip.evaluation.metrics import ranking
 from hvdclip.evaluation.metrics.ranking import Ranking
-from hvdclip.evaluation.tasks import text_retrieval
+from hvdclip.evaluation.tasks import corpus_search, text_retrieval
 from hvdclip.evaluation.tasks.base import SingleDatasetTask, TaskOutput
 from hvdclip.evaluation.tasks.prompts import caption_labels
 
@@ -47,6 +49,22 @@ class Retrieval(SingleDatasetTask):
         if self._within_texts:
             self.metrics, self.headline = text_retrieval.METRICS, text_retrieval.HEADLINE
             self._aliases = {}
+        self._search = self._corpus_search()
+        if self._search:
+            self.metrics, self.headline = corpus_search.METRICS, corpus_search.HEADLINE
+
+    def _corpus_search(self) -> corpus_search.CorpusSearch | None:
+        dataset = self.dataset
+        if isinstance(dataset, SearchDataset):
+            return corpus_search.CorpusSearch(dataset, self.config.reading.max_bad_fraction)
+        if isinstance(dataset, Mixture) and any(
+            isinstance(x, SearchDataset) for x in dataset.parts
+        ):
+            raise UserError(
+                f"{self.config.data} joins a corpus with other data, but each corpus is searched "
+                "alone. Give one, or list them in a --suite."
+            )
+        return None
 
     def prepare(self, dataset: Dataset) -> Dataset:
         dataset = caption_labels(self.config, dataset)
@@ -58,6 +76,8 @@ class Retrieval(SingleDatasetTask):
         return dataset
 
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
+        if self._search:
+            return self._placed(self._search.run(work, self.key, self.encoder))
         items = self.items(work)
         scored = self.judge(work, items.in_the_data(self.encoder.extract(work, items.dataset)))
         scored.notes[:0] = items.notes
@@ -68,11 +88,15 @@ class Retrieval(SingleDatasetTask):
         return find_items(work, self.encoder, self.dataset)
 
     def judge(self, work: SharedWork, features: Features) -> TaskOutput:
-        """`features` are those of `items`."""
+        """`features` are those of `items`. A search of a corpus does without them."""
+        if self._search:
+            return self.run(work)
         if self._within_texts:
-            scored = text_retrieval.judge(work, self.key, self.encoder, features)
-        else:
-            scored = self._judge_both_ways(work, features)
+            return self._placed(text_retrieval.judge(work, self.key, self.encoder, features))
+        return self._placed(self._judge_both_ways(work, features))
+
+    def _placed(self, scored: TaskOutput) -> TaskOutput:
+        """The report finds the examples by this."""
         scored.details |= {"data": self.config.data, "split": self.config.split}
         return scored
 
