@@ -14,12 +14,14 @@ from tests.evaluation.labelled import CLASSES, rows_of, write_table
 def named(request, tmp_path):
     """The name of each label, and all the classes."""
 
-    def named(labels, text):
+    def named(labels, text, encoding=None):
         members = [(f"{n}.{x}", label) for n, label in enumerate(labels) for x in ("jpg", "cls")]
         write_files(tmp_path, {request.param: text})
-        dataset = opened(write_tar(tmp_path / "0.tar", members))
+        dataset = opened(write_tar(tmp_path / "0.tar", members), encoding=encoding)
         flag = str(tmp_path / "names.txt") if request.param == "names.txt" else None
-        prompts = choose_prompts(TaskConfig(reading=ReadConfig(), classnames=flag), dataset.info)
+        prompts = choose_prompts(
+            TaskConfig(reading=ReadConfig(encoding=encoding), classnames=flag), dataset.info
+        )
         numbers = [prompts.numbers[dataset.read(n).labels[0]] for n in range(len(labels))]
         return [prompts.classes[x] for x in numbers], prompts.classes
 
@@ -66,6 +68,11 @@ def test_labels_find_their_names(named, labels, text):
 )
 def test_a_number_that_belongs_to_the_name_is_kept(named, names):
     assert named(list(map(str, range(len(names)))), "\n".join(names)) == (names, names)
+
+
+@pytest.mark.parametrize("saved_as", ["gbk", "utf-8-sig"])
+def test_the_datas_encoding_applies_to_names_that_are_not_utf_8(named, saved_as):
+    assert named(["0", "1"], "1 海狮\n0 猫".encode(saved_as), "gbk")[0] == ["猫", "海狮"]
 
 
 def test_classes_that_share_their_first_synonym_keep_the_others(named):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import posixpath
 from dataclasses import dataclass
 
@@ -10,7 +12,9 @@ from hvdclip.data.class_names import ClassFile
 from hvdclip.data.formats.sidecars import Sidecars
 from hvdclip.data.formats.splits import split_of
 from hvdclip.data.io.storage import Storage
-from hvdclip.textfiles import decode_text, split_lines
+from hvdclip.textfiles import NotText, decode_text, encoding_warning, split_lines
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,24 +35,32 @@ class Companions:
         )
 
 
-def read_list(storage: Storage, path: str) -> tuple[str, ...]:
+def read_list(storage: Storage, path: str, encoding: str | None = None) -> tuple[str, ...]:
     """The file's entries, or none where there is no such file."""
     file = storage.find(path)
     if file is None or file.is_folder:
         return ()
-    return tuple(split_lines(decode_text(storage.read_range(file, 0, file.size))))
+    raw = storage.read_range(file, 0, file.size)
+    with contextlib.suppress(NotText):  # The data's encoding need not be this file's.
+        if "\0" not in (text := decode_text(raw, "utf-8")):
+            return tuple(split_lines(text))
+    if not encoding and (warning := encoding_warning(raw, path)):
+        log.warning("%s", warning)
+    return tuple(split_lines(decode_text(raw, encoding, path)))
 
 
-def find_companions(storage: Storage, folder: str) -> Companions:
+def find_companions(storage: Storage, folder: str, encoding: str | None = None) -> Companions:
     """Those in the data's folder or, where that is one split of several, in the folder above."""
     above, name = posixpath.split(folder)
     folders = [folder, above] if split_of(name) else [folder]
 
     def read(name: str) -> tuple[str, ...]:
-        return next(filter(None, (read_list(storage, f"{x}/{name}") for x in folders)), ())
+        return next(
+            filter(None, (read_list(storage, f"{x}/{name}", encoding) for x in folders)), ()
+        )
 
     paths = (f"{x}/classnames.txt" for x in folders)
-    class_files = (ClassFile.of(path, read_list(storage, path)) for path in paths)
+    class_files = (ClassFile.of(path, read_list(storage, path, encoding)) for path in paths)
     task = "".join(read("dataset_type.txt")).lower()
     return Companions(
         classes=next(filter(None, class_files), ()),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any
 
 from hvdclip.data.dataset import BLOCK, Dataset
 from hvdclip.data.formats.base import Format, Listing, Request
+from hvdclip.data.formats.companions import find_companions
 from hvdclip.data.formats.shard_members import (
     AUDIO_TRACKS,
     Extras,
@@ -159,7 +161,7 @@ def _intact_groups(groups: list[Group], cut_key: str) -> list[Group]:
 class ShardDataset(Dataset):
     def __init__(self, request: Request) -> None:
         storage, files, config = request.storage, request.files, request.config
-        companions = request.companions()
+        companions = find_companions(storage, posixpath.dirname(files[0].path), config.encoding)
         self.remote = storage.remote
         self._sidecars = companions.sidecars(config)
         self._catalog = Catalog(files, ShardScanner(storage, self._sidecars, config.encoding))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -64,13 +65,20 @@ def caption_labels(config: TaskConfig, dataset: Dataset) -> Dataset:
     return Templated(dataset, [classes[x] for x in numbers], templates, notes)
 
 
+def read_entries(path: str, what: str, config: TaskConfig) -> list[str]:
+    """`--encoding` is that of the data, so it applies to this file only if it is not UTF-8."""
+    with contextlib.suppress(UserError):
+        return read_lines(path, what, "utf-8")
+    return read_lines(path, what, config.reading.encoding)
+
+
 def _choose_classes(
     config: TaskConfig, info: DatasetInfo
 ) -> tuple[list[str], list[int], list[str]]:
     """The classes, the class of each of the data's labels, and notes."""
     own = list(info.classes)
     if config.classnames:
-        return _classes_from_file(config.classnames, str(config.data), info)
+        return _classes_from_file(config.classnames, config, info)
     in_order, numbered = list(range(len(own))), all(map(str.isdecimal, own))
     synsets = all(re.fullmatch(r"n\d{8}", name) for name in own)
     like_imagenet = len(own) == _IMAGENET_CLASSES and find_modality(info.modality).may_be_imagenet
@@ -98,9 +106,9 @@ def _as_words(names: Sequence[str]) -> list[str]:
 
 
 def _classes_from_file(
-    path: str, data: str, info: DatasetInfo
+    path: str, config: TaskConfig, info: DatasetInfo
 ) -> tuple[list[str], list[int], list[str]]:
-    names, own = read_lines(path, "the class names"), info.classes
+    names, own = read_entries(path, "the class names", config), info.classes
     labels = [name for name in own if name not in info.unused_numbers]
     if by_id := match_by_id(ClassFile.of(path, names), labels):
         classes, numbers = _as_words(by_id[0]), by_id[1]
@@ -127,7 +135,7 @@ def _classes_from_file(
         notes = [f"{path} has {len(names)} names for {len(labels)} labels."]
         return names, [int(name) for name in own], notes + doubts_about_zero(labels, path, names)
     raise UserError(
-        f"{path} has {len(names)} names, but {data} has {len(labels)} classes "
+        f"{path} has {len(names)} names, but {config.data} has {len(labels)} classes "
         f"({', '.join(labels[:5])}{', ...' * (len(labels) > 5)}). Write one name a line, in that "
         "order and with no header, or begin each line with its label and a tab."
     )
@@ -135,7 +143,9 @@ def _classes_from_file(
 
 def _choose_templates(config: TaskConfig, info: DatasetInfo) -> list[str]:
     templates = (
-        read_lines(config.templates, "the templates") if config.templates else info.templates
+        read_entries(config.templates, "the templates", config)
+        if config.templates
+        else info.templates
     )
     for template in templates:
         if not PLACEHOLDER.search(template):
