@@ -99,6 +99,25 @@ def test_class_folders_stay_unless_a_table_says_more_and_other_files_are_named(t
     assert not nested.info.classes and "one folder images" in nested.info.warnings[0]
 
 
+def test_a_table_beside_split_folders_describes_only_the_files_that_it_names(tmp_path):
+    files = media("train/p{n}.jpg") | {
+        "test/q.jpg": "q",
+        "labels.csv": table("p{n}", "id,caption\n"),
+    }
+    write_files(tmp_path, files | {"sample_submission.csv": "id,label\nq,0"})
+    assert read(tmp_path, split="train") == EXPECTED
+    assert read(tmp_path, split="test") == [(b"q", ())]
+
+
+def test_class_folders_are_named_by_id_and_not_lost_to_a_list_of_classes(tmp_path):
+    names = {"classnames.txt": "n00000001 boat, skiff\nn00000000 kite"}
+    write_files(tmp_path, media("n0000000{half}/{n}.jpg") | names)
+    assert opened(tmp_path).info.classes == ("kite", "boat")
+    write_files(tmp_path, {"classes.csv": "name,definition\nkite,a toy that flies"})
+    with pytest.raises(UserError, match=r"names none of them\. Pass --dataset-type folder"):
+        opened(tmp_path)
+
+
 def test_karpathys_splits(tmp_path):
     images = [
         {"filepath": "val2014", "filename": f"p{n}.jpg", "cocoid": 70 + n, "split": split}

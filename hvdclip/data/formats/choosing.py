@@ -10,13 +10,17 @@ from hvdclip.data.dataset import Dataset
 from hvdclip.data.formats import hub, splits
 from hvdclip.data.formats.base import Format, Request
 from hvdclip.data.formats.finding import find_files
+from hvdclip.data.formats.media_tree import MediaTree
 from hvdclip.data.formats.places import absolute, unzipped
 from hvdclip.data.formats.registry import choose_format, named_format
-from hvdclip.data.formats.top_folder import find_table
+from hvdclip.data.formats.top_folder import with_table
 from hvdclip.data.io.schemes import storage_for
+from hvdclip.data.modalities.registry import find_modality
 from hvdclip.errors import UserError
 
 _READING_FLAGS = ("media_root", "encoding", "csv_separator", "csv_quotes", "label_separator")
+_FOLDERS_SEARCHED = 20
+_MOST_FIGURES = 3  # Those of a README.
 
 
 def open_one(text: str, config: ReadConfig, split: str | None, modality: str | None) -> Dataset:
@@ -32,17 +36,28 @@ def open_one(text: str, config: ReadConfig, split: str | None, modality: str | N
     request = Request(storage, files, config, split, modality, folder)
     kind = choose_format(storage, files[0], named)
     is_loose = kind.name == "folder" and len(files) == 1 and not named
-    if is_loose and (table := find_table(request, files[0].path)):
-        request = dataclasses.replace(request, files=[table], folder=files[0].path)
-        kind = choose_format(storage, table, None)
+    if is_loose and (described := with_table(request, files[0].path)):
+        request, kind = described, choose_format(storage, described.files[0], None)
     dataset = kind.open(request)
     info = dataset.info
+    if request.folder and not named and not modality and find_modality(info.modality).is_text:
+        _refuse_texts_among_media(request, request.folder)
     dataset.info = dataclasses.replace(
         info,
         remarks=(*_remarks(request, spec, dataset), *info.remarks),
         warnings=(*info.warnings, *_unused_flags(kind, config, text, info.layout)),
     )
     return dataset
+
+
+def _refuse_texts_among_media(request: Request, folder: str) -> None:
+    """Such a table is more likely to list classes, or to name the files in a way that we missed."""
+    if len(MediaTree(request.storage, folder, _FOLDERS_SEARCHED)) > _MOST_FIGURES:
+        raise UserError(
+            f"{folder} holds media files, and {request.files[0].path}, which names none of them. "
+            "Pass --dataset-type folder to read the files, --columns file=NAME if a column does "
+            "name them, or --modality text to read the table as texts."
+        )
 
 
 def _remarks(request: Request, spec: str, dataset: Dataset) -> list[tuple[str, str]]:

@@ -10,10 +10,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from hvdclip.data.class_names import match_by_id
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.formats.base import Format, Request
 from hvdclip.data.formats.companions import Companions, find_companions
 from hvdclip.data.formats.frame_folders import frame_paths, read_frames
+from hvdclip.data.formats.shard_members import AUDIO_TRACKS
 from hvdclip.data.formats.sidecars import (
     FLAGS,
     Sidecars,
@@ -104,10 +106,14 @@ class FolderScanner:
         files, captioned = Counter[str](), Counter[str]()
         for _, names in self.storage.walk(root):
             beside = _sidecars_by_key("", names)
+            videos = {split_suffix(x)[0] for x in names if modality_of(x) == "video"}
             for name in names:
                 if modality := modality_of(name):
                     if modality == self.wanted:
                         return modality, None
+                    # video2dataset keeps each video's audio track beside it.
+                    if split_suffix(name)[1] in AUDIO_TRACKS and split_suffix(name)[0] in videos:
+                        continue
                     files[modality] += 1
                     captioned[modality] += split_suffix(name)[0] in beside
         frames = find_modality(self.wanted).frame_modality if self.wanted else None
@@ -248,6 +254,8 @@ class FolderDataset(Dataset):
                 theirs = self._storage.list_folder(f"{above}/{split}")[0]
                 if names.intersection(theirs):  # An unlabelled test split may have test/images.
                     names.update(theirs)
+        if by_id := match_by_id(companions.classes, names):
+            return by_id
         ordered = sorted_classes(names)
         if names <= set(companions.classes):
             ordered = list(companions.classes)

@@ -27,8 +27,22 @@ _SMALL_FOLDER_BYTES = 1 << 16
 _LAYOUTS = ("karpathy", "msrvtt", "llava")
 
 
-def find_table(request: Request, folder: str) -> File | None:
-    """The one table in or just below `folder` that describes the media files there."""
+def with_table(request: Request, folder: str) -> Request | None:
+    """The request for the one table that describes the media files in `folder`, if any does."""
+    if table := _find_table(request, folder):
+        return replace(request, files=[table], folder=folder)
+    # Kaggle's labels.csv lies beside train/ and test/, which hold nothing but the files.
+    top = request.folder
+    if top and posixpath.dirname(folder) == top and splits.split_of(posixpath.basename(folder)):
+        folders, files = request.storage.list_folder(folder)
+        if not folders and all(map(modality_of, files)) and not request.config.media_root:
+            within = replace(request, config=replace(request.config, media_root=folder))
+            if table := _find_table(within, top):
+                return replace(within, files=[table])
+    return None
+
+
+def _find_table(request: Request, folder: str) -> File | None:
     paths = list(_candidates(request.storage, folder, depth=2))
     found = filter(None, map(request.storage.find, paths if len(paths) <= _MOST_CANDIDATES else ()))
     tables = {
@@ -74,7 +88,7 @@ def _describes_files(request: Request) -> bool:
         head = first_head(request)
     except UserError:
         return False  # The folder's own warning names the files that it passes over.
-    if len(head.columns) < 2:
+    if len(head.columns) < 2 or "submission" in posixpath.basename(head.path).lower():
         return False
     finder = MediaFinder(request)
     columns = [x for x in head.columns if _may_name_files(head, x) and finder.exist(head.cells[x])]
