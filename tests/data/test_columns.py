@@ -42,7 +42,7 @@ def write(folder, header, kinds, name="t.tsv"):
     lines = ["\t".join(x) for x in [header.split(",")] * bool(header) + rows]
     if name.endswith(".jsonl"):
         lines = [json.dumps(dict(zip(header.split(","), x, strict=True))) for x in rows]
-    media = {x: x for x in CELLS["F"]} if "F" in kinds else {}
+    media = {x: x for x in CELLS["F"]} if "F" in kinds or header == "id,text,label" else {}
     return write_files(folder, {name: "\n".join(lines), **media}) / name
 
 
@@ -103,6 +103,7 @@ def test_names_decide_and_then_order(tmp_path, header, kinds, expected):
         ("", "word,A,P,S", SCORED),
         ("", "A,word", {"anchor": A[0], "labels": ["news"]}),
         ("filepath,foo,bar", "F,N,A", CAPTIONED),
+        ("id,text,label", "#,A,word", {"anchor": A[0], "labels": ["news"]}),
         ("left,right,caption", "F,F,A", CAPTIONED),
     ],
 )

@@ -59,7 +59,10 @@ class Delimited:
         number = self.layout.first_line
         try:
             for number, cells in itertools.islice(self._csv_cells(), most_rows):
-                if any("\n" in x and self._has_swallowed_rows(x, cells) for x in cells):
+                spans_lines = "\n" in "".join(cells)
+                if spans_lines and any(
+                    self._has_swallowed_rows(x, cells) for x in cells if "\n" in x
+                ):
                     self.warnings.append(
                         f"{self._path}, line {number}: a double quote is taken for part of the "
                         "text, since the lines up to the next look like rows. If they are one "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import posixpath
 import re
@@ -48,22 +49,24 @@ class FromBase:
     def key(self) -> object:
         return self.base
 
-    def folder(self, table: str) -> str:
-        if self.base.startswith("/") or is_url(self.base):
-            return self.base
-        root = posixpath.dirname(table)
-        for part in filter(None, self.base.split("/")):
-            root = posixpath.dirname(root) if part == ".." else posixpath.join(root, part)
-        return root
-
     def path(self, table: str, name: str) -> str:
         if is_url(name):
             return name
-        root = self.folder(table)
+        root = _start(table, self.base)
         path = posixpath.join(root, os.path.expanduser(name).removeprefix("./"))
         if "\\" in name and not os.path.exists(path):  # Written on Windows.
             path = posixpath.join(root, name.replace("\\", "/").removeprefix("./"))
         return path
+
+
+@functools.lru_cache(maxsize=256)
+def _start(table: str, base: str) -> str:
+    if base.startswith("/") or is_url(base):
+        return base
+    root = posixpath.dirname(table)
+    for part in filter(None, base.split("/")):
+        root = posixpath.dirname(root) if part == ".." else posixpath.join(root, part)
+    return root
 
 
 @dataclass(frozen=True)
@@ -76,9 +79,6 @@ class InTree:
 
     def key(self) -> object:
         return self.tree.root, self.tree.digest(), self.any_start, self.modality
-
-    def folder(self, table: str) -> str:
-        return self.tree.root
 
     def matches(self, table: str, name: str) -> list[str]:
         paths = self.tree.find(name, any_start=self.any_start)

@@ -53,6 +53,11 @@ def _file_column(head: Head, roles: Roles, wanted: Modality | None, exist: Exist
     likely = head.embedded or [x for x in local if head.holds_media(x)]
     if not likely and not is_pair:
         likely = [x for x in _may_be_ids(head, roles, local) if exist(head.cells[x])]
+        texts = [x for x in head.columns if head.holds_prose(x) and "caption" not in x.lower()]
+        # The rows of any table of texts may be numbered like some images that lie near it.
+        if likely and texts and head.holds_row_numbers(likely[0]) and not roles.get("caption"):
+            readings: list[Roles] = [{"file": likely[:1]}, {"file": []}]
+            raise head.ambiguous(f"may hold texts, or name files by {likely[0]!r}", readings)
     if len(likely) > 1:
         raise head.ambiguous("has several columns of files", [{"file": [x]} for x in likely])
     if likely:

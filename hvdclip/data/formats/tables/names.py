@@ -20,7 +20,16 @@ OTHER_CAPTIONS = (
 )
 OTHER_LABELS = (
     *("classname", "labelname", "category", "goldlabel", "sentiment", "intent", "target"),
-    *("classid", "labelid", "categoryid", "tags", "tag", "predictionstring", "finelabel"),
+    *(
+        "classlabel",
+        "classid",
+        "labelid",
+        "categoryid",
+        "tags",
+        "tag",
+        "predictionstring",
+        "finelabel",
+    ),
 )
 
 # The names of one inner tuple are equally likely, so two of them in a table are ambiguous.

@@ -138,8 +138,7 @@ def _by_order(
     head = choice.head
     needed = (anchor is None) + (positive is None and choice.given.get("positive") != [])
     texts = _without_codes(head, _texts(choice), needed)
-    is_lone_text = anchor is None and [*map(names.plain, texts)] == ["text"]
-    if len(texts) < needed - bool(label) and not is_lone_text:
+    if len(texts) < needed - bool(label):
         spare = _spare_texts(choice)[: needed - len(texts)]
         texts = [x for x in choice.free if x in texts + spare]
     if label and not anchor and not positive and len(texts) > 1:
@@ -171,7 +170,8 @@ def _spare_texts(choice: Choice) -> list[str]:
     head = choice.head
     spare = [x for x in choice.free if names.is_metadata(x) and head.cells[x]]
     spare = [x for x in spare if not (head.holds_codes(x) or head.holds_categories(x))]
-    return [x for x in spare if head.holds_prose(x) or names.plain(x) in ("source", "prompt")]
+    partners = ("source", "prompt") if choice.named(["target", "completion"]) else ()
+    return [x for x in spare if head.holds_prose(x) or names.plain(x) in partners]
 
 
 def _unclear(head: Head, texts: list[str]) -> Exception:
