@@ -26,7 +26,7 @@ class NotText(UserError):
 
 
 def detect_encoding(raw: bytes, name: str) -> str:
-    is_wide = b"\0" in raw and raw.count(0) > len(raw) // 64
+    is_wide = 3 * raw[:256].count(0) > len(raw[:256]) > 1
     # The library takes some valid UTF-8 for Windows-1252, such as the caption "the → ".
     with contextlib.suppress(UnicodeDecodeError):
         if not is_wide and (raw.isascii() or raw.decode()):

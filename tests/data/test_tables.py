@@ -57,6 +57,7 @@ def test_a_table_saved_in_any_way_gives_the_same_samples(table, pairs, separator
         "title": f"My pictures, 2024; final\nexported{separator}today\n\n{clean}",
         "excel": f"sep={separator}\n{clean}",
         "pasted": f"```csv\n{clean}```\n",
+        "padded": clean.replace("NA", "NA\0"),
         "unended": clean.rstrip("\n"),
         "joined": clean.replace("\n2.jpg", f"\nfilepath{separator}title\n2.jpg"),
     }

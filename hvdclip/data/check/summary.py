@@ -110,6 +110,7 @@ def summarize(dataset: Dataset, *, workers: int, limit: int | None = None) -> di
         "classes": [
             {"name": name, "samples": tally.labels[label]}
             for label, name in enumerate(info.classes)
+            if name not in info.unused_numbers
         ],
         "multi_label": info.multi_label,
         "scores": info.score_bounds,

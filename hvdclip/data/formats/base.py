@@ -41,7 +41,9 @@ class Request:
 
     def companions(self) -> Companions:
         """The class names and templates that lie beside the first file."""
-        return find_companions(self.storage, posixpath.dirname(self.files[0].path))
+        return find_companions(
+            self.storage, posixpath.dirname(self.files[0].path), self.config.encoding
+        )
 
 
 class Format(ABC):

@@ -187,7 +187,7 @@ def _folders_are_classes(stats: DatasetStats, samples: int) -> bool:
 class FolderDataset(Dataset):
     def __init__(self, request: Request, root: str) -> None:
         storage, modality = request.storage, request.modality
-        companions = find_companions(storage, root)
+        companions = find_companions(storage, root, request.config.encoding)
         self.remote, self._storage, self._root = storage.remote, storage, root
         self._sidecars = companions.sidecars(request.config)
         # Unless the user says which, the model's modality matters only where another is commoner.

@@ -24,6 +24,7 @@ from hvdclip.errors import UserError
 from hvdclip.textfiles import detect_encoding, encoding_warning, open_text, telling_block
 
 _MAX_KEYS = 1000
+_BINARY = re.compile(rb"(?!\xff\xfe|\xfe\xff).{0,16}[\x01-\x08]", re.DOTALL)
 _ZIP, _OLD_WORKBOOK = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
@@ -88,7 +89,7 @@ def open_table(
             yield table
             return
         block = b"" if options.encoding else telling_block(stream)
-        if re.search(rb"[\x00-\x08]", block[:64]) and block[:64].count(0) < 4 < len(block):
+        if _BINARY.match(block) and block[:64].count(0) < 4:
             raise UserError(f"{file.path} is not a text table. Save it as CSV, JSONL or Parquet.")
         encoding = options.encoding or detect_encoding(block, file.path)
         with open_text(stream, file.path, encoding) as text:

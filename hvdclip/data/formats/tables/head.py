@@ -86,7 +86,8 @@ class Head:
         cells = self.cells[column]
         return bool(cells) and sum(map(bool, map(test, cells))) >= share * len(cells)
 
-    def holds_numbers(self, column: str, share: float = 0.9) -> bool:
+    def holds_numbers(self, column: str, share: float = 0.6) -> bool:
+        """A few other cells are mistakes, which their rows' own messages show."""
         return self._mostly(column, lambda x: as_score(x) is not None, share)
 
     def holds_row_numbers(self, column: str) -> bool:

@@ -223,7 +223,6 @@ def _target(
         cells = {x: {cell.lower() for cell in head.cells[x]} for x in choice.free}
         inference = [x for x in choice.free if cells[x] - {"-"} and cells[x] <= _INFERENCE]
         label = choice.take("label", choice.named(["goldlabel"]) + inference)
-    # A lone word among numbers is a mistake, which the row's own message shows.
     has_numbers = label and (head.holds_numbers(label, 0.5) or not head.cells[label])
     if label and has_numbers and len(head.class_names.get(label, ())) < 3:
         if score is None or ("label" in choice.given and "score" not in choice.given):
