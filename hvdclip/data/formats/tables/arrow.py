@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -17,6 +18,8 @@ _BATCH = 256
 class ArrowTable:
     def __init__(self, stream: BinaryIO, path: str, kind: str) -> None:
         """`kind` is Parquet or Arrow."""
+        # Arrow's own allocator holds on to 40 MB that a read in small batches has no use for.
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
         self._stream, self._path, self._kind = stream, path, kind
         with self._reading():
             metadata = self._open()[0].metadata or {}
