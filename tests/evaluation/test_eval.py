@@ -194,6 +194,15 @@ def test_embed_counts_each_sample_once_across_chunks_and_bad_ones(model, data, p
         command("embed", *words, "--output", tmp_path / "out")
 
 
+def test_embed_writes_its_own_ids_for_texts_that_were_cached_under_others(model, tmp_path):
+    for ids in (["a1", "a2"], ["b1", "b2"]):
+        rows = [json.dumps({"_id": x, "text": f"text {n}"}) for n, x in enumerate(ids)]
+        (corpus := tmp_path / f"{ids[0]}.jsonl").write_text("\n".join(rows))
+        command("embed", "--model", model, "--data", corpus, "--output", tmp_path / "out")
+        lines = (tmp_path / "out/samples.jsonl").read_text().splitlines()
+        assert [json.loads(x)["key"] for x in lines] == ids
+
+
 def test_the_cache_serves_only_what_is_unchanged(run, model, data, tmp_path):
     rows = rows_of(data / "test.csv")
     late, rows[2][0] = rows[2][0], tmp_path / "late.png"

@@ -24,6 +24,7 @@ from hvdclip.data.batch import LoadedBatch, Transform
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.index.cache import digest_of
 from hvdclip.data.loader import Loader
+from hvdclip.data.modalities.registry import find_modality
 from hvdclip.data.opening import open_dataset
 from hvdclip.data.sample import BadRecord
 from hvdclip.elastic.data_outage import DataDiffers, require_same_files
@@ -125,7 +126,7 @@ class Encoder:
                     batches,
                     lambda mine: self._encode_rows(loader(), mine, how, progress),
                     join=lambda parts: Features.join(map(Features.from_parcel, parts)).parcel(),
-                    is_current=lambda parcel: _still_bad(parcel, loader),
+                    is_current=lambda parcel: _is_current(parcel, dataset, loader),
                 )
                 features = Features.from_parcel(parcel)
                 if "vectors" in features.columns:
@@ -250,9 +251,14 @@ def describe_bad(record: BadRecord) -> str:
     return f"{record.file}, {record.row}: {record.reason}"
 
 
-def _still_bad(parcel: Parcel, loader: Callable[[], Loader]) -> bool:
-    """Fetching a missing file again need not change the data's fingerprint."""
-    bad = [record.id for record in Features.from_parcel(parcel).bad]
+def _is_current(parcel: Parcel, dataset: Dataset, loader: Callable[[], Loader]) -> bool:
+    """The fingerprint covers neither the ids of texts, nor whether a missing file has come."""
+    features = Features.from_parcel(parcel)
+    if find_modality(dataset.info.modality).is_text:
+        stored = zip(features.ids, features.samples, strict=True)
+        if any(dataset.read(index).key != sample.key for index, sample in stored):
+            return False
+    bad = [record.id for record in features.bad]
     return not bad or not loader().submit(bad).result().ids
 
 
