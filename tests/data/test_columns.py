@@ -29,6 +29,9 @@ CELLS = {
     "word": ["news", "news", "blog", "blog"],
     "nli": ["entailment", "neutral", "contradiction", "neutral"],
     "bit": ["1", "0", "1", "0"],
+    "three": ["0", "1", "2", "0"],
+    "class": ["2", "1", "4", "1"],
+    "same": ["ham"] * 4,
     "F": [f"{n}.jpg" for n in range(4)],
 }
 PAIR = {"anchor": A[0], "positive": P[0], "negatives": []}
@@ -66,6 +69,13 @@ def first(path, **options):
         ("question,answer,explanation,bucket", "A,P,N,word", PAIR),
         ("hypothesis,label,premise", "P,nli,A", PAIR | {"labels": ["entailment"]}),
         ("sentence1,sentence2,relation", "A,P,nli", PAIR | {"labels": ["entailment"]}),
+        ("premise,hypothesis,label", "A,P,three", PAIR | {"labels": ["0"]}),
+        ("question,distractor1,correct_answer,support", "A,N,P,A", TRIPLET),
+        ("question_title,question_content,best_answer", "A,N,P", PAIR),
+        ("query,esci_label,product_title", "A,word,P", PAIR),
+        ("anchor,target,context,score", "A,P,id,S", SCORED),
+        ("sentence_A,sentence_B,score,sentence_A_original", "A,P,S,N", SCORED),
+        ("good,bad", "A,P", PAIR),
         ("english,french", "A,P", PAIR),
         ("source,target", "A,P", PAIR),
         ("prompt,completion", "A,P", PAIR),
@@ -100,6 +110,11 @@ def test_names_decide_and_then_order(tmp_path, header, kinds, expected):
         ("context,question,answer", "P,A,N", PAIR),
         ("label,title,content", "bit,P,A", {"anchor": A[0], "labels": ["1"]}),
         ("sentence1,sentence2,label,score", "A,P,bit,S", SCORED),
+        ("Question,DocumentTitle,Sentence,Label", "A,N,P,bit", PAIR | {"score": 1}),
+        ("Question,Best Answer,Correct Answers,Incorrect Answers", "A,P,A,N", TRIPLET),
+        ("v1,v2", "same,A", {"anchor": A[0], "labels": ["ham"]}),
+        ("keyword,text,target", "word,A,bit", {"anchor": A[0], "labels": ["1"]}),
+        ("", "class,N,A", {"anchor": A[0], "labels": ["2"]}),
         ("", "word,A,P,S", SCORED),
         ("", "A,word", {"anchor": A[0], "labels": ["news"]}),
         ("filepath,foo,bar", "F,N,A", CAPTIONED),
@@ -114,6 +129,30 @@ def test_of_two_readings_neither_is_taken_but_a_flag_gives_each(tmp_path, header
     offers = re.findall(r"--columns (.*?)(?:, or |\.$)", str(refusal.value))
     assert len(offers) > 1
     assert expected in [first(path, columns=tuple(shlex.split(x))) for x in offers]
+
+
+@pytest.mark.parametrize(
+    ("header", "kinds", "flag"),
+    [
+        ("foo,bar,baz", "A,P,N", "negative="),
+        ("premise,hypothesis,label", "A,P,bit", "score=label"),
+    ],
+)
+def test_a_guess_is_warned_of_until_a_flag_settles_it(tmp_path, header, kinds, flag):
+    path = write(tmp_path, header, kinds)
+    assert f"--columns {flag}" in opened(path).info.warnings[0]
+    assert not opened(path, columns=(flag,)).info.warnings
+
+
+def test_a_list_of_texts_with_a_list_of_labels_is_no_sample(tmp_path):
+    row = json.dumps({"sentences": A, "labels": CELLS["word"]})
+    with pytest.raises(UserError, match="Write a row for each text"):
+        opened(write_files(tmp_path, {"t.jsonl": row}) / "t.jsonl")
+
+
+def test_the_id_of_a_photo_does_not_make_sentences_a_table_of_files(tmp_path):
+    row = json.dumps({"captionID": "7.jpg#4", "sentence1": A[0], "sentence2": P[0]}) + "\n"
+    assert first(write_files(tmp_path, {"t.jsonl": 4 * row}) / "t.jsonl") == PAIR
 
 
 def test_a_first_row_of_single_words_may_be_either(tmp_path):

@@ -109,6 +109,33 @@ def test_a_table_beside_split_folders_describes_only_the_files_that_it_names(tmp
     assert read(tmp_path, split="test") == [(b"q", ())]
 
 
+@pytest.mark.parametrize("name", ["train.csv", "labels.csv"])
+def test_test_files_that_are_named_like_training_files_get_none_of_their_labels(tmp_path, name):
+    unlabelled = dict.fromkeys(media("test/p{n}.jpg"), "q")
+    files = {name: table("p{n}", "id,caption\n"), "sample_submission.csv": "id,label\np0,0"}
+    write_files(tmp_path, media("train/p{n}.jpg") | unlabelled | files)
+    assert read(tmp_path, split="train") == EXPECTED
+    assert read(tmp_path, split="test") == [(b"q", ())] * 4
+
+
+def test_masks_beside_a_table_are_not_taken_for_its_images(tmp_path):
+    masks = dict.fromkeys(media("annotations/trimaps/p{n}.png"), "mask")
+    write_files(tmp_path, media("images/p{n}.jpg") | masks | {"annotations/t.csv": table("p{n}")})
+    assert read(tmp_path / "annotations/t.csv") == read(tmp_path) == EXPECTED
+
+
+def test_ids_without_a_suffix_or_a_header(tmp_path):
+    files = {
+        "metadata.csv": "".join(f"p{n}|Hello, {n}|Hello, you {n}\n" for n in range(4)),
+        "text.txt": table("p{n}", "", "{name} {caption}\n"),
+        "list.txt": "".join(f"p{n} {n % 2} 7\n" for n in range(4)),
+    }
+    write_files(tmp_path, media("wavs/p{n}.wav") | files)
+    assert read(tmp_path / "metadata.csv")[0] == (b"file 0", ("Hello, 0", "Hello, you 0"))
+    assert read(tmp_path / "text.txt", columns=("file=1", "caption=2")) == EXPECTED
+    assert opened(tmp_path / "list.txt", columns=("file=1", "label=2")).info.classes == ("0", "1")
+
+
 def test_class_folders_are_named_by_id_and_not_lost_to_a_list_of_classes(tmp_path):
     names = {"classnames.txt": "n00000001 boat, skiff\nn00000000 kite"}
     write_files(tmp_path, media("n0000000{half}/{n}.jpg") | names)

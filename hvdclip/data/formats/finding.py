@@ -119,7 +119,10 @@ def _in_folder(
     listing = Listing(folders, files, lambda name: _list(storage, f"{folder}/{name}")[1])
     kind, names = next(((x, picked) for x in formats if (picked := x.pick(listing))), (None, []))
     by_split = {name: x for name in names if (x := splits.split_in(name.rpartition("/")[2]))}
-    if names and len(by_split) == len(names):
+    # Kaggle's train.csv lies beside train/ and test/, and does not stand for both.
+    in_folders = splits.chosen(splits.split_folders(folders).values(), split)
+    is_elsewhere = in_folders and not splits.chosen(by_split.values(), split)
+    if names and len(by_split) == len(names) and not is_elsewhere:
         lone = len(set(by_split.values())) == 1
         names = splits.choose(by_split, None if lone else split, folder)
     elif by_split := splits.split_folders(folders):

@@ -36,10 +36,25 @@ def with_table(request: Request, folder: str) -> Request | None:
     if top and posixpath.dirname(folder) == top and splits.split_of(posixpath.basename(folder)):
         folders, files = request.storage.list_folder(folder)
         if not folders and all(map(modality_of, files)) and not request.config.media_root:
-            within = replace(request, config=replace(request.config, media_root=folder))
-            if table := _find_table(within, top):
+            within = _within(request, folder)
+            if (table := _find_table(within, top)) and _is_for(request, table, folder):
                 return replace(within, files=[table])
     return None
+
+
+def _within(request: Request, folder: str) -> Request:
+    return replace(request, config=replace(request.config, media_root=folder))
+
+
+def _is_for(request: Request, table: File, folder: str) -> bool:
+    """The files of each split may be numbered alike, and only those of training have labels."""
+    top, name = posixpath.split(folder)
+    split = splits.split_of(name)
+    if own := splits.split_in(posixpath.basename(table.path)):
+        return own == split
+    training = [x for x in request.storage.list_folder(top)[0] if splits.split_of(x) == "train"]
+    others = (replace(_within(request, f"{top}/{x}"), files=[table]) for x in training if x != name)
+    return not any(map(_describes_files, others))
 
 
 def _find_table(request: Request, folder: str) -> File | None:
@@ -65,9 +80,8 @@ def _candidates(storage: Storage, folder: str, depth: int) -> Iterator[str]:
     tables = [x for x in files if table_suffix(x) in (*TABLES, "txt", "json", "token", "lst")]
     samples = {split_suffix(x)[0] for x in files if modality_of(x)} if tables else set()
     # img2dataset's metadata, and the caption beside each file, describe no dataset.
-    others = (
-        x for x in tables if split_member(x)[0] not in samples and split_member(x)[0] not in folders
-    )
+    samples |= {x for x in folders if not splits.split_of(x)}
+    others = (x for x in tables if split_member(x)[0] not in samples)
     yield from (f"{folder}/{x}" for x in others if not is_paperwork(x))
     for name in folders if depth else ():
         path = f"{folder}/{name}"
@@ -92,7 +106,7 @@ def _describes_files(request: Request) -> bool:
         return False
     finder = MediaFinder(request)
     columns = [x for x in head.columns if _may_name_files(head, x) and finder.exist(head.cells[x])]
-    return bool(columns) and _adds_to_folders(head, columns[0])
+    return bool(columns and (request.config.media_root or _adds_to_folders(head, columns[0])))
 
 
 def _may_name_files(head: Head, column: str) -> bool:

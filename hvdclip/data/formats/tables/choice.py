@@ -63,13 +63,14 @@ class Choice:
     def _joiner(self, column: str) -> str | None:
         """A label may hold a comma, as "tench, Tinca tinca" does, but its parts do not recur."""
         cells = {x for x in self.head.cells[column] if not x.startswith("[")}
-        for joiner in _JOINERS:
+        for joiner in _JOINERS + " " * (names.plain(column) == "tags"):
             joined = [x for x in cells if joiner in x]
             parts = Counter(part.strip() for x in cells for part in set(x.split(joiner)))
             shared = [x for x in joined if any(parts[part.strip()] > 1 for part in x.split(joiner))]
             is_likely = 2 * len(shared) > len(joined)
-            is_tight = bool(joined) and not any(f"{joiner} " in x for x in joined)
-            if (is_likely or is_tight) and names.plain(column) in ("labels", "tags"):
+            is_mark = joiner != " "
+            is_tight = is_mark and bool(joined) and not any(f"{joiner} " in x for x in joined)
+            if (is_likely or is_tight) and is_mark and names.plain(column) in ("labels", "tags"):
                 return joiner
             if is_likely or is_tight:
                 self.warn(

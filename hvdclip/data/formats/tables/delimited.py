@@ -11,6 +11,7 @@ from hvdclip.data.formats.cells import names_media
 from hvdclip.data.formats.tables.jsonl import NumberedRows, numbered_lines
 from hvdclip.data.formats.tables.layout import (
     AFTER_FILE,
+    AFTER_ID,
     WHOLE_LINE,
     Layout,
     Line,
@@ -48,7 +49,8 @@ class Delimited:
         head = list(itertools.islice(lines, _HEAD_LINES))
         self.layout = find_layout(head, path, separator, named) if head else Layout(",", [], 0, 1)
         self.warnings: list[str] = []
-        self._by_line = quotes == "text" or self.layout.separator == AFTER_FILE
+        self._is_spaced = self.layout.separator in (AFTER_FILE, AFTER_ID)
+        self._by_line = quotes == "text" or self._is_spaced
         if self.layout.separator == WHOLE_LINE and not self.layout.header and not quotes:
             self._by_line = ".txt" in path.lower()
 
@@ -123,6 +125,8 @@ class Delimited:
         """With the spaces after each separator, which a caption that holds one must keep."""
         if self.layout.separator == AFTER_FILE:
             return split_after_file(line)
+        if self.layout.separator == AFTER_ID:
+            return line.strip().split(maxsplit=1)
         line = line.rstrip("\n")
         return [line] if self.layout.separator == WHOLE_LINE else line.split(self.layout.separator)
 
@@ -137,7 +141,7 @@ class Delimited:
                     "pass --csv-quotes text if every line is a row."
                 )
             stray = None
-            if '"' in line and self._quotes != "text" and self.layout.separator != AFTER_FILE:
+            if '"' in line and self._quotes != "text" and not self._is_spaced:
                 try:
                     cells = next(self._reader([line.rstrip(" \n")]))
                 except csv.Error:

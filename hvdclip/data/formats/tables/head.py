@@ -107,6 +107,9 @@ class Head:
         short = self._mostly(column, lambda x: count_words(x) < 3)
         return short and len(cells) > 2 and 3 * len(set(cells)) <= 2 * len(cells)
 
+    def length(self, column: str) -> int:
+        return sum(map(len, self.cells[column]))
+
     def holds_media(self, column: str) -> bool:
         return 2 * sum(map(names_media, self.cells[column])) > len(self.cells[column])
 

@@ -18,6 +18,7 @@ Line = tuple[int, str]
 
 # Beside single characters, a separator may be one of these.
 WHOLE_LINE, AFTER_FILE = "none", "the space after a file name"
+AFTER_ID = "the first space"
 _FILE_AND_REST = re.compile(r"(.+?\.\w{2,5}(?:#\d+)?) +(\S.*)")
 _SEPARATORS = "\t,;|"
 _SPELLINGS = {"\\t": "\t", "tab": "\t", "comma": ",", "semicolon": ";", "space": " "}
@@ -63,7 +64,11 @@ def find_layout(
     known = {plain(x) for x in named if not x.isdecimal()}
     if separator != WHOLE_LINE:
         tried = {x: _parse(lines, x) for x in separator or _SEPARATORS}
-        best = max(tried, key=lambda x: _find_start(tried[x], known)[0])
+        # On a tie, a mark that a space follows is punctuation.
+        spaced = {x: any(f"{x} " in line for _, line in lines) for x in tried}
+        best = max(
+            tried, key=lambda x: (_find_start(tried[x], known)[0], x == "\t" or not spaced[x])
+        )
         if separator or _is_table(tried[best], best, path, known):
             return layout_of(tried[best], best, path, named)
         split = [Parsed(n, n, split_after_file(x)) for n, x in lines if x.strip()]
@@ -71,6 +76,11 @@ def find_layout(
             if len(split[0].cells) == 1:
                 split[0] = split[0]._replace(cells=split[0].cells[0].split())
             return layout_of(split, AFTER_FILE, path, named)
+        if "2" in named:
+            split = [Parsed(n, n, x.strip().split(maxsplit=1)) for n, x in lines if x.strip()]
+            if all(re.fullmatch(r"[-\d. ]+", x.cells[-1]) for x in split):
+                return layout_of(_parse(lines, " "), " ", path, named)
+            return layout_of(split, AFTER_ID, path, named)
     rows = [Parsed(n, n, [x.strip().strip('"')]) for n, x in lines if x.strip()]
     return layout_of(rows, WHOLE_LINE, path, named)
 

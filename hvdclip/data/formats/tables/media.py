@@ -31,6 +31,8 @@ _ANNOTATIONS = re.compile(
     r"tables?|manifests?|data|index|sets)([\W_]files)?$",
     re.IGNORECASE,
 )
+# Images in such a folder are more likely to be masks than samples.
+_MASKS = re.compile(r"(anno\w*|labels?|truth|gt)$", re.IGNORECASE)
 
 # A table's path, and the name of a file in it.
 Named = tuple[str, str]
@@ -156,10 +158,11 @@ class MediaFinder:
         if self._root:
             return [self._root]
         own, top = posixpath.dirname(self._table), self._request.folder
-        if top and own.startswith(f"{top}/"):
-            return [own, top]
-        is_inner = is_for_annotations(posixpath.basename(own)) and own.count("/") > 1
-        return [own, posixpath.dirname(own)] if is_inner else [own]
+        if not (top and own.startswith(f"{top}/")):
+            if not is_for_annotations(posixpath.basename(own)) or own.count("/") < 2:
+                return [own]
+            top = posixpath.dirname(own)
+        return [top, own] if _MASKS.search(own) else [own, top]
 
     def _in_tree(self, root: str, *, whole: bool = False) -> InTree:
         tree = self._trees.get(root)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 
 from hvdclip.data.formats.tables import names
@@ -51,6 +52,8 @@ def _file_column(head: Head, roles: Roles, wanted: Modality | None, exist: Exist
     # A column of web addresses is a list to download, and is read only when it is named.
     local = [x for x in head.columns if head.cells[x] and "://" not in head.cells[x][0]]
     likely = head.embedded or [x for x in local if head.holds_media(x)]
+    if len(names.numbered_texts(head.columns)) > 1 and is_pair:  # SNLI names its captions' photos.
+        likely = [x for x in likely if not names.is_id(x) or exist(head.cells[x])]
     if not likely and not is_pair:
         likely = [x for x in _may_be_ids(head, roles, local) if exist(head.cells[x])]
         texts = [x for x in head.columns if head.holds_prose(x) and "caption" not in x.lower()]
@@ -82,7 +85,9 @@ def _file_column(head: Head, roles: Roles, wanted: Modality | None, exist: Exist
 def _may_be_ids(head: Head, roles: Roles, columns: list[str]) -> list[str]:
     captions = names.numbered_captions(columns) or head.find(["caption", "captions"])
     if sum(map(head.holds_prose, columns)) > 1 and not captions and not roles.get("caption"):
-        return []
+        first = columns[0]  # LJSpeech has an id and two spellings of each text, and no header.
+        is_id = head.holds_codes(first) and not head.holds_numbers(first)
+        return [first] * (is_id and not head.has_header)
     labels = (*names.LABELS, *names.OTHER_LABELS, *names.SCORES)
     found = [x for x in columns if not head.holds_prose(x) and names.plain(x) not in labels]
     found = [x for x in found if not names.is_metadata(x)]
@@ -171,6 +176,10 @@ def _by_content(choice: Choice) -> tuple[list[str], str | None]:
         is_label |= head.holds_codes(others[0]) and not head.holds_prose(others[0])
         if len(others) == 1 and is_label:
             return [], others[0]
-    likely = sorted(others, key=lambda x: (names.is_metadata(x), head.holds_numbers(x)))[:2]
-    readings: list[Roles] = [{role: [x]} for x in likely for role in ("caption", "label")]
+    words = [x for x in others if not (head.holds_numbers(x) or head.holds_codes(x))]
+    words.sort(key=head.length, reverse=True)
+    captions = [x for x in words if not head.holds_categories(x)][:2] or words[:1]
+    labels = sorted(others, key=lambda x: (not head.holds_categories(x), names.is_metadata(x)))
+    labels.sort(key=lambda x: not re.search("label|class|categor", x.lower()))
+    readings = [{"caption": [x]} for x in captions] + [{"label": [x]} for x in labels]
     raise head.ambiguous("has no column of captions or labels by name", readings)

@@ -55,12 +55,19 @@ _NUMBERED_TEXT = re.compile(
 _NUMBERED_CAPTION = re.compile(r"(caption|text|sentence|description|title|cap)(\d+)")
 _ID_WORDS = {"id", "ids", "idx", "index", "uid", "uuid", "guid", "key", "url", "hash", "unnamed"}
 _ID_WORDS |= {"qid", "pid", "did", "docid", "imgid", "sentid", "ytid", "fname", "mids", "filename"}
+_ID_WORDS |= {"imageid", "videoid", "clipid", "audioid", "photoid", "fileid"}
+# As a word of a longer name, such as `correct_answer` or `distractor1`.
+_POSITIVE_WORDS = {"positive", "pos", "correct", "best", "gold", "good", "chosen", "relevant"}
+_POSITIVE_WORDS |= {"answer", "answers"}
+_NEGATIVE_WORDS = {"negative", "negatives", "neg", "incorrect", "wrong", "bad", "rejected", "false"}
+_NEGATIVE_WORDS |= {"irrelevant", "distractor", "distractors", "non", "not"}
 _METADATA_WORDS = {
     *("source", "genre", "year", "date", "time", "timestamp", "lang", "language", "locale"),
     *("dataset", "split", "subset", "fold", "domain", "topic", "category", "type", "kind", "task"),
     *("prompt", "instruction", "author", "annotator", "user", "license", "licence", "site"),
     *("note", "notes", "comment", "comments", "explanation", "rationale", "meta", "metadata"),
     *("score", "scores", "rank", "weight", "parse", "status", "version", "tags", "file", "path"),
+    *("label", "labels"),
 }
 # They show that a row is a header, though they give no role.
 _HEADINGS = {
@@ -78,9 +85,12 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
+def _words(name: str) -> list[str]:
+    return [x.lower() for x in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+", name)]
+
+
 def _last_word(name: str) -> str:
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+", name)
-    return words[-1].lower() if words else ""
+    return "".join(_words(name)[-1:])
 
 
 def is_id(name: str) -> bool:
@@ -93,6 +103,14 @@ def is_metadata(name: str) -> bool:
 
 def is_negative(name: str) -> bool:
     return bool(_NEGATIVE.fullmatch(plain(name)))
+
+
+def hints_at_negative(name: str) -> bool:
+    return not _NEGATIVE_WORDS.isdisjoint(_words(name))
+
+
+def hints_at_positive(name: str) -> bool:
+    return not _POSITIVE_WORDS.isdisjoint(_words(name)) and not hints_at_negative(name)
 
 
 def is_known(name: str) -> bool:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from hvdclip.data.formats.tables import names
 from hvdclip.data.formats.tables.choice import Choice
 from hvdclip.data.formats.tables.columns import TextColumns
 from hvdclip.data.formats.tables.head import Head, Roles
+from hvdclip.data.formats.tables.pair_target import pair_target
 
-_INFERENCE = {"entailment", "neutral", "contradiction", "not_entailment", "-"}
+_FEW_CLASSES = 10
 
 
 def names_a_pair(head: Head) -> bool:
@@ -33,23 +35,27 @@ def text_columns(choice: Choice) -> TextColumns:
     label, score = choice.first_named("label", names.LABELS), _score(choice)
     anchor, positive, negatives = _by_name(choice)
     is_named = bool(anchor and positive)
-    if not is_named:
+    is_classified = choice.given.get("anchor") and choice.given.get("label")
+    if not is_named and not is_classified:
+        if positive is None and "positive" not in choice.given:
+            positive = _by_hints(choice, bool(anchor) + len(negatives))
         if label is None and score is None and positive is None and not negatives:
             label = _other_label(choice, has_text=anchor is not None)
         anchor, positive = _by_order(choice, anchor, positive, label, bool(label or score))
     assert anchor is not None
     if positive is None:
         return _single(choice, anchor, label, score, negatives)
-    label, score = _target(choice, label, score, by_order=not (is_named and head.has_header))
-    if not negatives and positive in head.cells:
+    label, score = pair_target(choice, label, score, by_order=not (is_named and head.has_header))
+    if not negatives and positive in head.cells and not (score and head.has_header):
         negatives = _further_texts(choice, positive, is_named)
+    is_passage = names.plain(anchor) in names.BODIES and names.plain(positive) == "title"
     return TextColumns(
         anchor=anchor,
         positive=positive,
         negatives=tuple(negatives),
         score=score,
         labels=choice.labels(label),
-        id=choice.take("id", []),
+        id=choice.take("id", choice.named(["id"]) if is_passage else []),
     )
 
 
@@ -79,29 +85,49 @@ def _by_name(choice: Choice) -> tuple[str | None, str | None, list[str]]:
             anchor, positive = choice.take("anchor", [query]), choice.take("positive", [response])
             if "positive" not in choice.given:  # Without that column, each row is seen to lack it.
                 positive = positive or form[1].replace("positive", "positive_")
-            return anchor, positive, _negatives(choice, [rejected] if rejected else [])
+            return (
+                anchor,
+                positive,
+                _negatives(choice, [rejected] if rejected else [], anchor, positive),
+            )
     anchor = _one_of(choice, "anchor", names.ANCHORS)
     positive = _one_of(choice, "positive", names.POSITIVES)
     series = names.numbered_texts(choice.free)
     if len(series) > 1 or anchor or positive:
         anchor = anchor or choice.take("anchor", series)
         positive = positive or choice.take("positive", series)
-        return anchor, positive, _negatives(choice, series)
-    return anchor, positive, _negatives(choice, [])
+        return anchor, positive, _negatives(choice, series, anchor, positive)
+    return anchor, positive, _negatives(choice, [], anchor, positive)
 
 
-def _negatives(choice: Choice, others: list[str]) -> list[str]:
+def _negatives(choice: Choice, others: list[str], *pair: str | None) -> list[str]:
     found = [x for x in choice.free if x in others or names.is_negative(x)]
+    hinted = list(filter(names.hints_at_negative, _texts(choice)))
+    if not found and len(_texts(choice)) - len(hinted) + sum(map(bool, pair)) >= 2:
+        found = hinted
     return choice.take_all("negative", found)
 
 
 def _one_of(choice: Choice, role: str, tiers: Sequence[Sequence[str]]) -> str | None:
-    found = next(filter(None, map(choice.named, tiers)), [])
+    head, vague = choice.head, choice.named(["context", "document", "passage"])
+    codes = [x for x in vague if head.holds_codes(x) and any(map(head.holds_prose, _texts(choice)))]
+    tiered = ([x for x in choice.named(tier) if x not in codes] for tier in tiers)
+    found = next(filter(None, tiered), [])
     if len(found) > 1 and role not in choice.given:
-        raise choice.head.ambiguous(
-            f"has several names for the {role}", [{role: [x]} for x in found]
-        )
+        raise head.ambiguous(f"has several names for the {role}", [{role: [x]} for x in found])
     return choice.take(role, found)
+
+
+def _by_hints(choice: Choice, named_texts: int) -> str | None:
+    """The positive by a word of its name, in a table of more than two texts."""
+    texts = _texts(choice)
+    if len(texts) + named_texts < 3:
+        return None
+    positives = list(filter(names.hints_at_positive, texts))
+    if len(positives) > 1:
+        readings = [{"positive": [x]} for x in positives]
+        raise choice.head.ambiguous("has several names for the positive", readings)
+    return choice.take("positive", positives)
 
 
 def _texts(choice: Choice) -> list[str]:
@@ -143,15 +169,33 @@ def _by_order(
         texts = [x for x in choice.free if x in texts + spare]
     if label and not anchor and not positive and len(texts) > 1:
         texts = _beside_a_label(choice, texts, label)
+    if has_target and head.has_header:
+        _refuse_spare_prose(head, texts, ["anchor", "positive"][bool(anchor) :][:needed])
     if needed == 2 and not all(map(head.holds_categories, texts)):
         # Under a header, a word may be the anchor of several of its definitions.
-        suspects = texts[1:] if len(texts) == 2 and head.has_header else texts[:2]
+        is_glossary = len(texts) == 2 and head.has_header and not _holds_classes(head, texts[0])
+        is_glossary = is_glossary and not choice.named(names.OTHER_LABELS)
+        suspects = texts[1:] if is_glossary else texts[:2]
         if any(map(head.holds_categories, suspects)) and (len(texts) > 2 or not has_target):
             raise _unclear(head, texts)
     anchor = anchor or choice.take("anchor", texts)
     if anchor is None:
         raise head.error("has no column of texts", "Give one as --columns anchor=NAME.")
     return anchor, positive or choice.take("positive", texts)
+
+
+def _refuse_spare_prose(head: Head, texts: list[str], roles: list[str]) -> None:
+    """A score is for one pair, so order cannot make the other texts negatives."""
+    prose = sorted(filter(head.holds_prose, texts), key=head.length, reverse=True)
+    if len(prose) > len(roles) > 0:
+        pairs = itertools.combinations(prose[:4], len(roles))
+        readings = [{x: [y] for x, y in zip(roles, pair, strict=True)} for pair in pairs]
+        raise head.ambiguous("has more texts than its scores or labels can be for", readings)
+
+
+def _holds_classes(head: Head, column: str) -> bool:
+    cells = head.cells[column]
+    return len(set(cells)) <= min(_FEW_CLASSES, len(cells) / 4)
 
 
 def _without_codes(head: Head, texts: list[str], needed: int) -> list[str]:
@@ -180,8 +224,10 @@ def _unclear(head: Head, texts: list[str]) -> Exception:
     readings: list[Roles] = [{"anchor": texts[:1], "positive": texts[1:2]}]
     if len(others) > 1:
         readings.insert(0, {"anchor": others[:1], "positive": others[1:2], "negative": others[2:]})
-    else:
-        readings.insert(0, {"anchor": others, "label": [category]})
+    labels = [x for x in head.columns if head.holds_categories(x)]
+    labels.sort(key=lambda x: (names.plain(x) not in names.OTHER_LABELS, -len(head.cells[x])))
+    longest = [max(texts, key=head.length)]
+    readings[-1:-1] = ({"anchor": longest, "label": [x]} for x in labels[:2])
     return head.ambiguous(f"has the same few words again and again in {category!r}", readings)
 
 
@@ -206,6 +252,8 @@ def _single(
         raise head.error(
             "has too few columns of texts", "Give a pair as --columns anchor=NAME positive=NAME."
         )
+    if anchor in head.lists and label in head.lists and names.plain(anchor) != "messages":
+        raise head.error(f"has a list in each {anchor!r}", "Write a row for each text.")
     choice.warn_of_unused("texts without a positive", "score")
     ids = [x for x in choice.free if names.is_id(x) and x.strip() and "unnamed" not in x.lower()]
     if not head.has_header:
@@ -214,47 +262,11 @@ def _single(
     return TextColumns(anchor=anchor, labels=choice.labels(label), id=choice.take("id", distinct))
 
 
-def _target(
-    choice: Choice, label: str | None, score: str | None, *, by_order: bool
-) -> tuple[str | None, str | None]:
-    """A pair's label, which is a class such as entailment, or else its score."""
-    head = choice.head
-    if label is None and score is None and "label" not in choice.given:
-        cells = {x: {cell.lower() for cell in head.cells[x]} for x in choice.free}
-        inference = [x for x in choice.free if cells[x] - {"-"} and cells[x] <= _INFERENCE]
-        label = choice.take("label", choice.named(["goldlabel"]) + inference)
-    has_numbers = label and (head.holds_numbers(label, 0.5) or not head.cells[label])
-    if label and has_numbers and len(head.class_names.get(label, ())) < 3:
-        if score is None or ("label" in choice.given and "score" not in choice.given):
-            return None, label
-        if "score" not in choice.given:
-            raise head.ambiguous("has two scores", [{"score": [label]}, {"score": [score]}])
-    if score or label:
-        return (None, score) if score else (label, None)
-    numbers = [x for x in choice.free if head.holds_numbers(x) and not head.holds_row_numbers(x)]
-    numbers = [
-        x for x in numbers if not (names.is_id(x) or names.is_metadata(x) or x in head.lists)
-    ]
-    if not numbers or "score" in choice.given:
-        return None, None
-    if not by_order:
-        choice.warn(
-            f"{numbers[0]!r} is not read. If it scores the pairs, pass --columns score=NAME."
-        )
-        return None, None
-    fractions = [x for x in numbers if not all(map(str.isdecimal, head.cells[x]))]
-    small = fractions or [x for x in numbers if all(len(cell) < 3 for cell in head.cells[x])]
-    if len(small) != 1:
-        readings: list[Roles] = [{"score": [x]} for x in (small or numbers)[:3]]
-        raise head.ambiguous("has numbers that may be scores", [*readings, {"score": []}])
-    return None, choice.take("score", small)
-
-
 def _further_texts(choice: Choice, positive: str, is_named: bool) -> list[str]:
     """As in sentence-transformers, the texts after the positive are negatives."""
     head = choice.head
     after = head.columns[head.columns.index(positive) + 1 :]
-    found = [x for x in _texts(choice) if x in after]
+    found = [x for x in _texts(choice) if x in after and not names.hints_at_positive(x)]
     found = [x for x in found if x in head.lists or not head.holds_categories(x)]
     found = [
         x
@@ -265,7 +277,7 @@ def _further_texts(choice: Choice, positive: str, is_named: bool) -> list[str]:
         found = [x for x in found if head.holds_prose(x) or not head.cells[x]]
     if not head.holds_codes(positive):
         found = [x for x in found if not head.holds_codes(x)]
-    if found and is_named and "negative" not in choice.given:
+    if found and head.has_header and "negative" not in choice.given:
         choice.warn(
             f"{found[0]!r} is taken for negatives, by its place alone. If it holds something "
             "else, pass --columns negative=."
