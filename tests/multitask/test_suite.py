@@ -195,7 +195,7 @@ def test_frame_folders_of_one_still_are_embedded_and_probed_like_it(coca, corpus
     ("entry", "message"),
     [
         ({"task": "caption", "data": "captions.json"}, "cannot write captions"),
-        ({"task": "zeroshot", "data": "ids.csv"}, "--columns file=NAME. If it holds texts"),
+        ({"task": "zeroshot", "data": "ids.csv"}, "no column of texts.*--columns file=NAME"),
         ({"task": "vqa", "data": "questions.json", "answers": "questions.json"}, "no JSON list"),
         ({"task": "vqa", "data": "stills.csv"}, "vqa needs questions"),
         ({"task": "vqa", "data": "questions.json", "templates": "templates.txt"}, "needs {q}"),
