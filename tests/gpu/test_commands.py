@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from hvdclip.training.step import TrainStep
 from hvdclip.training.trainer import Trainer
@@ -82,6 +83,21 @@ def run_commands(lines):
     return reports
 
 
+def softmax_keeping_float64():
+    """transformers' CLAP takes its softmax in float32, which each device rounds in its own way."""
+    softmax = torch.nn.functional.softmax
+
+    def exact(x, *arguments, dtype=None, **options):
+        return softmax(x, *arguments, dtype=None if x.dtype == torch.float64 else dtype, **options)
+
+    return mock.patch.object(torch.nn.functional, "softmax", exact)
+
+
+def run_exactly(lines):
+    with softmax_keeping_float64():
+        return run_commands(lines)
+
+
 def vectors(folder):
     arrays = [np.load(x) for x in sorted(folder.glob("embed/**/*.npy"))]
     return np.concatenate([x for x in arrays if x.dtype.kind == "f" and x.ndim == 2])
@@ -121,8 +137,9 @@ def test_every_command(cases, tmp_path, kind, record_property):
     case, cpu, precisions = getattr(cases, kind)(), tmp_path / "cpu", precisions_of(kind)
     lines = [x for name in precisions for x in commands(case, tmp_path / name, device.NAME, name)]
     with (
-        device.calling(run_commands, lines[: len(lines) // 2]) as first_half,
-        device.calling(run_commands, lines[len(lines) // 2 :]) as second_half,
+        device.calling(run_exactly, lines[: len(lines) // 2]) as first_half,
+        device.calling(run_exactly, lines[len(lines) // 2 :]) as second_half,
+        softmax_keeping_float64(),
     ):
         for words in commands(case, cpu, "cpu", "fp64")[1:]:
             command(*words)
