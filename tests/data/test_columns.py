@@ -32,6 +32,9 @@ CELLS = {
     "three": ["0", "1", "2", "0"],
     "class": ["2", "1", "4", "1"],
     "same": ["ham"] * 4,
+    "system": ["you are a helpful model"] * 4,
+    "yes": ["yes", "no", "yes", "no"],
+    "formula": ["H2O", "CO2", "O3", "CH4"],
     "F": [f"{n}.jpg" for n in range(4)],
 }
 PAIR = {"anchor": A[0], "positive": P[0], "negatives": []}
@@ -75,6 +78,19 @@ def first(path, **options):
         ("query,esci_label,product_title", "A,word,P", PAIR),
         ("anchor,target,context,score", "A,P,id,S", SCORED),
         ("sentence_A,sentence_B,score,sentence_A_original", "A,P,S,N", SCORED),
+        ("prompt,chosen,rejected,model", "A,P,N,word", TRIPLET),
+        ("system,prompt,response", "system,A,P", PAIR),
+        ("source,target,lang_pair", "A,P,same", PAIR),
+        ("comment,reply,label", "A,P,bit", PAIR | {"score": 1}),
+        ("username,comment,label", "word,A,bit", {"anchor": A[0], "labels": ["1"]}),
+        ("query,passage,relevance_score", "A,P,S", SCORED),
+        ("sentence1,sentence2,match", "A,P,yes", PAIR | {"labels": ["yes"]}),
+        ("document,summary", "A,P", PAIR),
+        ("context,response", "A,P", PAIR),
+        ("query,question", "A,P", PAIR),
+        ("_id,text,summary", "id,A,P", PAIR),
+        ("formula,description", "formula,P", PAIR | {"anchor": "H2O"}),
+        ("document,label", "A,word", {"anchor": A[0], "labels": ["news"]}),
         ("good,bad", "A,P", PAIR),
         ("english,french", "A,P", PAIR),
         ("source,target", "A,P", PAIR),
@@ -112,6 +128,7 @@ def test_names_decide_and_then_order(tmp_path, header, kinds, expected):
         ("sentence1,sentence2,label,score", "A,P,bit,S", SCORED),
         ("Question,DocumentTitle,Sentence,Label", "A,N,P,bit", PAIR | {"score": 1}),
         ("Question,Best Answer,Correct Answers,Incorrect Answers", "A,P,A,N", TRIPLET),
+        ("left,right,price", "A,P,S", PAIR),
         ("v1,v2", "same,A", {"anchor": A[0], "labels": ["ham"]}),
         ("keyword,text,target", "word,A,bit", {"anchor": A[0], "labels": ["1"]}),
         ("", "class,N,A", {"anchor": A[0], "labels": ["2"]}),
@@ -207,6 +224,8 @@ def test_a_split_column_selects_rows_and_classes_keep_their_numbers(tmp_path):
         and "1 row(s) with a split such as 'extra'" in test.info.warnings[0]
     )
     assert len(opened(path, "test", columns=("split=",))) == 5
+    sources = "file,label,dataset\n0.jpg,ant,coco_train\n1.jpg,bee,coco_val"
+    assert len(opened(write_files(tmp_path, {"s.csv": sources}) / "s.csv", "train")) == 2
     path.write_text(files["t.csv"].replace("train", "val").replace("TRAIN", "val"))
     with pytest.raises(UserError, match="no train rows"):
         opened(path, "train")

@@ -99,6 +99,36 @@ def test_class_folders_stay_unless_a_table_says_more_and_other_files_are_named(t
     assert not nested.info.classes and "one folder images" in nested.info.warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("credits.txt", table("c{half}/p{n}.jpg", "", "{name}\t{caption}\n")),
+        ("meta/sizes.csv", table("c{half}/p{n}.jpg", "file,camera\n")),
+        ("results/predictions.csv", "file,label\nc0/p0.jpg,ant"),
+        ("inventory.xlsx", "not even a workbook"),
+    ],
+)
+def test_a_stray_table_does_not_replace_class_folders_or_caption_files(tmp_path, name, content):
+    files = media("c{half}/p{n}.jpg")
+    dataset = opened(write_files(tmp_path / "a", files | {name: content}))
+    assert (len(dataset), dataset.info.classes) == (4, ("c0", "c1"))
+    assert name in dataset.info.warnings[0]
+    files = {f"c0/p{n}.txt": x for n, x in enumerate(CAPTIONS)} | media("c0/p{n}.jpg")
+    assert read(write_files(tmp_path / "b", files | {name: content})) == EXPECTED
+
+
+def test_a_table_that_wins_over_class_folders_says_so(tmp_path):
+    write_files(tmp_path, media("c{half}/p{n}.jpg") | {"captions.txt": table()})
+    assert read(tmp_path) == EXPECTED
+    assert "--dataset-type folder" in opened(tmp_path).info.warnings[0]
+    assert opened(tmp_path, dataset_type="folder").info.classes == ("c0", "c1")
+
+
+def test_a_table_of_texts_may_be_named_qrels(tmp_path):
+    path = write_files(tmp_path, {"qrels.tsv": "query\tdocument\na b\tc d"}) / "qrels.tsv"
+    assert read(path) == [("a b", ("c d",))]
+
+
 def test_a_table_beside_split_folders_describes_only_the_files_that_it_names(tmp_path):
     files = media("train/p{n}.jpg") | {
         "test/q.jpg": "q",
@@ -290,7 +320,7 @@ def test_a_workbook(tmp_path):
     book.copy_worksheet(sheet)
     book.save(tmp_path / "t.xlsx")
     with pytest.raises(UserError, match="a table in each of the sheets"):
-        opened(tmp_path)
+        opened(tmp_path / "t.xlsx")
 
 
 def write_zip(path, files):

@@ -36,7 +36,13 @@ class BeirFormat(Format):
     flags = frozenset(["encoding"])
 
     def recognises(self, storage: Storage, file: File) -> bool:
-        return bool(_QRELS.search(file.path))
+        if not (match := _QRELS.search(file.path)):
+            return False
+        folder, prefix = posixpath.dirname(file.path), match["prefix"] or ""
+        beside = (
+            f"{folder}/{x}{y}" for x in (f"{prefix}queries", "corpus") for y in _TEXT_SUFFIXES
+        )
+        return (match["rest"] or "").startswith("/") or any(map(storage.find, beside))
 
     def pick(self, listing: Listing) -> list[str]:
         if not any(

@@ -57,7 +57,11 @@ def _table_rows(text: TextIO, path: str, first: str) -> Iterator[tuple[int, list
     separator = next((x for x in "\t;," if first.count(x) >= 2), " ")
     places, width = None, 0
     for line, content in numbered_lines(text, path):
-        (cells,) = csv.reader([content.strip("\n ")], delimiter=separator, skipinitialspace=True)
+        reader = csv.reader([content.strip("\n ")], delimiter=separator, skipinitialspace=True)
+        try:
+            (cells,) = reader
+        except csv.Error as error:
+            raise UserError(f"{path}, line {line} is no judgement ({error}). {_REMEDY}") from None
         if not any(cells := [cell.strip() for cell in cells]):
             continue
         if not places or as_score(cells[-1]) is None:

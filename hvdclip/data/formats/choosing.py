@@ -13,7 +13,7 @@ from hvdclip.data.formats.finding import find_files
 from hvdclip.data.formats.media_tree import MediaTree
 from hvdclip.data.formats.places import absolute, unzipped
 from hvdclip.data.formats.registry import choose_format, named_format
-from hvdclip.data.formats.top_folder import with_table
+from hvdclip.data.formats.top_folder import describes_itself, with_table
 from hvdclip.data.io.schemes import storage_for
 from hvdclip.data.modalities.registry import find_modality
 from hvdclip.errors import UserError
@@ -38,7 +38,9 @@ def open_one(text: str, config: ReadConfig, split: str | None, modality: str | N
     is_loose = kind.name == "folder" and len(files) == 1 and not named
     if is_loose and (described := with_table(request, files[0].path)):
         request, kind = described, choose_format(storage, described.files[0], None)
-    dataset = kind.open(request)
+        dataset = _open_found_table(kind, request)
+    else:
+        dataset = kind.open(request)
     info = dataset.info
     if request.folder and not named and not modality and find_modality(info.modality).is_text:
         _refuse_texts_among_media(request, request.folder)
@@ -47,6 +49,22 @@ def open_one(text: str, config: ReadConfig, split: str | None, modality: str | N
         remarks=(*_remarks(request, spec, dataset), *info.remarks),
         warnings=(*info.warnings, *_unused_flags(kind, config, text, info.layout)),
     )
+    return dataset
+
+
+def _open_found_table(kind: Format, request: Request) -> Dataset:
+    """The user gave a folder, and may not want the table that lies in it."""
+    other_way = "To read the folder without that table, pass --dataset-type folder."
+    try:
+        dataset = kind.open(request)
+    except UserError as error:
+        error.args = (f"{error} {other_way}",)
+        raise
+    if describes_itself(
+        request.storage, request.folder or posixpath.dirname(request.files[0].path)
+    ):
+        warning = f"{request.files[0].path} wins over class folders and caption files. {other_way}"
+        dataset.info = dataclasses.replace(dataset.info, warnings=(*dataset.info.warnings, warning))
     return dataset
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import posixpath
 import re
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from dataclasses import replace
 
 from hvdclip.data.formats import splits
 from hvdclip.data.formats.base import Request
+from hvdclip.data.formats.media_tree import MediaTree
 from hvdclip.data.formats.registry import choose_format
 from hvdclip.data.formats.sidecars import split_member
 from hvdclip.data.formats.tables import names
@@ -24,6 +26,11 @@ from hvdclip.errors import UserError
 _MOST_CANDIDATES = 32
 _FEW_FOLDERS = 8
 _SMALL_FOLDER_BYTES = 1 << 16
+# Such folders share out a dataset's files, and are no classes.
+_PARTS = re.compile(
+    r"(images?|imgs?|audios?|wavs?|clips|videos?|masks?|part|fold|batch|shard)[\W_\d]*$",
+    re.IGNORECASE,
+)
 _LAYOUTS = ("karpathy", "msrvtt", "llava")
 
 
@@ -63,6 +70,9 @@ def _find_table(request: Request, folder: str) -> File | None:
     tables = {
         x.path: x for x in found if _describes_files(replace(request, files=[x], folder=folder))
     }
+    if tables and describes_itself(request.storage, folder):
+        rivals = (replace(request, files=[x], folder=folder) for x in tables.values())
+        tables = {x.files[0].path: x.files[0] for x in rivals if _says_more(x, folder)}
     by_split = {x: split for x in tables if (split := splits.split_in(posixpath.basename(x)))}
     if len(tables) > 1 and len(by_split) == len(tables):
         tables = {x: tables[x] for x in splits.choose(by_split, request.split, folder)}
@@ -73,6 +83,39 @@ def _find_table(request: Request, folder: str) -> File | None:
             "--dataset-type folder to read the loose files."
         )
     return next(iter(tables.values()), None)
+
+
+def describes_itself(storage: Storage, folder: str) -> bool:
+    """Whether it has class folders, or a caption beside each file."""
+    folders, files = storage.list_folder(folder)
+    others = (x for x in folders if not (_PARTS.search(x) or splits.split_in(x)))
+    inner = (
+        storage.list_folder(f"{folder}/{x}")[1] for x in itertools.islice(others, _FEW_FOLDERS)
+    )
+    classes = list(itertools.islice((x for x in inner if any(map(modality_of, x))), 2))
+    for listed in (files, *classes):
+        samples = {split_suffix(x)[0] for x in listed if modality_of(x)}
+        if 2 * len(samples & {split_member(x)[0] for x in listed if x.endswith(".txt")}) > len(
+            samples
+        ):
+            return True
+    return len(classes) > 1
+
+
+def _says_more(request: Request, folder: str) -> bool:
+    """And is no list of checksums, credits or predictions that somebody left there."""
+    kind = choose_format(request.storage, request.files[0], None)
+    if kind.name in _LAYOUTS:
+        return True
+    head = first_head(request)
+    asked = [names.plain(x) for given in request.config.roles().values() for x in given]
+    usual = (*names.CAPTIONS, *names.OTHER_CAPTIONS, *names.LABELS, *names.OTHER_LABELS, "split")
+    if not (head.find([*asked, *usual]) or names.numbered_captions(head.columns)):
+        return False
+    if splits.split_in(posixpath.basename(head.path)):
+        return True
+    rows = len(kind.open(replace(request, split=None)))
+    return 2 * rows > len(MediaTree(request.storage, folder))
 
 
 def _candidates(storage: Storage, folder: str, depth: int) -> Iterator[str]:

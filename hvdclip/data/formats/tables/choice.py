@@ -41,6 +41,11 @@ class Choice:
         """The free columns with these plain names, in the order of the names."""
         return [x for name in usual for x in self.free if names.plain(x) == name]
 
+    def texts(self) -> list[str]:
+        """The free columns that are not ids, metadata or numbers."""
+        found = [x for x in self.free if not names.is_id(x) and not names.is_metadata(x)]
+        return [x for x in found if not self.head.holds_numbers(x)]
+
     def first_named(self, role: str, usual: Iterable[str]) -> str | None:
         found = None if role in self.given else self.head.find(usual, self.free)
         return self.take(role, [found])
@@ -68,9 +73,8 @@ class Choice:
             parts = Counter(part.strip() for x in cells for part in set(x.split(joiner)))
             shared = [x for x in joined if any(parts[part.strip()] > 1 for part in x.split(joiner))]
             is_likely = 2 * len(shared) > len(joined)
-            is_mark = joiner != " "
-            is_tight = is_mark and bool(joined) and not any(f"{joiner} " in x for x in joined)
-            if (is_likely or is_tight) and is_mark and names.plain(column) in ("labels", "tags"):
+            is_tight = joiner != " " and joined and not any(f"{joiner} " in x for x in joined)
+            if is_likely and is_tight and names.plain(column) in ("labels", "tags"):
                 return joiner
             if is_likely or is_tight:
                 self.warn(
@@ -82,7 +86,8 @@ class Choice:
     def _splits(self) -> Iterable[str]:
         """A column named `split` need not begin with a split that we know. The others must."""
         for column in self.named(names.SPLITS):
-            if names.plain(column) == "split" or all(
-                map(splits.split_of_row, self.head.cells[column] or "?")
-            ):
+            name = names.plain(column)
+            # A `dataset` such as coco_val2017 says where a row is from.
+            split_of = splits.split_of if name == "dataset" else splits.split_of_row
+            if name == "split" or all(map(split_of, self.head.cells[column] or "?")):
                 yield column

@@ -39,6 +39,8 @@ class TableFormat(Format):
             return stem in files if suffix == "gz" else suffix == "xlsx" and f"{stem}.csv" in files
 
         tables = [x for x in listing.files if table_suffix(x) in TABLES]
+        if listing.folders or any(map(modality_of, files)):  # It must show that it is about them.
+            tables = [x for x in tables if split_suffix(x)[1] != "xlsx"]
         # Kaggle's example of a submission has made-up labels.
         tables = [x for x in tables if not x.lower().startswith("sample_submission")]
         return [x for x in tables if not (is_metadata(x) or is_copy(x) or x.startswith("~$"))]

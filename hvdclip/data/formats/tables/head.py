@@ -107,6 +107,13 @@ class Head:
         short = self._mostly(column, lambda x: count_words(x) < 3)
         return short and len(cells) > 2 and 3 * len(set(cells)) <= 2 * len(cells)
 
+    def varies(self, column: str) -> bool:
+        cells = self.cells[column]
+        return not self.holds_categories(column) and (len(cells) < 3 or len(set(cells)) > 1)
+
+    def is_before(self, column: str, other: str) -> bool:
+        return self.columns.index(column) < self.columns.index(other)
+
     def length(self, column: str) -> int:
         return sum(map(len, self.cells[column]))
 

@@ -11,7 +11,7 @@ SCORES = (
     *("score", "scores", "similarity", "similarityscore", "relatednessscore", "relatedness"),
     *("isduplicate", "sim"),
 )
-SPLITS = ("split", "subset", "set", "partition", "dataset")
+SPLITS = ("split", "subset", "set", "partition", "dataset", "datasplit", "splitname")
 ANSWERS = ("answers", "answer")
 # Each of these counts only where none of the above does, since it may as well be metadata.
 OTHER_CAPTIONS = (
@@ -44,6 +44,8 @@ SWIFT = (
 )
 SWIFT_MEDIA = ("images", "audios", "videos")
 BODIES = ("text", "content", "contents", "body", "description", "abstract")
+# Metadata beside a named pair, and otherwise likely to be one of its texts.
+PROMPTS = ("prompt", "instruction", "source", "comment")
 DOCUMENT_IDS = ("_id", "docid", "doc_id", "corpus_id", "corpus-id")
 
 _NEGATIVE = re.compile(
@@ -56,11 +58,14 @@ _NUMBERED_CAPTION = re.compile(r"(caption|text|sentence|description|title|cap)(\
 _ID_WORDS = {"id", "ids", "idx", "index", "uid", "uuid", "guid", "key", "url", "hash", "unnamed"}
 _ID_WORDS |= {"qid", "pid", "did", "docid", "imgid", "sentid", "ytid", "fname", "mids", "filename"}
 _ID_WORDS |= {"imageid", "videoid", "clipid", "audioid", "photoid", "fileid"}
+_ID_WORDS |= {"pmid", "doi", "isbn", "asin", "sku", "docno"}
 # As a word of a longer name, such as `correct_answer` or `distractor1`.
 _POSITIVE_WORDS = {"positive", "pos", "correct", "best", "gold", "good", "chosen", "relevant"}
 _POSITIVE_WORDS |= {"answer", "answers"}
 _NEGATIVE_WORDS = {"negative", "negatives", "neg", "incorrect", "wrong", "bad", "rejected", "false"}
 _NEGATIVE_WORDS |= {"irrelevant", "distractor", "distractors", "non", "not"}
+_MATCH_WORDS = {"relevance", "relevant", "rel", "similarity", "similar", "sim", "relatedness"}
+_MATCH_WORDS |= {"match", "duplicate", "paraphrase", "quality", "human", "gold", "sts", "rating"}
 _METADATA_WORDS = {
     *("source", "genre", "year", "date", "time", "timestamp", "lang", "language", "locale"),
     *("dataset", "split", "subset", "fold", "domain", "topic", "category", "type", "kind", "task"),
@@ -75,6 +80,7 @@ _HEADINGS = {
     *("source", "src", "tgt", "input", "output", "original", "translation", "paraphrase", "url"),
     *("left", "right", "first", "second", "prompt", "completion", "review", "split", "fname"),
     *("english", "french", "german", "spanish", "chinese", "en", "fr", "de", "es", "zh"),
+    *("eng", "fra", "deu", "spa", "keyword", "keywords", "phrase", "entity", "product"),
 }
 _KNOWN = {*FILES, *CAPTIONS, *LABELS, *SCORES, *ANSWERS, *OTHER_CAPTIONS, *OTHER_LABELS, *BODIES}
 _KNOWN |= {name for names in (*ANCHORS, *POSITIVES, *SWIFT) for name in names} | _HEADINGS
@@ -111,6 +117,17 @@ def hints_at_negative(name: str) -> bool:
 
 def hints_at_positive(name: str) -> bool:
     return not _POSITIVE_WORDS.isdisjoint(_words(name)) and not hints_at_negative(name)
+
+
+def hints_at_match(name: str) -> bool:
+    return not _MATCH_WORDS.isdisjoint(_words(name))
+
+
+def may_be_score(name: str) -> bool:
+    is_partners = hints_at_positive(name) or hints_at_negative(name)
+    if _last_word(name) in ("score", "label"):
+        return hints_at_match(name) or not is_partners
+    return not (is_id(name) or is_metadata(name))
 
 
 def is_known(name: str) -> bool:

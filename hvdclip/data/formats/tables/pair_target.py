@@ -7,6 +7,7 @@ from hvdclip.data.formats.tables.choice import Choice
 from hvdclip.data.formats.tables.head import Head, Roles, flags_for
 
 _INFERENCE = {"entailment", "neutral", "contradiction", "not_entailment", "-"}
+_VERDICTS = {"yes", "no", "true", "false"}
 
 
 def pair_target(
@@ -17,7 +18,9 @@ def pair_target(
     if label is None and score is None and "label" not in choice.given:
         cells = {x: {cell.lower() for cell in head.cells[x]} for x in choice.free}
         inference = [x for x in choice.free if cells[x] - {"-"} and cells[x] <= _INFERENCE]
-        label = choice.take("label", choice.named(["goldlabel"]) + inference)
+        verdicts = [x for x in choice.free if cells[x] and cells[x] <= _VERDICTS]
+        verdicts = [x for x in verdicts if names.hints_at_match(x) or not head.has_header]
+        label = choice.take("label", choice.named(["goldlabel"]) + inference + verdicts)
     has_numbers = label and (head.holds_numbers(label, 0.5) or not head.cells[label])
     if label and has_numbers and not _numbers_classes(head, label):
         if score is None or ("label" in choice.given and "score" not in choice.given):
@@ -45,11 +48,11 @@ def _numbers_classes(head: Head, label: str) -> bool:
 def _unnamed_score(choice: Choice, *, by_order: bool) -> str | None:
     head = choice.head
     numbers = [x for x in choice.free if head.holds_numbers(x) and not head.holds_row_numbers(x)]
-    numbers = [
-        x for x in numbers if not (names.is_id(x) or names.is_metadata(x) or x in head.lists)
-    ]
+    numbers = [x for x in numbers if names.may_be_score(x) and x not in head.lists]
     if not numbers:
         return None
+    if len(hinted := list(filter(names.hints_at_match, numbers))) == 1:
+        return choice.take("score", hinted)
     if not by_order:
         choice.warn(
             f"{numbers[0]!r} is not read. If it scores the pairs, pass --columns score=NAME."
@@ -57,7 +60,7 @@ def _unnamed_score(choice: Choice, *, by_order: bool) -> str | None:
         return None
     fractions = [x for x in numbers if not all(map(str.isdecimal, head.cells[x]))]
     small = fractions or [x for x in numbers if all(len(cell) < 3 for cell in head.cells[x])]
-    if len(small) != 1:
+    if len(small) != 1 or head.has_header:
         readings: list[Roles] = [{"score": [x]} for x in (small or numbers)[:3]]
         raise head.ambiguous("has numbers that may be scores", [*readings, {"score": []}])
     # AG News and its like begin each row with a class, which counts from 1.
