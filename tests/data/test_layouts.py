@@ -57,7 +57,7 @@ def json_lines(rows):
             "x.{n}.flac",
         ),
         ("list.txt", table("my p{n}.jpg", "", "{name} {caption}\n"), "my p{n}.jpg"),
-        ("t.csv.gz", gzip.compress(table().encode("utf-16")), "p{n}.jpg"),
+        ("t.csv.gz", gzip.compress(table().encode("utf-16"), mtime=0), "p{n}.jpg"),
     ],
 )
 def test_a_table_finds_its_files_and_its_folder_finds_the_table(tmp_path, name, content, files):

@@ -118,7 +118,7 @@ def test_bad_rows_are_named_and_keep_their_place(table):
         (b"PK\x03\x04....", {}, "Save it as CSV"),
         (b"PAR1 and no more", {}, "not an intact Parquet"),
         (bz2.compress(b"filepath,title\n"), {}, "bzip2 -dc"),
-        (gzip.compress(b"filepath,title\n")[:-6], {}, "cut short"),
+        (gzip.compress(b"filepath,title\n", mtime=0)[:-6], {}, "cut short"),
         (bytes(range(256)), {}, "not a text table"),
     ],
 )

@@ -47,7 +47,7 @@ PAIRS = [("what flies", "Kite it flies"), ("what floats", "boat")]
         ("qrels/test.tsv", HEADER + "7\ta,b\t0\n7\t7\t2\n\nq\ta,b\t1\n"),
         ("qrels/test.tsv", "7\t7\t2\r\nq\ta,b\t1\r\n".encode("utf-16")),
         ("qrels/test.csv", 'Score,Corpus ID,Query ID\n2,7,7\n1,"a,b",q\n'),
-        ("qrels/dev.tsv.gz", gzip.compress(b"7\t7\t2\nq\ta,b\t1\n")),
+        ("qrels/dev.tsv.gz", gzip.compress(b"7\t7\t2\nq\ta,b\t1\n", mtime=0)),
         ("qrels.txt", "7 0 7 2\nq  0 a,b 1\n"),
         (
             "qrels/test.jsonl",
