@@ -89,6 +89,9 @@ def first(path, **options):
         ("context,response", "A,P", PAIR),
         ("query,question", "A,P", PAIR),
         ("_id,text,summary", "id,A,P", PAIR),
+        ("_id,title,text,authors", "id,word,A,N", {"anchor": f"news {A[0]}"}),
+        ("accession,abstract", "id,A", {"anchor": A[0]}),
+        ("question,answer,rating", "A,P,S", PAIR),
         ("formula,description", "formula,P", PAIR | {"anchor": "H2O"}),
         ("document,label", "A,word", {"anchor": A[0], "labels": ["news"]}),
         ("good,bad", "A,P", PAIR),
@@ -184,7 +187,9 @@ def test_plain_lists_and_corpora_keep_every_text_and_their_ids(tmp_path):
     lines = ["kites", 'a kite, a "string", a boy', "one, two", "text", "007"]
     files = {"a.txt": "\n".join(lines), "b.tsv": "d7\tthe first text\nd9\tthe second text"}
     files["c.jsonl"] = '{"id": "d7", "contents": "the first text"}'
+    files["d.jsonl"] = '{"_id": "d7", "text": "the first text", "summary": "a text"}'
     write_files(tmp_path, files)
+    assert opened(tmp_path / "d.jsonl").read(0).key == "d7"
     assert [x["anchor"] for x in examples(opened(tmp_path / "a.txt"), 9)] == lines
     for name in ("b.tsv", "c.jsonl"):
         sample = opened(tmp_path / name).read(0)

@@ -60,9 +60,7 @@ def _open_found_table(kind: Format, request: Request) -> Dataset:
     except UserError as error:
         error.args = (f"{error} {other_way}",)
         raise
-    if describes_itself(
-        request.storage, request.folder or posixpath.dirname(request.files[0].path)
-    ):
+    if request.folder and describes_itself(request.storage, request.folder):
         warning = f"{request.files[0].path} wins over class folders and caption files. {other_way}"
         dataset.info = dataclasses.replace(dataset.info, warnings=(*dataset.info.warnings, warning))
     return dataset

@@ -65,7 +65,7 @@ _POSITIVE_WORDS |= {"answer", "answers"}
 _NEGATIVE_WORDS = {"negative", "negatives", "neg", "incorrect", "wrong", "bad", "rejected", "false"}
 _NEGATIVE_WORDS |= {"irrelevant", "distractor", "distractors", "non", "not"}
 _MATCH_WORDS = {"relevance", "relevant", "rel", "similarity", "similar", "sim", "relatedness"}
-_MATCH_WORDS |= {"match", "duplicate", "paraphrase", "quality", "human", "gold", "sts", "rating"}
+_MATCH_WORDS |= {"match", "duplicate", "paraphrase", "quality", "human", "gold", "sts"}
 _METADATA_WORDS = {
     *("source", "genre", "year", "date", "time", "timestamp", "lang", "language", "locale"),
     *("dataset", "split", "subset", "fold", "domain", "topic", "category", "type", "kind", "task"),

@@ -64,8 +64,7 @@ def _unnamed_score(choice: Choice, *, by_order: bool) -> str | None:
         readings: list[Roles] = [{"score": [x]} for x in (small or numbers)[:3]]
         raise head.ambiguous("has numbers that may be scores", [*readings, {"score": []}])
     # AG News and its like begin each row with a class, which counts from 1.
-    is_first = not head.has_header and small == head.columns[:1]
-    if is_first and not fractions and "0" not in head.cells[small[0]]:
+    if small == head.columns[:1] and not fractions and "0" not in head.cells[small[0]]:
         single: Roles = {"anchor": [max(head.columns, key=head.length)], "label": small}
         raise head.ambiguous("begins with a class or a score", [single, {"score": small}])
     return choice.take("score", small)

@@ -17,7 +17,9 @@ def texts_by_order(
     head = choice.head
     needed = (anchor is None) + (positive is None and choice.given.get("positive") != [])
     texts = choice.texts()
-    if not head.has_header or len(head.columns) > 2:  # A formula and its name are a pair.
+    # A formula and its name are a pair, while a code and an abstract are a corpus.
+    is_corpus = choice.named(x for x in names.BODIES if x != "description")
+    if not head.has_header or len(head.columns) > 2 or is_corpus:
         texts = _without_codes(head, texts, needed)
     texts = _with_spares(choice, texts, needed, is_labelled=bool(label))
     if label and not anchor and not positive and len(texts) > 1:

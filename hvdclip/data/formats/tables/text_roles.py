@@ -46,14 +46,14 @@ def text_columns(choice: Choice) -> TextColumns:
     label, score = pair_target(choice, label, score, by_order=not (is_named and head.has_header))
     if not negatives and positive in head.cells:
         negatives = negatives_by_order(choice, positive, is_named)
-    is_passage = names.plain(anchor) in names.BODIES and names.plain(positive) == "title"
+    ids = choice.named(["id", "docid"]) if names.plain(anchor) in names.BODIES else []
     return TextColumns(
         anchor=anchor,
         positive=positive,
         negatives=tuple(negatives),
         score=score,
         labels=choice.labels(label),
-        id=choice.take("id", choice.named(["id"]) if is_passage else []),
+        id=choice.take("id", ids),
     )
 
 
@@ -65,8 +65,8 @@ def _document(choice: Choice) -> TextColumns | None:
     if not ids or has_partners or choice.named(others) or not choice.named(names.BODIES):
         return None
     title, bodies = choice.head.find(["title"], choice.free), choice.named(names.BODIES)
-    partners = [x for x in choice.texts() if x != title and x not in bodies]
-    if "id" not in choice.given and any(map(choice.head.holds_prose, partners)):
+    partners = [x for x in choice.texts() if x not in bodies]
+    if not title and "id" not in choice.given and any(map(choice.head.holds_prose, partners)):
         return None
     return TextColumns(anchor=bodies[0], title=title, id=ids[0])
 
@@ -93,11 +93,10 @@ def _by_name(choice: Choice) -> tuple[str | None, str | None, list[str]]:
     is_asked = anchor or spare_texts(choice) or len(choice.texts()) > 2
     positive = _one_of(choice, "positive", names.POSITIVES[: 2 if is_asked else 1])
     series = names.numbered_texts(choice.free)
-    if len(series) > 1 or anchor or positive:
-        anchor = anchor or choice.take("anchor", series)
-        positive = positive or choice.take("positive", series)
-        return anchor, positive, _negatives(choice, series, anchor, positive)
-    return anchor, positive, _negatives(choice, [], anchor, positive)
+    series = series if len(series) > 1 or anchor or positive else []
+    anchor = anchor or choice.take("anchor", series)
+    positive = positive or choice.take("positive", series)
+    return anchor, positive, _negatives(choice, series, anchor, positive)
 
 
 def _negatives(choice: Choice, others: list[str], *pair: str | None) -> list[str]:
