@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 
-from hvdclip.config.evaluation import TaskConfig, ValidationConfig
+from hvdclip.config.evaluation import TaskConfig
+from hvdclip.config.validation import ValidationConfig
 from hvdclip.config.training import TrainConfig
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.mixture import Mixture

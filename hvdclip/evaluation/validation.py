@@ -11,7 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from hvdclip.config.data import ReadConfig
-from hvdclip.config.evaluation import HeadConfig, ProbeConfig, TaskConfig, ValidationConfig
+from hvdclip.config.evaluation import HeadConfig, ProbeConfig, TaskConfig
+from hvdclip.config.validation import ValidationConfig
 from hvdclip.data.batch import LoadedBatch
 from hvdclip.data.custom.loader import CustomLoader
 from hvdclip.data.permutation import permute
