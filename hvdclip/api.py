@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from hvdclip.config.evaluation import EmbedCommand, EvalCommand, ProbeCommand
+from hvdclip.config.held_out_objects import split_val_data
 from hvdclip.config.keywords import is_text, name_of, read_keywords
 from hvdclip.config.open_clip_flags import ADVICE
 from hvdclip.config.parsing import build
+from hvdclip.config.plugins import names_plugin
 from hvdclip.config.training import TrainConfig
 from hvdclip.elastic.environment import announced_rank
 from hvdclip.elastic.job import as_worker
@@ -59,14 +61,18 @@ def train(
     `val_data` are texts too, or anything with `__len__` and `__getitem__`. `loss` is a name or a
     callable, and `optimizer` a function from parameter groups to an optimiser. A callback is a
     function of each step's record, or an object with `on_step` or `on_evaluation`.
+
+    `val_data` and `zeroshot_data` also take a mapping of named sets, which are scored separately.
     """
-    parts = {"model": model, "train_data": train_data, "val_data": val_data}
-    parts |= {"loss": loss, "optimizer": optimizer}
+    parts = {"model": model, "train_data": train_data, "loss": loss, "optimizer": optimizer}
     own = {name: x for name, x in parts.items() if x is not None and not is_text(x)}
     listed = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
     texts = parts | {name: name_of(x) for name, x in own.items()}
     texts["callbacks"] = [x for x in listed if is_text(x)] or None
     given = read_keywords(TrainConfig, flags | texts, ADVICE)
+    is_own_module = "model" in own or names_plugin(given.get("model", ""))
+    val_data, held_out = split_val_data(val_data, for_own_module=is_own_module)
+    given |= read_keywords(TrainConfig, {"val_data": val_data})
     name = build(TrainConfig, given).run.name
     with _working(f"hvdclip.train(name={name!r})"):
         from hvdclip.assembly import training
@@ -77,7 +83,7 @@ def train(
 
         naming = registered(given["loss"], own.pop("loss")) if "loss" in own else None
         others = [x for x in listed if not is_text(x)]
-        objects = CustomObjects(**own, collate_fn=collate_fn, callbacks=others)
+        objects = CustomObjects(**own, val_data=held_out, collate_fn=collate_fn, callbacks=others)
         given = precision_of(objects.model) | given
         drill = DrillOrders.from_environment()
         with naming or contextlib.nullcontext():

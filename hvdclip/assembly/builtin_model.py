@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from hvdclip.assembly.custom_data import start_loader, start_training_loader
-from hvdclip.assembly.labelled_data import caption_training_data, warn_of_unused_prompts
+from hvdclip.assembly.custom_data import held_out_datasets, start_loader, start_training_loader
+from hvdclip.assembly.labelled_data import caption_training_data, check_prompt_files
 from hvdclip.assembly.objects import CustomObjects
 from hvdclip.assembly.setup import RunSetup
 from hvdclip.assembly.workload import Workload
@@ -48,19 +48,21 @@ def build_workload(
     dataset = caption_training_data(config, opened)
     reader = reader_of(model, dataset.info.modality, replace(config.reading, views=1))
     objective = build_objective(config.loss, reader, dataset)
-    evaluators, validation = [], config.validation
-    if objects.val_data is not None:
-        held_out = CustomDataset(objects.val_data, str(validation.val_data), dataset.info.modality)
-        loader = start_loader(
-            held_out, Decode(reader.a.transform()), config.reading.workers, cleanup
-        )
-        evaluators = custom_evaluators(validation, loader, objective, compute)
-        validation = replace(validation, val_data=None)
+    evaluators = []
+    for name, held_out in held_out_datasets(config, objects, dataset.info.modality).items():
+        load = Decode(reader.a.transform())
+        loader = start_loader(held_out, load, config.reading.workers, cleanup)
+        evaluators += custom_evaluators(config.validation, name, loader, objective, compute)
     evaluators += build_evaluators(
-        validation, model, compute, config.reading, objective, file_counts
+        config.validation,
+        model,
+        compute,
+        config.reading,
+        objective,
+        file_counts,
+        own_sets=objects.val_data,
     )
-    if dataset is opened:
-        warn_of_unused_prompts(config.validation, evaluators)
+    check_prompt_files(config, opened, evaluators)
     data, digests = _start_loading(config, dataset, reader, compute, cleanup)
     identity = {"model_files": identify_model_files(origin, config), "files": file_counts.counts}
     return Workload(

@@ -4,13 +4,26 @@ from __future__ import annotations
 
 import contextlib
 
+from hvdclip.assembly.objects import CustomObjects
 from hvdclip.assembly.setup import refuse_flags
+from hvdclip.config.named_values import by_name, spelled
 from hvdclip.config.training import TrainConfig
 from hvdclip.data.custom.dataset import CustomDataset
 from hvdclip.data.custom.loader import CustomLoader, Load
 from hvdclip.training.prefetcher import TrainData
 
 _OWN_DATASET = "a dataset of your own"
+
+
+def held_out_datasets(
+    config: TrainConfig, objects: CustomObjects, modality: str
+) -> dict[str, CustomDataset]:
+    """By the name of their set."""
+    specs = by_name(config.validation.val_data)
+    return {
+        name: CustomDataset(items, spelled(name, specs[name]), modality)
+        for name, items in objects.val_data.items()
+    }
 
 
 def start_loader(

@@ -9,10 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from hvdclip.assembly.custom_data import start_loader, start_training_loader
+from hvdclip.assembly.custom_data import held_out_datasets, start_loader, start_training_loader
 from hvdclip.assembly.objects import CustomObjects
 from hvdclip.assembly.setup import RunSetup, refuse_flags
 from hvdclip.assembly.workload import Workload
+from hvdclip.config.named_values import by_name, spelled
 from hvdclip.config.training import TrainConfig
 from hvdclip.data.custom.dataset import CustomDataset
 from hvdclip.data.custom.loader import Collate
@@ -53,11 +54,10 @@ def build_workload(
     contract = ModuleContract(objective, compute, data.loader, len(dataset))
     findings = contract.check(cuts_are_fixed=config.batch.fixed_micro_batches)
     evaluators = []
-    if objects.val_data is not None:
-        held_out = CustomDataset(objects.val_data, str(config.validation.val_data), _MODALITY)
+    for name, held_out in held_out_datasets(config, objects, _MODALITY).items():
         load = collate(held_out.items if _own_collate_fn(held_out.items) else dataset.items)
         loader = start_loader(held_out, load, config.reading.workers, cleanup)
-        evaluators = custom_evaluators(config.validation, loader, objective, compute)
+        evaluators += custom_evaluators(config.validation, name, loader, objective, compute)
     start: dict[str, Tensor] = copy_to_cpu(module.state_dict())
     return Workload(
         model=model,
@@ -105,11 +105,12 @@ def _describe_shapes(module: nn.Module) -> dict[str, str]:
 
 
 def _refuse_what_does_not_apply(config: TrainConfig, objects: CustomObjects) -> None:
+    held_out = by_name(config.validation.val_data).items()
     for flag, spec, given in [
         ("--train-data", config.data.train_data, objects.train_data),
-        ("--val-data", config.validation.val_data, objects.val_data),
+        *(("--val-data", spelled(k, x), objects.val_data.get(k)) for k, x in held_out),
     ]:
-        if spec and given is None:
+        if given is None:
             raise UserError(
                 f"{flag} {spec} names files, but hvdclip cannot know how a module of your own "
                 "wants them prepared. Give a Dataset, or package.module:function that returns one."

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from hvdclip.config.named_values import by_name
 from hvdclip.config.plugins import load_plugin, names_plugin
 from hvdclip.config.training import TrainConfig
 from hvdclip.data.randomness import seed_generators
@@ -21,7 +22,8 @@ class CustomObjects:
 
     model: nn.Module | None = None
     train_data: Any = None
-    val_data: Any = None
+    val_data: Mapping[str, Any] = field(default_factory=dict)
+    """By the name of their set."""
     collate_fn: Callable[[list[Any]], Any] | None = None
     optimizer: Any = None
     callbacks: Sequence[Any] = ()
@@ -36,11 +38,15 @@ class CustomObjects:
     def with_plugins(self, config: TrainConfig) -> CustomObjects:
         """With those that the flags name. What their functions draw follows from the seed."""
         flags = {"model": config.model.model, "train_data": config.data.train_data}
-        flags |= {"val_data": config.validation.val_data or ""}
         made = {
             name: _make(name, spec, config.batch.seed)
             for name, spec in flags.items()
             if getattr(self, name) is None and names_plugin(spec)
+        }
+        made["val_data"] = dict(self.val_data) | {
+            name: _make("val_data", spec, config.batch.seed)
+            for name, spec in by_name(config.validation.val_data).items()
+            if name not in self.val_data and names_plugin(spec)
         }
         if self.optimizer is None and config.optimizer.optimizer:
             made["optimizer"] = load_plugin("optimiser", config.optimizer.optimizer)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from hvdclip.config import parsing
+from hvdclip.config.named_values import split_name
 from hvdclip.config.plugins import RegisteredNames
 from hvdclip.errors import UserError
 from hvdclip.launcher.command import is_python
@@ -19,6 +20,18 @@ _NEGATIVE = re.compile(r"-([\d.]+e[-+]?\d+|inf|nan)", re.IGNORECASE)
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+class _ExtendNamed(argparse.Action):
+    """A repeated flag adds its named values. One without a name replaces an earlier such one."""
+
+    def __call__(
+        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
+    ) -> None:
+        earlier = getattr(namespace, self.dest, [])
+        if any(split_name(x)[0] is None for x in values):
+            earlier = [x for x in earlier if split_name(x)[0] is not None]
+        setattr(namespace, self.dest, [*earlier, *values])
 
 
 def parse(
@@ -110,6 +123,8 @@ def _register(parser: argparse.ArgumentParser, flag: parsing.Flag) -> None:
     options: dict[str, Any]
     if flag.kind is bool:
         options = {"action": argparse.BooleanOptionalAction}
+    elif flag.metadata["named"]:
+        options = {"action": _ExtendNamed, "nargs": "+", "metavar": "TEXT"}
     else:
         choices = flag.metadata["choices"]
         choices = None if isinstance(choices, RegisteredNames) else choices  # Help must be quick.

@@ -29,6 +29,7 @@ def flag(
     aliases: Sequence[str] = (),
     positional: bool = False,
     trajectory: bool = False,
+    named: bool = False,
 ) -> Any:
     """A field `some_name` that is also the flag `--some-name` and the YAML key of either spelling.
 
@@ -39,6 +40,9 @@ def flag(
 
     A `place` cannot be empty, which would stand for the working folder. A "source" is data or a
     model in any spelling, and a "path" is one file or folder.
+
+    A `named` field also takes several values as NAME=VALUE. Its type is
+    `str | Mapping[str, str] | None`, and `named_values.by_name` reads it.
     """
     metadata = {
         "help": help,
@@ -50,5 +54,6 @@ def flag(
         "aliases": tuple(aliases),
         "positional": positional,
         "trajectory": trajectory,
+        "named": named,
     }
     return dataclasses.field(default=default, metadata=metadata)

@@ -25,7 +25,7 @@ def read_keywords(
         if said:
             raise UserError(f"unknown setting {name!r}. {said}")
         if said is not None and value is not None:
-            raw[name] = _plain(name, value)
+            raw[name] = _plain(name, value, named=parsing.takes_names(config_class, name))
     return parsing.with_config_file(config_class, raw)
 
 
@@ -41,11 +41,13 @@ def name_of(thing: Any) -> str:
     return f"<{getattr(thing, '__name__', type(thing).__name__).strip('<>')}>"
 
 
-def _plain(name: str, value: Any) -> Any:
+def _plain(name: str, value: Any, *, named: bool = False) -> Any:
+    if isinstance(value, Mapping) and named:
+        return {k: x if x is None else _plain(f"{name}[{k!r}]", x) for k, x in value.items()}
     if isinstance(value, Mapping):  # Such as aug_cfg={"scale": (0.8, 1.0)}.
         return [f"{key}={x!r}" for key, x in value.items()]
     if isinstance(value, tuple | list | range):
-        return [_plain(name, x) for x in value]
+        return [_plain(name, x, named=named) for x in value]
     if is_text(value):
         return os.fspath(value)
     if not isinstance(value, numbers.Number):

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hvdclip.config.named_values import read_named
 from hvdclip.config.yaml_files import read_yaml
 from hvdclip.errors import UserError
 from hvdclip.textfiles import MAX_LINE_LENGTH
@@ -48,6 +49,8 @@ class Flag:
             if self.default is dataclasses.MISSING:
                 raise ValueError("a value")
             return None if self.optional else self.default
+        if self.metadata["named"]:
+            return read_named(value, self._convert_one)
         if self.many and isinstance(value, dict) and self.name == "columns":
             value = [f"{role}={x or ''}" for role, names in value.items() for x in _listed(names)]
         if self.many:
@@ -123,13 +126,24 @@ def flags_of(config_class: Any) -> Iterator[Flag]:
         yield Flag(field.name, kind, many, optional, field.default, field.metadata)
 
 
-def convert_values(config_class: Any, raw: Mapping[str, Any], origin: str = "") -> dict[str, Any]:
-    """Typed values by field name, from keys in any spelling. `origin` prefixes a message."""
+def takes_names(config_class: Any, key: str) -> bool:
+    """Whether this key, in any spelling, is that of a `named` flag."""
+    flag = _flags_by_key(config_class).get(_field_name(key))
+    return flag is not None and flag.metadata["named"]
+
+
+def _flags_by_key(config_class: Any) -> dict[str, Flag]:
     flags = {flag.name: flag for flag in flags_of(config_class)}
     aliases = {_field_name(x): flag for flag in flags.values() for x in flag.metadata["aliases"]}
+    return flags | aliases
+
+
+def convert_values(config_class: Any, raw: Mapping[str, Any], origin: str = "") -> dict[str, Any]:
+    """Typed values by field name, from keys in any spelling. `origin` prefixes a message."""
+    flags = _flags_by_key(config_class)
     values: dict[str, Any] = {}
     for key, value in raw.items():
-        flag = (flags | aliases).get(_field_name(key))
+        flag = flags.get(_field_name(key))
         if flag is None:
             advice = suggestion(config_class, key)
             raise UserError(f"{origin}unknown setting {_BRIEF.repr(key)}. {advice}")

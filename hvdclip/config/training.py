@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hvdclip.config.data import ReadConfig, TrainDataConfig
-from hvdclip.config.validation import ValidationConfig
 from hvdclip.config.fields import MAX_FACTOR, MAX_SEED, flag
 from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import ComputeConfig, ModelConfig, TowerConfig
+from hvdclip.config.validation import ValidationConfig
 from hvdclip.errors import UserError
 
 

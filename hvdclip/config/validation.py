@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hvdclip.config.fields import flag
+from hvdclip.config.named_values import UNNAMED, by_name
 from hvdclip.errors import UserError
 
 
@@ -12,30 +14,36 @@ from hvdclip.errors import UserError
 class ValidationConfig:
     """Evaluation during training. Each kind that is on also runs after the last step."""
 
-    val_data: str | None = flag(
+    val_data: str | Mapping[str, str] | None = flag(
         None,
         "Held-out pairs for the validation loss and retrieval: a table, shards, a folder, or your "
-        "own as package.module:name.",
+        "own as package.module:name. Several sets, each as NAME=DATA, are scored separately.",
+        named=True,
     )
     val_frequency: int = flag(1, "Epochs between evaluations on --val-data; 0 for none.", minimum=0)
-    zeroshot_data: str | None = flag(
+    zeroshot_data: str | Mapping[str, str] | None = flag(
         None,
-        "Labelled data for zero-shot classification during training.",
+        "Labelled data for zero-shot classification during training. Several sets, each as "
+        "NAME=DATA, are scored separately.",
+        named=True,
         aliases=["--imagenet-val"],
     )
     zeroshot_frequency: int = flag(
         1, "Epochs between zero-shot evaluations; 0 for none.", minimum=0
     )
-    classnames: str | None = flag(
+    classnames: str | Mapping[str, str] | None = flag(
         None,
         "A file with one class name on each line, for --zeroshot-data and for the captions that "
-        "--templates makes.",
+        "--templates makes. NAME=FILE applies to the set of that name alone.",
+        named=True,
         unset="the data's own, or ImageNet's",
     )
-    templates: str | None = flag(
+    templates: str | Mapping[str, str] | None = flag(
         None,
         "A file with one template on each line, where {c} stands for the class. They make the "
-        "prompts for --zeroshot-data, and captions for training data that has only labels.",
+        "prompts for --zeroshot-data, and captions for training data that has only labels. "
+        "NAME=FILE applies to the set of that name alone.",
+        named=True,
         unset="for prompts, the data's own or the CLIP paper's",
     )
     probe_train_data: str | None = flag(
@@ -61,3 +69,15 @@ class ValidationConfig:
     def __post_init__(self) -> None:
         if self.probe_test_data and not self.probe_train_data:
             raise UserError("--probe-test-data needs --probe-train-data to fit the probe on.")
+        self._require_sets("--classnames", by_name(self.classnames))
+        self._require_sets("--templates", by_name(self.templates))
+
+    def _require_sets(self, spelling: str, files: dict[str, str]) -> None:
+        names = (by_name(self.val_data) | by_name(self.zeroshot_data)).keys() - {UNNAMED}
+        for name, file in files.items():
+            if name != UNNAMED and name not in names:
+                choose = f"Use one of {', '.join(sorted(names))}, or name" if names else "Name"
+                raise UserError(
+                    f"{spelling} {name}={file} is neither a file nor for any set. {choose} a set "
+                    f"with --zeroshot-data {name}=DATA or --val-data {name}=DATA."
+                )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +14,11 @@ from torch import Tensor
 
 from hvdclip.config.data import ReadConfig
 from hvdclip.config.evaluation import HeadConfig, ProbeConfig, TaskConfig
+from hvdclip.config.named_values import UNNAMED, by_name, value_for
 from hvdclip.config.validation import ValidationConfig
 from hvdclip.data.batch import LoadedBatch
 from hvdclip.data.custom.loader import CustomLoader
+from hvdclip.data.dataset import DatasetInfo
 from hvdclip.data.permutation import permute
 from hvdclip.data.templated import Templated
 from hvdclip.elastic.sharing import SharedWork
@@ -44,7 +48,7 @@ class _HeldOutPairs(SingleDatasetTask):
 
     def __init__(self, config: TaskConfig, encoder: Encoder, objective: Objective) -> None:
         super().__init__(config, encoder)
-        info = self.dataset.info
+        self.uncaptioned = info = self.dataset.info
         scored = info.has_scores and len(info.score_values or ()) != 1
         self._objective = objective
         self._task = Similarity(config, encoder) if scored else Retrieval(config, encoder)
@@ -80,16 +84,21 @@ class _HeldOutPairs(SingleDatasetTask):
 
 @dataclass
 class _Scheduled:
-    name: str
+    kind: str
     task: Task | CustomValidation
     frequency: int
     by_steps: bool
     prefix: str = ""
+    set_name: str = UNNAMED
     has_warned: bool = False
 
     @property
+    def name(self) -> str:
+        return self._qualified(self.kind)
+
+    @property
     def metrics(self) -> list[str]:
-        return [self.prefix + name for name in self.task.metrics]
+        return [self._qualified(self.prefix + name) for name in self.task.metrics]
 
     def due(self, step: int, epoch: int, epoch_ended: bool, last: bool) -> bool:
         if self.by_steps:
@@ -102,23 +111,49 @@ class _Scheduled:
             log.warning("%s: %s", self.task.dataset_name, warning)
         self.has_warned = True
         details = outcome.details | {"samples": outcome.samples, "bad_samples": len(outcome.bad)}
-        return {self.prefix + k: x for k, x in outcome.metrics.items()} | {"details": details}
+        metrics = {self._qualified(self.prefix + k): x for k, x in outcome.metrics.items()}
+        return metrics | {"details": details}
+
+    def _qualified(self, name: str) -> str:
+        """The set comes first, since a metric's ending tells whether lower is better."""
+        return f"{self.set_name}/{name}" if self.set_name else name
 
 
-def uses_prompts(evaluator: Evaluator) -> bool:
-    """Whether `--templates` and `--classnames` apply to it."""
-    task = evaluator.task if isinstance(evaluator, _Scheduled) else None
-    return isinstance(task, ZeroShot) or isinstance(getattr(task, "dataset", None), Templated)
+@dataclass(frozen=True)
+class LabelledSet:
+    """Data to which `--templates` and `--classnames` apply."""
+
+    name: str
+    spec: str
+    labels: tuple[str, ...]
+
+    @classmethod
+    def of(cls, name: str, spec: str, info: DatasetInfo) -> LabelledSet:
+        return cls(name, spec, tuple(x for x in info.classes if x not in info.unused_numbers))
+
+
+def labelled_sets(evaluators: Sequence[Evaluator]) -> list[LabelledSet]:
+    found = []
+    for name, task in ((x.set_name, x.task) for x in evaluators if isinstance(x, _Scheduled)):
+        if isinstance(task, ZeroShot):
+            found.append(LabelledSet.of(name, task.dataset_name, task.dataset.info))
+        elif isinstance(task, _HeldOutPairs) and isinstance(task.dataset, Templated):
+            found.append(LabelledSet.of(name, task.dataset_name, task.uncaptioned))
+    return found
 
 
 def custom_evaluators(
-    config: ValidationConfig, loader: CustomLoader, objective: Objective, compute: Compute
+    config: ValidationConfig,
+    name: str,
+    loader: CustomLoader,
+    objective: Objective,
+    compute: Compute,
 ) -> list[Evaluator]:
     """For validation data that is a user's own dataset."""
     if not config.val_frequency:
         return []
     task = CustomValidation(loader, objective, compute, config.eval_batch_size)
-    return [_Scheduled("val", task, config.val_frequency, config.eval_by_steps)]
+    return [_Scheduled("val", task, config.val_frequency, config.eval_by_steps, set_name=name)]
 
 
 def build_evaluators(
@@ -128,8 +163,13 @@ def build_evaluators(
     reading: ReadConfig,
     objective: Objective,
     file_counts: FileCounts,
+    *,
+    own_sets: Collection[str] = (),
 ) -> list[Evaluator]:
-    """Opens and checks their data, and calls no collective."""
+    """Opens and checks their data, and calls no collective.
+
+    `own_sets` names the validation sets that are left to `custom_evaluators`.
+    """
     # The weights change between calls, so nothing is cached, and each call has its own SharedWork.
     encoder = Encoder(
         model,
@@ -140,18 +180,40 @@ def build_evaluators(
         file_counts=file_counts,
     )
     reading = replace(reading, max_bad_fraction=1)  # A warning, since the training is unharmed.
-    by_steps, evaluators = config.eval_by_steps, list[Evaluator]()
-    shared = TaskConfig(
-        reading=reading, split="val", classnames=config.classnames, templates=config.templates
-    )
-    if config.val_data and config.val_frequency:
-        task: Task = _HeldOutPairs(replace(shared, data=config.val_data), encoder, objective)
-        evaluators.append(_Scheduled("val", task, config.val_frequency, by_steps))
-    if config.zeroshot_data and config.zeroshot_frequency:
-        task = ZeroShot(replace(shared, data=config.zeroshot_data), encoder)
-        evaluators.append(
-            _Scheduled("zeroshot", task, config.zeroshot_frequency, by_steps, prefix="zeroshot_")
-        )
+    return [
+        *_held_out_evaluators(config, encoder, reading, objective, own_sets),
+        *_zeroshot_evaluators(config, encoder, reading),
+        *_probe_evaluators(config, encoder, reading),
+    ]
+
+
+def _held_out_evaluators(
+    config: ValidationConfig,
+    encoder: Encoder,
+    reading: ReadConfig,
+    objective: Objective,
+    own_sets: Collection[str],
+) -> Iterator[Evaluator]:
+    for name, spec in by_name(config.val_data).items():
+        if config.val_frequency and name not in own_sets:
+            with _naming_in_errors("--val-data", name):
+                task = _HeldOutPairs(_task_config(config, reading, name, spec), encoder, objective)
+            yield _Scheduled("val", task, config.val_frequency, config.eval_by_steps, set_name=name)
+
+
+def _zeroshot_evaluators(
+    config: ValidationConfig, encoder: Encoder, reading: ReadConfig
+) -> Iterator[Evaluator]:
+    frequency, by_steps = config.zeroshot_frequency, config.eval_by_steps
+    for name, spec in by_name(config.zeroshot_data).items() if frequency else ():
+        with _naming_in_errors("--zeroshot-data", name):
+            task = ZeroShot(_task_config(config, reading, name, spec), encoder)
+        yield _Scheduled("zeroshot", task, frequency, by_steps, prefix="zeroshot_", set_name=name)
+
+
+def _probe_evaluators(
+    config: ValidationConfig, encoder: Encoder, reading: ReadConfig
+) -> Iterator[Evaluator]:
     if config.probe_train_data and config.probe_frequency:
         probe = ProbeConfig(
             reading=reading,
@@ -161,5 +223,25 @@ def build_evaluators(
             adam=HeadConfig(),
         )
         task = Probe(probe, encoder, tested_split="val")
-        evaluators.append(_Scheduled("probe", task, config.probe_frequency, by_steps))
-    return evaluators
+        yield _Scheduled("probe", task, config.probe_frequency, config.eval_by_steps)
+
+
+def _task_config(config: ValidationConfig, reading: ReadConfig, name: str, spec: str) -> TaskConfig:
+    return TaskConfig(
+        reading=reading,
+        data=spec,
+        split="val",
+        classnames=value_for(name, config.classnames),
+        templates=value_for(name, config.templates),
+    )
+
+
+@contextlib.contextmanager
+def _naming_in_errors(flag: str, name: str) -> Iterator[None]:
+    """It also shows where a mistyped path such as `split=val` was taken for a name and a path."""
+    try:
+        yield
+    except UserError as error:
+        if name:
+            error.args = (f"the set named {name} in {flag}: {error}",)
+        raise

@@ -66,7 +66,8 @@ def describe_status(status: dict[str, Any]) -> str:
         rows["repairs"] = f"workers differed {status['repairs']} time(s); events.jsonl says which"
     for name, metrics in status["results"].items():
         rows[name] = ", ".join(f"{k} {v:.4g}" for k, v in metrics.items() if isinstance(v, float))
-    return "\n".join(f"{name:<11} {text}" for name, text in rows.items())
+    width = max(11, *map(len, rows))
+    return "\n".join(f"{name:<{width}} {text}" for name, text in rows.items())
 
 
 def _span(seconds: float) -> datetime.timedelta:
