@@ -51,6 +51,7 @@ def export(config: ExportConfig) -> str:
         fast_path=config.fast_path,
     )
     model = build_model(chosen)
+    model.require_text_tower()
     model.network.eval()
     if not (config.pretrained or ":" in config.run or Path(config.run).exists()):
         log.warning("%s has random weights without --pretrained", config.run)

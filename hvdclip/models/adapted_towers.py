@@ -21,6 +21,7 @@ class AdaptedTower(Tower):
     def __init__(self, tower: Tower, modality: Modality, config: ReadConfig) -> None:
         self._tower, self._modality, self._config = tower, modality, config
         self.modality, self.has_views = modality.name, tower.has_views
+        self.pooling = tower.pooling
 
     def transform(self, aug_cfg: Sequence[str] = ()) -> Transform:
         return self._modality.adapt(self._tower.transform(aug_cfg), self._config)

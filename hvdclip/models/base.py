@@ -27,6 +27,8 @@ class Tower(ABC):
     """Its name in `data.modalities.registry`."""
     has_views = False
     """It takes several views of a sample, which `embed_views` keeps apart."""
+    pooling: str | None = None
+    """Where a model leaves a choice: how the tower makes one vector of its outputs."""
 
     @abstractmethod
     def transform(self, aug_cfg: Sequence[str] = ()) -> Transform:
@@ -43,6 +45,10 @@ class Tower(ABC):
     def embed(self, packed: Collated) -> Tensor:
         """Unit vectors in the shared space, in float32 or better."""
         return unit_vectors(self.encode(packed))
+
+    def features(self, packed: Collated, *, projected: bool) -> Tensor:
+        """What `--features` chooses between: unit vectors, or the output before the projection."""
+        return self.embed(packed) if projected else self.encode(packed, projected=False)
 
     def embed_views(self, packed: Collated) -> Tensor:
         """Where it `has_views`: [rows, views, width] unit vectors."""
@@ -137,6 +143,15 @@ class TwoTowerModel(TrainableModel):
     b: Tower
     """Reads its texts."""
     decoder: Decoder | None = None
+    notes: Sequence[str] = ()
+    """What its user must be told with every result, such as that its weights are random."""
+
+    @property
+    def has_text_tower(self) -> bool:
+        return True
+
+    def require_text_tower(self) -> None:
+        """Raises a `UserError` for a single tower."""
 
     def head_features(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
         """`a_mlp` and `b_mlp`, which CLAP's four terms take, from the towers' unit vectors."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from hvdclip.config.model import ComputeConfig, ModelConfig
 from hvdclip.data.modalities.audio import as_waveform
 from hvdclip.data.modalities.image import as_image
+from hvdclip.data.modalities.registry import find_modality
 from hvdclip.data.modalities.text import as_string
 from hvdclip.data.sample import BadSample, check_file_size
 from hvdclip.errors import UserError
@@ -51,6 +52,8 @@ def load_model(
 
 class Model:
     """Each method gives float32 unit vectors on the CPU: [d] for one input, [n, d] for a list."""
+
+    _projected = True
 
     def __init__(self, model: TwoTowerModel, compute: Compute, batch_size: int) -> None:
         self._model, self._compute, self._batch_size = model, compute, batch_size
@@ -109,7 +112,8 @@ class Model:
     ) -> Tensor:
         inputs = [given] if is_one or not isinstance(given, Iterable) else list(given)
         if not inputs:
-            return self.encode_text([""])[:0]
+            has_width = self._model.has_text_tower and self._projected
+            return self.encode_text([""])[:0] if has_width else torch.empty(0, 0)
         parts = []
         for start in range(0, len(inputs), self._batch_size):
             batch = []
@@ -119,8 +123,34 @@ class Model:
                 except BadSample as error:
                     name = item if isinstance(item, str | os.PathLike) else f"input {place}"
                     raise UserError(f"{name}: {error}") from None
-            parts.append(tower.embed(self._compute.send(tower.collate(batch))).cpu())
+            packed = self._compute.send(tower.collate(batch))
+            parts.append(tower.features(packed, projected=self._projected).cpu())
         return parts[0][0] if is_one else torch.cat(parts)
+
+
+class FirstTower(Model):
+    """The features that `probe` and `embed` take, of whatever the first tower reads."""
+
+    def __init__(
+        self, model: TwoTowerModel, compute: Compute, batch_size: int, *, projected: bool
+    ) -> None:
+        super().__init__(model, compute, batch_size)
+        self._projected = projected
+
+    def encode(self, inputs: Any, sample_rate: int | None = None) -> Tensor:
+        tower = self._model.a
+        if tower.modality == "image":
+            return self.encode_image(inputs)
+        if tower.modality == "audio":
+            return self.encode_audio(inputs, sample_rate)
+        transform, modality = tower.transform(), find_modality(tower.modality)
+
+        def prepared(item: Any) -> Any:
+            if isinstance(item, _FILES) and not modality.is_text:
+                return transform(_read(item), None)
+            return modality.apply(transform, _untensored(item), None)
+
+        return self._encode(tower, prepared, inputs, is_one=isinstance(inputs, _FILES))
 
 
 def _read(file: str | bytes | os.PathLike[str]) -> bytes:

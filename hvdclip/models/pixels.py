@@ -10,6 +10,9 @@ from torch import Tensor
 
 from hvdclip.models.base import Collated
 
+# Past this ratio of its sides, hvdclip crops an image: a library would scale all of it up first.
+LONGEST_STRIP = 64
+
 
 def collate_pixels(images: Sequence[np.ndarray]) -> Collated:
     return {"pixels": torch.from_numpy(np.stack(images))}

@@ -203,7 +203,6 @@ def test_mistakes_get_one_message(folder_of, tmp_path):
         (copy("mute", "tokenizer*"), "no tokenizer files"),
         (tmp_path / "blip", "is a blip model"),
         (folder_of("clip") / "model.safetensors", "--pretrained"),
-        ("timm:test_vit", "needs two towers"),
         (f"timm:test_vitt+hf:{folder_of('bert')}", "nearest are: test_vit"),
         (f"timm:test_vit+hf:{folder_of('clip')}", "not a text model"),
     ]:

@@ -97,7 +97,9 @@ class AudioTransform:
         mono = waveform.mean(axis=1) if waveform.ndim == 2 else waveform
         length = round(self.rate * self.seconds)
         mono = _checked(mono if rate == self.rate else soxr.resample(mono, rate, self.rate))
-        mono = self.augmentation.masked(mono[:length], random)
+        return self._filled(self.augmentation.masked(mono[:length], random), length)
+
+    def _filled(self, mono: np.ndarray, length: int) -> np.ndarray:
         if self.fill != "pad":
             repeats = length // len(mono)
             mono = np.tile(mono, repeats + (self.fill == "repeat"))[:length]

@@ -5,12 +5,11 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-import timm
 import torch
 import transformers
 
 from hvdclip.config.model import ModelConfig
-from hvdclip.errors import UserError, unknown_name
+from hvdclip.errors import UserError
 from hvdclip.models.hf.model import TransformersModel, load_network, load_tokenizer
 from hvdclip.models.loading import explaining, hub_json, quiet_transformers
 from hvdclip.models.loss_needs import LossNeeds
@@ -20,6 +19,7 @@ from hvdclip.models.portable.timm_text import (
     encoder_of,
     text_model_class,
 )
+from hvdclip.models.timm_models import create_trunk, data_config, has_weights
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +34,13 @@ def build(name: str, config: ModelConfig, needs: LossNeeds) -> TransformersModel
             f"--model timm:{name} needs two towers, as in "
             "timm:resnet18.a1_in1k+hf:distilbert/distilbert-base-uncased."
         )
-    trunk, arguments = _image_tower(image_name)
+    trunk, arguments = create_trunk(image_name)
+    if not has_weights(image_name):
+        log.info(
+            "timm's %s has no tag such as .a1_in1k, so it starts from random weights.", image_name
+        )
     text, tokenizer = _text_tower(text_name, config)
-    data = timm.data.resolve_model_data_config(trunk)
-    if size := arguments.get("img_size"):
-        data["input_size"] = (3, size, size) if isinstance(size, int) else (3, *size)
+    data = data_config(trunk, arguments)
     with quiet_transformers(), explaining(f"cannot pair {image_name} with {text_name}"):
         # A model's `num_features` is not always the width of what it pools.
         with torch.no_grad():
@@ -55,19 +57,6 @@ def build(name: str, config: ModelConfig, needs: LossNeeds) -> TransformersModel
         network.vision_model.timm_model.load_state_dict(trunk.state_dict())
         network.text_model.load_state_dict(encoder_of(text).state_dict())
     return TransformersModel(network, _processor(data), tokenizer).start(config.pretrained, needs)
-
-
-def _image_tower(name: str) -> tuple[Any, dict[str, Any]]:
-    """The tower, and the arguments with which its architecture is built."""
-    source, _, place = name.rpartition(":")
-    if not source and not timm.is_model(name):
-        raise unknown_name("timm model", name, timm.list_models())
-    if not (has_weights := bool(source) or "." in name):
-        log.info("timm's %s has no tag such as .a1_in1k, so it starts from random weights.", name)
-    with explaining(f"cannot build timm's {name}"):
-        trunk = timm.create_model(name, pretrained=has_weights, num_classes=0)
-    arguments = hub_json(place, "config.json").get("model_args") if source else None
-    return trunk, {k: x for k, x in (arguments or {}).items() if k != "num_classes"}
 
 
 def _text_tower(name: str, config: ModelConfig) -> tuple[Any, Any]:

@@ -22,14 +22,13 @@ from hvdclip.data.modalities.text import TextTransform
 from hvdclip.errors import UserError
 from hvdclip.models.base import Collated, Tower
 from hvdclip.models.hf.log_mel import LogMel
-from hvdclip.models.pixels import PixelScaler, collate_pixels
+from hvdclip.models.pixels import LONGEST_STRIP, PixelScaler, collate_pixels
 from hvdclip.models.portable.timm_text import mean_token
 
 # A tokenizer written in Rust fails when two threads use it at once.
 TOKENIZER_LOCK = threading.Lock()
 
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
-_LONGEST_STRIP = 64
 
 
 class ProjectedTower(Tower):
@@ -51,8 +50,7 @@ class _ProcessorTransform(ImageTransform):
     processor: Any = field(default=None, repr=False, compare=False)
 
     def transform(self, image: Image.Image, random: Random | None) -> np.ndarray:
-        # The processor would scale the whole of a long strip up before it crops.
-        if random is not None or max(image.size) > _LONGEST_STRIP * min(image.size):
+        if random is not None or max(image.size) > LONGEST_STRIP * min(image.size):
             return super().transform(image, random)
         fitted = self.processor(image.convert("RGB"), do_rescale=False, do_normalize=False)
         return np.asarray(fitted["pixel_values"][0]).transpose(1, 2, 0).astype(np.uint8, order="C")

@@ -1,0 +1,1 @@
+"""Image and audio encoders without a text tower: the baselines of a probe."""
