@@ -18,7 +18,9 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 from hvdclip.elastic.sharing import SharedWork
-from hvdclip.evaluation.probe.logistic import Labelled, Regression, sweep
+from hvdclip.evaluation.probe.labelled import Labelled
+from hvdclip.evaluation.probe.logistic import sweep
+from hvdclip.evaluation.probe.regression import Regression
 from hvdclip.evaluation.probe.splitting import split_rows
 
 CPU = torch.device("cpu")

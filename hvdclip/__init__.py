@@ -24,6 +24,7 @@ _HOMES = {
     "evaluate": "api",
     "get_loss": "losses.registry",
     "init": "elastic.membership",
+    "load_head": "inference.head",
     "load_model": "models.inference",
     "probe": "api",
     "register_format": "data.formats.registry",

@@ -15,6 +15,7 @@ from typing import Any
 
 from hvdclip.config.evaluation import EmbedCommand, EvalCommand, ProbeCommand
 from hvdclip.config.held_out_objects import split_val_data
+from hvdclip.config.inference import PredictCommand
 from hvdclip.config.keywords import is_text, name_of, read_keywords
 from hvdclip.config.open_clip_flags import ADVICE
 from hvdclip.config.parsing import build
@@ -96,26 +97,39 @@ def evaluate(**flags: Any) -> dict[str, Any]:
     """Run one `task` on `data`, or a `suite`. Returns what the JSON file of `output` holds."""
     config = build(EvalCommand, read_keywords(EvalCommand, flags))
     with _working("hvdclip.evaluate"):
-        from hvdclip.evaluation import suite
+        from hvdclip.evaluation import study, suite
         from hvdclip.evaluation.registry import find_task
 
         if config.suite:
-            entries = suite.read_suite(config.suite, config.settings)
+            entries = suite.read_suite(config.suite, config.settings, config.models)
         else:
-            entries = [suite.Entry(find_task(str(config.task)), config.settings)]
+            entries = [suite.Entry(find_task(str(config.task)), config.settings, config.models)]
             if not isinstance(config.settings, entries[0].task.config_class):
                 raise UserError(f"--task {config.task} has flags of its own. Use `hvdclip probe`.")
-        return suite.evaluate(entries, config.encoder, config.output, as_suite=bool(config.suite))
+        files = config.output, config.csv
+        return study.evaluate(entries, config.encoder, *files, as_suite=bool(config.suite))
 
 
 def probe(**flags: Any) -> dict[str, Any]:
-    """Fit a classifier on a model's features. Returns what the JSON file of `output` holds."""
+    """Fit classifiers on features. Returns what the JSON file of `output` holds.
+
+    With several models or `shots`, or with `checkpoints`, the results stand under "results".
+    """
     config = build(ProbeCommand, read_keywords(ProbeCommand, flags))
     with _working("hvdclip.probe"):
-        from hvdclip.evaluation import suite
+        from hvdclip.evaluation import study, suite
         from hvdclip.evaluation.probe.task import Probe
 
-        return suite.evaluate([suite.Entry(Probe, config.settings)], config.encoder, config.output)
+        entry = suite.Entry(Probe, config.settings, config.models)
+        return study.evaluate([entry], config.encoder, config.output, config.csv)
+
+
+def predict(config: PredictCommand) -> None:
+    """For the command line. A program uses `load_head`."""
+    with _working("hvdclip predict"):
+        from hvdclip.inference import prediction
+
+        prediction.predict(config)
 
 
 def embed(**flags: Any) -> dict[str, Any]:

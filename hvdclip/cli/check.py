@@ -2,8 +2,9 @@
 
 Exit code 0 means that training could go ahead.
 
-Example:
+Examples:
   hvdclip check 'shards/{00000..00099}.tar' --workers 8 --preview sheet.png
+  hvdclip check pairs.csv --model logs/vit-b --preview doubtful.png
 """
 
 from __future__ import annotations
@@ -13,11 +14,15 @@ import json
 import logging
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from hvdclip.cli.arguments import parse
-from hvdclip.config.data import CheckConfig
+from hvdclip.config.check import CheckConfig
 from hvdclip.errors import UserError
+
+if TYPE_CHECKING:
+    from hvdclip.evaluation.features.encoder import Encoder
 
 FORMAT_VERSION = 1
 _SHOWN_BAD = 50
@@ -53,13 +58,14 @@ def _examine(config: CheckConfig) -> tuple[dict[str, Any], list[tuple[str, str]]
 
     side = config.image_size
     frame = ImageTransform((side, side), augmentation=Augmentation.parse(config.aug_cfg))
-    dataset = open_dataset(config.data, config.read, split=config.split, quiet=True)
+    encoder, wanted = _build_encoder(config) if config.model else (None, {})
+    dataset = open_dataset(config.data, config.read, split=config.split, quiet=True, **wanted)
     info = dataset.info
     for warning in info.warnings:
         log.warning("%s", printable(warning))
     if config.split is None and "split" in info.columns:
         with contextlib.suppress(UserError):  # The index of the rows that training will read.
-            open_dataset(config.data, config.read, split="train", quiet=True)
+            open_dataset(config.data, config.read, split="train", quiet=True, **wanted)
     if not (info.has_texts or info.classes or info.has_questions):
         raise UserError(
             f"{config.data} has no captions and no labels; it was read as: {info.layout}. "
@@ -69,8 +75,32 @@ def _examine(config: CheckConfig) -> tuple[dict[str, Any], list[tuple[str, str]]
     if config.preview:
         draw_preview(dataset, frame, config.preview)
     found = summarize(dataset, workers=config.read.workers, limit=config.limit)
+    if encoder and found["samples"]:
+        from hvdclip.inference.mismatches import least_believed
+
+        reader = encoder.reading(info.modality, replace(config.read, max_bad_fraction=1))
+        found["least_believed"] = lowest = least_believed(config, reader, dataset)
+        if config.preview:
+            shown = [(x["id"], f"{x['score']:.3f} {_judged(x)}") for x in lowest]
+            draw_preview(dataset, frame, config.preview, shown)
     reading = list(describe(dataset))
     return found | {"remarks": dict(info.remarks)}, reading
+
+
+def _build_encoder(config: CheckConfig) -> tuple[Encoder, dict[str, Any]]:
+    """With the arguments of `open_dataset` that say what it can read."""
+    from hvdclip.evaluation.features.encoder import Encoder
+    from hvdclip.models.modalities import other_modalities
+
+    model = config.options.of(str(config.model))
+    encoder = Encoder.build(model, config.encoder, config.read.workers)
+    encoder.model.require_text_tower()
+    others = other_modalities(encoder.model, texts=True)
+    return encoder, {"modality": encoder.model.a.modality, "others": others}
+
+
+def _judged(entry: dict[str, Any]) -> str:
+    return entry.get("caption") or f"{entry['label']} (else {entry['rival']})"
 
 
 def _describe(found: dict[str, Any], reading: list[tuple[str, str]]) -> Iterator[str]:
@@ -104,6 +134,10 @@ def _describe(found: dict[str, Any], reading: list[tuple[str, str]]) -> Iterator
     yield from (f"bad: {x['file']}, {x['row']}: {x['reason']}" for x in bad[:_SHOWN_BAD])
     if len(bad) > _SHOWN_BAD:
         yield f"... and {len(bad) - _SHOWN_BAD:,} more bad samples, which --json lists."
+    if lowest := found.get("least_believed"):
+        by = "cosine" if "caption" in lowest[0] else "margin over the likeliest other class"
+        yield f"The model believes these least, by their {by}:"
+        yield from (f"{x['score']:7.3f}  {x['file']}: {_judged(x)[:200]}" for x in lowest)
 
 
 def _printable(line: str) -> str:

@@ -29,7 +29,7 @@ def main(words: Sequence[str]) -> int:
     from hvdclip.data.digits import write_digits
     from hvdclip.launcher.drill.fault_injector import Fault, FaultInjector, seconds_to_recover
     from hvdclip.launcher.supervisor import Launcher
-    from hvdclip.report.page import write_report
+    from hvdclip.report.writing import write_report
     from hvdclip.runs.status import read_status
 
     run, data = Path(config.logs) / time.strftime("demo-%Y%m%d-%H%M%S"), cache_folder("digits")
@@ -40,7 +40,7 @@ def main(words: Sequence[str]) -> int:
     launcher.run(FaultInjector(launcher, run, [kill], workers=2).tick)
     if kill.time is None or (seconds := seconds_to_recover(run, kill.time)) is None:
         raise JobStop("the run ended before a worker could be killed.")
-    write_report([run], run / "report.html")
+    write_report([run], None)
     results = read_status(run)["results"]
     print(
         f"\nRank 0 was killed after step {kill.step}; the next step ended {seconds:.1f} s later.",

@@ -20,21 +20,23 @@ COMMANDS = {
     "install-horovod": "Build Horovod against the installed torch.",
     "doctor": "Show what is installed, and test collective operations.",
     "demo": "Train on digits with two workers, and kill one on the way.",
-    "launch": "Run train, eval, probe, embed or a script as an elastic job.",
+    "launch": "Run train, eval, probe, embed, predict or a script as an elastic job.",
     "drill": "Check on your own model and data that faults change nothing.",
-    "report": "Write one HTML page about one or more runs.",
+    "report": "Write one HTML page about runs, or compare results.",
     "status": "Show a run's progress, workers and faults.",
     "check": "Decode a dataset, and report its contents and bad samples.",
     "train": "Train a contrastive model, alone or as one worker of a job.",
     "eval": "Run zero-shot classification, retrieval, or a suite of tasks.",
-    "probe": "Fit and test a linear probe.",
+    "probe": "Fit and test linear probes, on one model or several.",
     "embed": "Write a dataset's features as .npy files.",
+    "predict": "Label new data with a probe's head.",
+    "search": "Find the samples of an embed folder that are nearest to a text or a file.",
     "export": "Write a model for open_clip, transformers or sentence-transformers.",
 }
 
 
 # Every worker of a job runs these.
-WORKER_COMMANDS = ("train", "eval", "probe", "embed")
+WORKER_COMMANDS = ("train", "eval", "probe", "embed", "predict")
 
 
 def main(words: Sequence[str]) -> int:

@@ -1,7 +1,12 @@
-"""Fit a classifier on a model's features and test it, alone or as one worker of a job.
+"""Fit classifiers on features and test them, alone or as one worker of a job.
 
-Example:
+Several models, checkpoints or numbers of shots give one table. Given again, such a command skips
+the results that its --output already holds.
+
+Examples:
   hvdclip probe --model logs/vit-b --train-data pets/train --test-data pets/test --output pets.json
+  hvdclip probe --model logs/vit-b timm:resnet18.a1_in1k --checkpoints all --shots 4 all \\
+      --train-data pets/train --test-data pets/test --output study.json
 """
 
 from __future__ import annotations

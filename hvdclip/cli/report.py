@@ -1,7 +1,9 @@
-"""Write one self-contained HTML page about a run, or overlay several.
+"""Write one self-contained HTML page about runs, or about the results of eval and probe.
 
-Example:
+Examples:
   hvdclip report logs/vit-b logs/vit-b-siglip --output comparison.html
+  hvdclip probe --model logs/vit-b --train-data pets --test-data pets --shots 1 4 --output pets.json
+  hvdclip report pets.json
 """
 
 from __future__ import annotations
@@ -15,10 +17,9 @@ from hvdclip.config.report import ReportConfig
 
 def main(words: Sequence[str]) -> int:
     config = parse("report", __doc__, ReportConfig, words)
-    from hvdclip.report.page import write_report
+    from hvdclip.report.writing import write_report
 
-    runs = [Path(run) for run in config.runs]
-    output = Path(config.output) if config.output else runs[0] / "report.html"
-    write_report(runs, output)
-    print(output)
+    print(
+        write_report([Path(x) for x in config.runs], Path(config.output) if config.output else None)
+    )
     return 0

@@ -161,29 +161,3 @@ class TrainDataConfig:
         False,
         "Continue a run even if data files have been removed, and treat those as bad samples.",
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class CheckConfig:
-    data: str = flag(
-        REQUIRED,
-        "The dataset to check: a table, shards or a folder.",
-        positional=True,
-        place="source",
-    )
-    read: ReadConfig
-    split: str | None = flag(
-        None,
-        "The split to check, if the data has several.",
-        unset="the first split",
-        choices=["train", "val", "test"],
-    )
-    limit: int | None = flag(
-        None, "Decode only this many samples, spread over the data.", unset="all", minimum=1
-    )
-    json: bool = flag(False, "Print the findings as JSON, with every bad sample.")
-    preview: str | None = flag(None, "Write a grid of augmented samples to this PNG file.")
-    image_size: int = flag(
-        224, "The side of each image in the --preview file, in pixels.", minimum=8, maximum=1024
-    )
-    aug_cfg: tuple[str, ...] = flag((), "The data augmentation for --preview, as KEY=VALUE.")

@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from hvdclip.config.data import ReadConfig
 from hvdclip.config.fields import MAX_FACTOR, MAX_SEED, REQUIRED, flag
-from hvdclip.config.model import ComputeConfig, ModelConfig
+from hvdclip.config.model import EncoderConfig, ModelConfig, ModelsConfig
 from hvdclip.errors import UserError
 
-_SPLITS = ["train", "val", "test"]
+SPLITS = ["train", "val", "test"]
 
 
-def _features(default: str) -> Any:
+def _features(default: str | None, unset: str | None = None) -> Any:
     text = (
         "The features to use: pooled is the tower's output before the projection, and projected "
         "is the final unit vector."
     )
-    return flag(default, text, choices=["pooled", "projected"])
+    return flag(default, text, choices=["pooled", "projected"], unset=unset)
 
 
-@dataclass(frozen=True, kw_only=True)
-class EncoderConfig:
-    model: ModelConfig
-    compute: ComputeConfig
-    batch_size: int = flag(64, "The most samples that a worker encodes at once.", minimum=1)
-    feature_cache_gb: float = flag(
-        20.0, "The most disk space for cached features, in GB; 0 turns the cache off.", minimum=0
-    )
+def _labels_of(role: str) -> Any:
+    text = f"The labels of saved features in --{role}-data: a .npy file, or text with one a line."
+    return flag(None, text, unset="those saved with the features", place="path")
+
+
+def _table_file() -> Any:
+    return flag(None, "Also write the table, with every metric, to this CSV file.", place="path")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class TaskConfig(DatasetConfig):
     data: str | None = flag(
         None, "The dataset to evaluate on: a table, shards or a folder.", unset="use --suite"
     )
-    split: str = flag("test", "The split to use, if the data has several.", choices=_SPLITS)
+    split: str = flag("test", "The split to use, if the data has several.", choices=SPLITS)
     classnames: str | None = flag(
         None,
         "A file with one class name on each line, after its id or in the order of the labels.",
@@ -112,11 +112,28 @@ class HeadConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeConfig(DatasetConfig):
-    train_data: str = flag(REQUIRED, "Labelled data to fit the probe on.", place="source")
-    test_data: str = flag(REQUIRED, "Labelled data to test the probe on.", place="source")
+    train_data: str = flag(
+        REQUIRED,
+        "Labelled data to fit the probe on, or saved features: an embed folder, or a .npy or .npz "
+        "file.",
+        place="source",
+    )
+    test_data: str | None = flag(
+        None, "Labelled data to test the probe on.", unset="use --folds", place="source"
+    )
+    folds: str | None = flag(
+        None,
+        "Test on each fold of --train-data in turn. It names the table's column of folds or, for "
+        "saved features, a file with each row's fold.",
+        unset="without --test-data, the column fold",
+        place="source",
+    )
     val_data: str | None = flag(
         None, "Labelled data to tune the probe on.", unset="a fifth of each class of --train-data"
     )
+    train_labels: str | None = _labels_of("train")
+    test_labels: str | None = _labels_of("test")
+    val_labels: str | None = _labels_of("val")
     protocol: str | None = flag(
         None,
         "How to fit the probe: clip is logistic regression with a search for the L2 strength, and "
@@ -124,15 +141,18 @@ class ProbeConfig(DatasetConfig):
         choices=["clip", "head"],
         unset="clip, or head for multi-label data or with a flag such as --head",
     )
-    features: str = _features("pooled")
+    features: str | None = _features(None, "pooled, or those that were saved")
     strength: float | None = flag(
         None,
         "The L2 strength of the probe's logistic regression, which is scikit-learn's 1/C.",
         unset="found by a search",
         minimum=1e-12,
     )
-    shots: int | None = flag(
-        None, "Fit the probe on only this many samples of each class.", unset="all", minimum=1
+    shots: tuple[str, ...] = flag(
+        (),
+        "Fit the probe on only this many samples of each class. Several, such as 1 4 16 all, give "
+        "a result each.",
+        unset="all",
     )
     seeds: tuple[int, ...] = flag(
         (0,),
@@ -140,9 +160,30 @@ class ProbeConfig(DatasetConfig):
         minimum=0,
         maximum=MAX_SEED,
     )
+    knn: int = flag(
+        20,
+        "The number of neighbours in the k-NN score; 0 leaves it out.",
+        minimum=0,
+        maximum=10_000,
+    )
     adam: HeadConfig
 
+    @property
+    def shot_counts(self) -> list[int | None]:
+        """None stands for all samples."""
+        counts = (None if x == "all" else int(float(x)) for x in self.shots or ("all",))
+        return list(dict.fromkeys(counts))
+
     def __post_init__(self) -> None:
+        for word in self.shots:
+            if not re.fullmatch(r"all|\+?0*[1-9][0-9]{0,17}(\.0*|e\+?0?[0-9])?", word):
+                raise UserError(
+                    f"--shots is {word[:50]!r}, but needs a whole number, at least 1, or all."
+                )
+        if self.folds and self.test_data:
+            raise UserError("--folds tests on parts of --train-data. Leave out it or --test-data.")
+        if self.adam.finetune_epochs and not self.test_data:
+            raise UserError("--finetune-epochs takes no folds. Give --test-data.")
         if not self.seeds or len(set(self.seeds)) < len(self.seeds):
             raise UserError("--seeds needs one or more different numbers, such as 0 1 2.")
         if self.adam.finetune_epochs and len(self.seeds) > 1:
@@ -151,6 +192,7 @@ class ProbeConfig(DatasetConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class EvalCommand:
+    models: ModelsConfig
     encoder: EncoderConfig
     task: str | None = flag(
         None,
@@ -163,6 +205,7 @@ class EvalCommand:
     output: str | None = flag(
         None, "The JSON file to write the results to.", unset="only print the table", place="path"
     )
+    csv: str | None = _table_file()
     settings: TaskConfig
 
     def __post_init__(self) -> None:
@@ -173,6 +216,7 @@ class EvalCommand:
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeCommand:
+    models: ModelsConfig
     encoder: EncoderConfig
     settings: ProbeConfig
     output: str | None = flag(
@@ -181,15 +225,17 @@ class ProbeCommand:
         unset="only print the table",
         place="path",
     )
+    csv: str | None = _table_file()
 
 
 @dataclass(frozen=True, kw_only=True)
 class EmbedCommand:
+    model: ModelConfig
     encoder: EncoderConfig
     data: str = flag(REQUIRED, "The dataset to embed: a table, shards or a folder.", place="source")
     output: str = flag(REQUIRED, "The folder to write the features to.", place="path")
     split: str | None = flag(
-        None, "The split to use, if the data has several.", choices=_SPLITS, unset="the first split"
+        None, "The split to use, if the data has several.", choices=SPLITS, unset="the first split"
     )
     features: str = _features("projected")
     captions: bool = flag(True, "Also embed the captions, if the data has any.")

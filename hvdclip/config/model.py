@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from hvdclip.config.fields import REQUIRED, flag
+from hvdclip.errors import UserError
 
 PRESETS = ("tiny", "tiny-audio")
 FAST_PATH_HELP = (
@@ -12,16 +14,27 @@ FAST_PATH_HELP = (
 )
 
 
+_KINDS = (
+    "an open_clip name, hf-hub:NAME, local-dir:FOLDER, hf:NAME_OR_FOLDER, timm:NAME+hf:NAME, a run "
+    "folder, tiny or tiny-audio"
+)
+
+
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig:
+class _ModelName:
     model: str = flag(
         REQUIRED,
-        "The model: an open_clip name, hf-hub:NAME, local-dir:FOLDER, hf:NAME_OR_FOLDER, "
-        "timm:NAME+hf:NAME, a run folder, tiny or tiny-audio. Training also takes your own as "
-        "package.module:name.",
+        f"The model: {_KINDS}. Training also takes your own as package.module:name, and embed a "
+        "single tower such as timm:NAME.",
         trajectory=True,
         place="source",
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """How a model is built, whichever it is."""
+
     pretrained: str | None = flag(
         None,
         "The weights to load into the model, as an open_clip tag or a file.",
@@ -31,7 +44,7 @@ class ModelConfig:
     trust_remote_code: bool = flag(False, "Allow Python code that comes with a model to run.")
     pooling: str | None = flag(
         None,
-        "How a text encoder pools a text's tokens into one vector.",
+        "How a text encoder, or a single tower from transformers, pools its tokens into a vector.",
         choices=["mean", "cls", "last"],
         unset="the model's own, else mean, or last for a decoder",
         trajectory=True,
@@ -57,6 +70,40 @@ class ModelConfig:
         trajectory=True,
     )
     fast_path: bool = flag(True, FAST_PATH_HELP)
+
+    def of(self, model: str) -> ModelConfig:
+        return ModelConfig(model=model, **vars(self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(ModelOptions, _ModelName):
+    """The order of the bases puts --model first in the help."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelsConfig:
+    """The models that one job evaluates."""
+
+    model: tuple[str, ...] = flag(
+        (),
+        f"One or more models: {_KINDS}. A probe also takes a single tower, such as timm:NAME.",
+        unset="none, for saved features or a suite whose entries name their models",
+        place="source",
+    )
+    checkpoints: tuple[str, ...] = flag(
+        (),
+        "The checkpoints to evaluate of each run folder in --model: all, best, last, or steps.",
+        unset="the last",
+    )
+    options: ModelOptions
+
+    def __post_init__(self) -> None:
+        for word in self.checkpoints:
+            if word not in ("all", "best", "last") and not re.fullmatch(r"[0-9]{1,18}", word):
+                raise UserError(
+                    f"--checkpoints has {word[:50]!r}, but needs all, best, last or steps such as "
+                    "1000 2000."
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,4 +147,15 @@ class ComputeConfig:
         "mixed precision in bfloat16, and fp64 is for checking results.",
         choices=["fp32", "amp", "amp_bf16", "fp64"],
         trajectory=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig:
+    """How a model that is not being trained turns data into features."""
+
+    compute: ComputeConfig
+    batch_size: int = flag(64, "The most samples that a worker encodes at once.", minimum=1)
+    feature_cache_gb: float = flag(
+        20.0, "The most disk space for cached features, in GB; 0 turns the cache off.", minimum=0
     )

@@ -1,4 +1,4 @@
-"""Settings of the commands that read run folders."""
+"""Settings of the commands that read run folders and results."""
 
 from __future__ import annotations
 
@@ -16,8 +16,13 @@ class StatusConfig:
 @dataclass(frozen=True, kw_only=True)
 class ReportConfig:
     runs: tuple[str, ...] = flag(
-        REQUIRED, "One or more run folders to report on.", positional=True, place="path"
+        REQUIRED,
+        "One or more run folders, or result files of eval and probe.",
+        positional=True,
+        place="path",
     )
     output: str | None = flag(
-        None, "The HTML file to write.", unset="report.html in the first run folder"
+        None,
+        "The HTML file to write, or a .csv file for the table of the result files.",
+        unset="report.html in the first run folder, or NAME.html beside the first NAME.json",
     )

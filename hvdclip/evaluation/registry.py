@@ -52,6 +52,7 @@ Function = TypeVar("Function", bound=Measure)
 
 class _UsersTask(SingleDatasetTask):
     measure: Measure
+    needs_text_tower = False
 
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
         features = self.encoder.extract(work, self.dataset)

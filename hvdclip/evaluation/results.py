@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import socket
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,18 @@ FORMAT_VERSION = 1
 Result = dict[str, Any]
 
 
-def check_writable(path: Path, *, folder: bool = False) -> None:
-    """Before the work, and without leaving anything."""
+def check_writable(
+    path: Path, *, folder: bool = False, flag: str = "--output", inputs: Iterable[object] = ()
+) -> None:
+    """Before the work, and without leaving anything. Texts among `inputs` may name other files."""
+    names = (name.strip() for x in inputs if isinstance(x, str) for name in x.split("::"))
+    if any(os.path.realpath(name) == os.path.realpath(path) for name in names):
+        raise UserError(f"{flag} {path} would replace a file that the job needs. Choose another.")
     nearest = next(x for x in (path, *path.absolute().parents) if x.exists())
     needs_folder = folder or nearest != path
     if nearest.is_dir() != needs_folder or not os.access(nearest, os.W_OK):
         kind = "folder" if folder else "file"
-        raise UserError(f"cannot write the {kind} {path}. Choose another --output.")
+        raise UserError(f"cannot write the {kind} {path}. Choose another {flag}.")
 
 
 def make_folder(work: SharedWork, folder: Path) -> None:
@@ -34,7 +40,9 @@ def make_folder(work: SharedWork, folder: Path) -> None:
         retry_on_outage(folder, lambda: folder.mkdir(parents=True, exist_ok=True))
 
     host = work.group.run_on_rank0(socket.gethostname, "results.host")
-    work.once(f"results.folder.{host}", lambda: work.group.run_on_rank0(make, "results.folder"))
+    work.once(
+        f"results.folder.{host}.{folder}", lambda: work.group.run_on_rank0(make, "results.folder")
+    )
 
 
 def publish(path: Path, content: bytes) -> None:

@@ -1,28 +1,17 @@
-"""Runs one or more tasks in one job, on one model."""
+"""What a job is asked to evaluate: one task, or the entries of a suite file."""
 
 from __future__ import annotations
 
-import functools
-import json
-import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from hvdclip.config import parsing
-from hvdclip.config.evaluation import DatasetConfig, EncoderConfig, TaskConfig
-from hvdclip.elastic.job import run_shared
-from hvdclip.elastic.sharing import SharedWork
+from hvdclip.config.evaluation import DatasetConfig, TaskConfig
+from hvdclip.config.model import ModelsConfig
 from hvdclip.errors import UserError
-from hvdclip.evaluation import results
-from hvdclip.evaluation.features.encoder import Encoder
+from hvdclip.evaluation.features.embed_folder import holds_only_an_embedding
 from hvdclip.evaluation.registry import find_task
-from hvdclip.evaluation.tasks import summary
 from hvdclip.evaluation.tasks.base import Task
-from hvdclip.training.file_counts import file_counts_of_the_job
-
-log = logging.getLogger(__name__)
 
 _FORMAT_VERSION = 1
 _EXAMPLE = "Write `tasks:` and under it entries such as `- {task: zeroshot, data: PATH}`."
@@ -32,12 +21,13 @@ _EXAMPLE = "Write `tasks:` and under it entries such as `- {task: zeroshot, data
 class Entry:
     task: type[Task]
     config: DatasetConfig
+    models: ModelsConfig
     origin: str = ""
     """Prefixes a message about it."""
 
 
-def read_suite(path: str, defaults: TaskConfig) -> list[Entry]:
-    """An entry's keys are the flags of its task. Those that it lacks come from `defaults`."""
+def read_suite(path: str, defaults: TaskConfig, models: ModelsConfig | None = None) -> list[Entry]:
+    """An entry's keys are the flags of its task and models. The command line gives the rest."""
     content = parsing.read_yaml(path, "the suite")
     if isinstance(content, dict):
         if (version := content.pop("format_version", None)) not in (None, str(_FORMAT_VERSION)):
@@ -58,58 +48,24 @@ def read_suite(path: str, defaults: TaskConfig) -> list[Entry]:
                 raise UserError(f"it names no task. {_EXAMPLE}")
             task = find_task(raw["task"])
             settings = {key: value for key, value in raw.items() if key != "task"}
+            own_models = _models_of(settings, models)
             values = shared | parsing.convert_values(task.config_class, settings)
-            entries.append(Entry(task, parsing.build(task.config_class, values), origin))
+            entries.append(
+                Entry(task, parsing.build(task.config_class, values), own_models, origin)
+            )
         except UserError as error:
             raise UserError(f"{origin}{error}") from None
     return entries
 
 
-def evaluate(
-    entries: Sequence[Entry], config: EncoderConfig, output: str | None, *, as_suite: bool = False
-) -> dict[str, Any]:
-    """Every worker of the job calls it. Rank 0 prints the table, and writes what it returns.
-
-    All data is opened first, so a mistake in the last entry costs no work. The file is written
-    again after each task, so a failure keeps those before it.
-    """
-    path = None if output is None else Path(output)
-    if path is not None:
-        results.check_writable(path)
-    with file_counts_of_the_job() as file_counts:
-        encoder = Encoder.build(config, entries[0].config.reading.workers, file_counts)
-        tasks = [_build(entry, encoder) for entry in entries]
-
-    def run_task(work: SharedWork, number: int) -> results.Result:
-        task = tasks[number]
-        beside = path.with_suffix(f".{number + 1}.json") if path and as_suite else path
-        outcome = task.run(work, beside)
-        for warning in outcome.warnings() if work.group.rank == 0 else ():
-            log.warning("%s: %s", task.dataset_name, warning)
-        return summary.as_result(task, outcome, config.model)
-
-    def job(work: SharedWork) -> dict[str, Any]:
-        done: list[results.Result] = []
-        if path is not None:
-            results.make_folder(work, path.resolve().parent)
-        for number in range(len(tasks)):
-            done.append(work.once(f"task.{number}", functools.partial(run_task, work, number)))
-            suite = {"format_version": results.FORMAT_VERSION, "results": done}
-            content = suite if as_suite else done[0]
-            if path is not None:
-                write = functools.partial(results.write_json, path, content)
-                work.group.run_on_rank0(write, "results.write")
-        # Until the table is out, no worker may take the job for finished.
-        work.group.run_on_rank0(
-            lambda: print(summary.table(tasks, done), flush=True), "results.print"
-        )
-        return json.loads(json.dumps(content))
-
-    return run_shared(job)
-
-
-def _build(entry: Entry, encoder: Encoder) -> Task:
-    try:
-        return entry.task(entry.config, encoder)
-    except UserError as error:
-        raise UserError(f"{entry.origin}{error}") from None
+def _models_of(settings: dict[str, Any], defaults: ModelsConfig | None) -> ModelsConfig:
+    """Takes the keys about models out of `settings`."""
+    names = {flag.name for flag in parsing.flags_of(ModelsConfig)}
+    keys = [key for key in settings if str(key).lower().lstrip("-").replace("-", "_") in names]
+    own = parsing.convert_values(ModelsConfig, {key: settings.pop(key) for key in keys})
+    shared = parsing.convert_values(ModelsConfig, parsing.flat_values(defaults) if defaults else {})
+    data = next((x for key, x in settings.items() if key in ("train-data", "train_data")), "")
+    if "model" in own or holds_only_an_embedding(str(data)):
+        # Weights, checkpoints and prompts belong to the command line's own model.
+        shared = {k: x for k, x in shared.items() if k in ("trust_remote_code", "fast_path")}
+    return parsing.build(ModelsConfig, shared | own)

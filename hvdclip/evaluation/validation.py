@@ -219,10 +219,11 @@ def _probe_evaluators(
             reading=reading,
             train_data=config.probe_train_data,
             test_data=config.probe_test_data or config.probe_train_data,
-            shots=config.probe_shots,
+            shots=(str(config.probe_shots or "all"),),
+            knn=0,
             adam=HeadConfig(),
         )
-        task = Probe(probe, encoder, tested_split="val")
+        task = Probe(probe, encoder, in_training=True)
         yield _Scheduled("probe", task, config.probe_frequency, config.eval_by_steps)
 
 

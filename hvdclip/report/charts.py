@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -14,10 +15,24 @@ from hvdclip.report.history import CURVES, History
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#555555", "#9a6324")
 _FAULT = "#d62728"
+_MARKERS = {"●": "o", "■": "s", "▲": "^", "◆": "D"}
+
+
+class Point(NamedTuple):
+    x: float | None
+    """None for a level across the whole chart."""
+    y: float
+    low: float | None = None
+    high: float | None = None
 
 
 def colour_of(number: int) -> str:
     return _COLOURS[number % len(_COLOURS)]
+
+
+def marker_of(number: int) -> str:
+    """It tells lines of one colour apart."""
+    return list(_MARKERS)[number // len(_COLOURS) % len(_MARKERS)]
 
 
 def timeline(histories: Sequence[History]) -> bytes:
@@ -54,6 +69,36 @@ def timeline(histories: Sequence[History]) -> bytes:
         Line2D([], [], color="grey", marker="^", linestyle=""),
     ]
     curve_axes[0].legend(keys, ["a lost worker, or a resume", "a checkpoint"], frameon=False)
+    return _as_svg(figure)
+
+
+def scores(lines: Sequence[Sequence[Point]], axis: str, ticks: dict[str, float] | None) -> bytes:
+    """An SVG with the intervals as bands. With `ticks`, the axis is logarithmic."""
+    figure = Figure(figsize=(5, 3.3), layout="constrained")
+    panel = figure.subplots()
+    for number, line in enumerate(lines):
+        colour, marker = colour_of(number), _MARKERS[marker_of(number)]
+        for level in (point for point in line if point.x is None):
+            panel.axhline(level.y, color=colour, linestyle="--", linewidth=1.2)
+        points = sorted((point for point in line if point.x is not None), key=lambda p: p.x or 0)
+        xs, ys = [point.x or 0 for point in points], [point.y for point in points]
+        panel.plot(xs, ys, color=colour, marker=marker, markersize=4, linewidth=1.4)
+        lows = [point.y if point.low is None else point.low for point in points]
+        highs = [point.y if point.high is None else point.high for point in points]
+        panel.fill_between(xs, lows, highs, color=colour, alpha=0.15, linewidth=0)
+    if ticks:
+        panel.set_xscale("log")
+        panel.set_xticks(list(ticks.values()), list(ticks))
+        panel.minorticks_off()
+    else:
+        panel.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    panel.set_xlabel(axis)
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.grid(axis="y", alpha=0.25)
+    return _as_svg(figure)
+
+
+def _as_svg(figure: Figure) -> bytes:
     drawing = io.BytesIO()
     with rc_context({"svg.fonttype": "none", "font.family": "sans-serif"}):
         figure.savefig(drawing, format="svg", metadata={"Date": None, "Creator": None})

@@ -6,19 +6,22 @@ import base64
 import datetime
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from hvdclip.errors import UserError
-from hvdclip.report import charts
+from hvdclip.report import charts, plots
 from hvdclip.report.history import History, read_history
 from hvdclip.report.thumbnails import Thumbnails
+
+if TYPE_CHECKING:
+    from hvdclip.evaluation.comparison import Table
 
 _COLUMNS = 8
 
 
-def write_report(runs: Sequence[Path], output: Path) -> None:
+def render(runs: Sequence[Path], files: Sequence[Path], tables: Sequence[Table]) -> str:
+    """`tables` are those of the result `files`."""
     unique = len({run.resolve().name for run in runs}) == len(runs)
     histories = [read_history(run, run.resolve().name if unique else str(run)) for run in runs]
     environment = jinja2.Environment(
@@ -29,21 +32,19 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         lstrip_blocks=True,
     )
     environment.filters |= {"embedded": _embedded, "number": _number, "duration": _duration}
-    page = environment.get_template("page.html").render(
+    return environment.get_template("page.html").render(
         histories=histories,
-        timeline=charts.timeline(histories),
+        title=", ".join([*(x.label for x in histories), *(x.name for x in files)]),
+        tables=tables,
+        plots_of=plots.of_table,
+        run_plots=plots.of_runs(histories),
+        timeline=histories and charts.timeline(histories),
         colour_of=charts.colour_of,
+        marker_of=charts.marker_of,
         latest=_latest_steps,
         thumbnails=Thumbnails,
         differences=_differing_settings(histories),
     )
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(page, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise UserError(
-            f"cannot write {output}: {error.strerror}. Choose another --output."
-        ) from None
 
 
 def _latest_steps(by_step: dict[int, Any]) -> list[int]:

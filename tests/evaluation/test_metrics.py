@@ -15,7 +15,8 @@ from hvdclip.elastic.sharing import SharedWork
 from hvdclip.evaluation.metrics import intervals, ranking
 from hvdclip.evaluation.metrics.classification import Verdicts
 from hvdclip.evaluation.probe import logistic
-from hvdclip.evaluation.probe.logistic import Labelled
+from hvdclip.evaluation.probe.labelled import Labelled
+from hvdclip.evaluation.probe.regression import Regression
 from hvdclip.evaluation.probe.splitting import split_rows
 from hvdclip.evaluation.tasks.retrieval import rank_both_ways
 from tests.losses import cases, dense
@@ -98,7 +99,7 @@ def test_logistic_regression_finds_scikit_learns_minimum(classes, strength):
     data = blobs(300, classes)
     peer = LogisticRegression(C=1 / strength, tol=1e-10, solver="newton-cholesky")
     wanted = peer.fit(data.vectors.double(), data.targets).predict_proba(data.vectors.double())
-    regression = logistic.Regression(data, classes, CPU)
+    regression = Regression(data, classes, CPU)
     for start in (None, regression.fit(30 * strength)):
         weights = regression.fit(strength, start)
         got = (data.vectors.double() @ weights[:, :-1].T + weights[:, -1]).softmax(1)
@@ -131,12 +132,12 @@ def test_intervals_are_scipys():
     for ours, theirs in [
         (intervals.of_accuracy(45 / 53, 53), binomtest(45, 53).proportion_ci(method="wilson")),
         (
-            intervals.over_seeds([0.5, 0.6, 0.62]),
+            intervals.over_repeats([0.5, 0.6, 0.62]),
             ttest_1samp([0.5, 0.6, 0.62], 0).confidence_interval(),
         ),
     ]:
         assert (ours["low"], ours["high"]) == pytest.approx(tuple(theirs))
-    agreed = intervals.over_seeds([0.5, 0.5])
+    agreed = intervals.over_repeats([0.5, 0.5])
     assert agreed["low"] == agreed["high"] == 0.5
 
 

@@ -43,7 +43,14 @@ def accuracy_of_saved(path, vectors, labels):
 def test_the_clip_protocol_refits_on_everything_and_saves_its_head(probe, embed, data, tmp_path):
     result = probe()
     metrics, interval, run = result["metrics"], result["confidence_interval"], result["runs"][0]
-    assert list(metrics) == ["lp_acc1", "lp_acc5", "lp_mean_per_class_recall", "map", "mauc"]
+    assert list(metrics) == [
+        "lp_acc1",
+        "lp_acc5",
+        "lp_mean_per_class_recall",
+        "map",
+        "mauc",
+        "knn_acc1",
+    ]
     assert result["protocol"] == "clip" and interval["low"] < metrics["lp_acc1"] < interval["high"]
     assert (run["train_samples"], run["val_samples"]) == (83, 18)
     peer = LogisticRegression(C=1 / result["strength"], tol=1e-8, max_iter=5000)
@@ -85,7 +92,11 @@ def test_multi_label_data_gets_a_head(probe, data):
     tables = {"train": data / "train_tags.csv", "test": data / "test_tags.csv"}
     result = probe("--epochs", 150, "--finetune-epochs", 1, **tables)
     interval = result["confidence_interval"]
-    assert result["training"]["loss"] == "bce" and list(result["metrics"]) == ["map", "mauc"]
+    assert result["training"]["loss"] == "bce" and list(result["metrics"]) == [
+        "map",
+        "mauc",
+        "knn_map",
+    ]
     assert 0.8 < interval["low"] < result["metrics"]["map"] <= interval["high"]
     for words in (["--protocol", "clip"], ["--loss", "ce"]):
         with pytest.raises(UserError, match="label"):

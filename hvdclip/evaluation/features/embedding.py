@@ -23,6 +23,7 @@ from hvdclip.elastic.job import run_shared
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation import results
+from hvdclip.evaluation.features.embed_folder import FILES, SUMMARY
 from hvdclip.evaluation.features.encoder import Encoder
 from hvdclip.evaluation.features.table import Features
 from hvdclip.runs.files import retry_on_outage
@@ -30,9 +31,6 @@ from hvdclip.training.file_counts import file_counts_of_the_job
 
 log = logging.getLogger(__name__)
 
-_SUMMARY = "embedding.json"
-_ARRAYS = ("features", "ids", "labels", "text_features", "text_rows")
-_FILES = (*(f"{name}.npy" for name in _ARRAYS), "samples.jsonl", "bad_samples.jsonl")
 _ASIDE = ".unfinished-"
 
 
@@ -44,29 +42,32 @@ def embed(config: EmbedCommand) -> dict[str, Any]:
     folder = Path(config.output)
     results.check_writable(folder, folder=True)
     with file_counts_of_the_job() as file_counts:
-        encoder = Encoder.build(config.encoder, config.reading.workers, file_counts)
+        encoder = Encoder.build(config.model, config.encoder, config.reading.workers, file_counts)
         encoder, dataset = encoder.open(config.data, config.reading, config.split)
     info = dataset.info
     summary = {
         "format_version": results.FORMAT_VERSION,
-        "model": config.encoder.model.model,
-        "pretrained": config.encoder.model.pretrained,
+        **encoder.describe(),
         "data": config.data,
         "features": config.features,
         "classes": list(info.classes),
+        "encoder": vars(encoder.provenance(config.features, config.reading)),
     }
+    with_captions = config.captions and encoder.model.has_text_tower
 
     def job(work: SharedWork) -> dict[str, Any]:
         def on_rank_0(action: Callable[..., Any], *arguments: Any) -> Any:
             return work.group.run_on_rank0(functools.partial(action, *arguments), "embed")
 
+        for note in encoder.model.notes if work.group.rank == 0 else ():
+            log.warning("%s", note)
         results.make_folder(work, folder)
         with contextlib.closing(
             _Writer(folder, bool(info.classes) and not info.multi_label)
         ) as out:
             on_rank_0(retry_on_outage, folder, out.start)
             for chunk in encoder.stream(work, dataset, config.features):
-                texts = [x for sample in chunk.samples for x in sample.texts if config.captions]
+                texts = [x for sample in chunk.samples for x in sample.texts if with_captions]
                 vectors = encoder.embed_texts(work, texts, config.features) if texts else None
                 on_rank_0(out.add, chunk, vectors)
             return json.loads(on_rank_0(out.finish, summary))
@@ -86,8 +87,8 @@ class _Writer:
 
     def start(self) -> None:
         folder = self._folder
-        ours = (folder / _SUMMARY).exists() or any(folder.glob(f"{_ASIDE}*"))
-        if taken := [name for name in _FILES if (folder / name).exists() and not ours]:
+        ours = (folder / SUMMARY).exists() or any(folder.glob(f"{_ASIDE}*"))
+        if taken := [name for name in FILES if (folder / name).exists() and not ours]:
             raise UserError(f"{folder} already holds a {taken[0]}. Choose another --output.")
         left_behind = list(folder.glob(f"{_ASIDE}*"))
         self._aside = Path(tempfile.mkdtemp(prefix=_ASIDE, dir=folder))
@@ -115,10 +116,10 @@ class _Writer:
 
     def finish(self, summary: dict[str, Any]) -> str:
         """Returns the JSON of the summary, with the counts added."""
-        for name in (_SUMMARY, *_FILES):
+        for name in (SUMMARY, *FILES):
             retry_on_outage(self._folder, functools.partial(self._replace, name))
         counts = {"samples": self._samples, "bad_samples": self._bad, "shapes": self._shapes}
-        results.write_json(self._folder / _SUMMARY, summary | counts)
+        results.write_json(self._folder / SUMMARY, summary | counts)
         if self._bad:
             log.warning(f"left out {self._bad:,} bad sample(s); bad_samples.jsonl names each.")
         print(f"Wrote the features of {self._samples:,} samples to {self._folder}", flush=True)

@@ -10,16 +10,18 @@ import contextlib
 import functools
 import itertools
 import logging
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hvdclip.config.data import ReadConfig
-from hvdclip.config.evaluation import EncoderConfig
+from hvdclip.config.model import EncoderConfig, ModelConfig
 from hvdclip.data.batch import LoadedBatch, Transform
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.index.cache import digest_of
@@ -27,10 +29,13 @@ from hvdclip.data.loader import Loader
 from hvdclip.data.modalities.registry import find_modality
 from hvdclip.data.opening import open_dataset
 from hvdclip.data.sample import BadRecord
-from hvdclip.elastic.data_outage import DataDiffers, require_same_files
+from hvdclip.elastic.data_outage import require_same_files
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
+from hvdclip.evaluation.features.built_from import BuiltFrom
 from hvdclip.evaluation.features.cache import FeatureCache, model_digest
+from hvdclip.evaluation.features.provenance import RECORDED_OPTIONS, Provenance, parameter_digest
+from hvdclip.evaluation.features.source import require_agreement
 from hvdclip.evaluation.features.table import Features, Parcel, join_columns
 from hvdclip.models.base import Tower, TwoTowerModel
 from hvdclip.models.compute import Compute
@@ -69,19 +74,29 @@ class Encoder:
     cache: FeatureCache | None = None
     max_bad_fraction: float = 1
     file_counts: FileCounts | None = None
+    built_from: BuiltFrom | None = None
+    """None for a model that is being trained."""
+    opened: dict[Any, Dataset] = field(default_factory=dict)
+    """Encoders that share it open each dataset once."""
 
     @classmethod
     def build(
-        cls, config: EncoderConfig, loaders: int, file_counts: FileCounts | None = None
+        cls,
+        config: ModelConfig,
+        settings: EncoderConfig,
+        loaders: int,
+        file_counts: FileCounts | None = None,
+        step: int | None = None,
     ) -> Encoder:
-        compute, model = Compute.claim(config.compute), build_model(config.model)
+        """`step` chooses among the checkpoints of a run."""
+        compute, built_from = Compute.claim(settings.compute), BuiltFrom.find(config, step)
+        model = build_model(built_from.pinned)
         weights = model_digest(model)
         compute.place(model.network)
         model.network.eval()
-        cache = FeatureCache(config.feature_cache_gb) if config.feature_cache_gb else None
-        return cls(
-            model, compute, config.batch_size, loaders, weights, cache, file_counts=file_counts
-        )
+        cache = FeatureCache(settings.feature_cache_gb) if settings.feature_cache_gb else None
+        parts = model, compute, settings.batch_size, loaders, weights, cache
+        return cls(*parts, file_counts=file_counts, built_from=built_from)
 
     def open(self, spec: str, config: ReadConfig, split: str | None) -> tuple[Encoder, Dataset]:
         """Data of any modality that the model can read, and the encoder that reads it."""
@@ -89,11 +104,44 @@ class Encoder:
         opener = functools.partial(
             open_dataset, spec, config, split=split, modality=own, others=others
         )
-        dataset = (
-            self.file_counts.open(f"{split} {spec}", spec, opener) if self.file_counts else opener()
+        if (key := (spec, repr(config), split, own, *others)) not in self.opened:
+            counts = self.file_counts
+            self.opened[key] = counts.open(f"{split} {spec}", spec, opener) if counts else opener()
+        return self.reading(self.opened[key].info.modality, config), self.opened[key]
+
+    def reading(self, modality: str, config: ReadConfig) -> Encoder:
+        model = reader_of(self.model, modality, config)
+        return replace(self, model=model, max_bad_fraction=config.max_bad_fraction)
+
+    def describe(self) -> dict[str, Any]:
+        assert self.built_from is not None
+        given, tower = self.built_from.given, self.model.a
+        known = {"step": self.built_from.step, "pooling": tower.pooling or given.pooling}
+        return {
+            "model": given.model,
+            "pretrained": given.pretrained,
+            **{name: x for name, x in known.items() if x is not None},
+            "modality": tower.modality,
+            "notes": list(self.model.notes),
+        }
+
+    def provenance(self, features: str, reading: ReadConfig) -> Provenance:
+        assert self.built_from is not None
+        config = self.built_from.pinned
+        return Provenance(
+            config.model,
+            {k: x for k in RECORDED_OPTIONS if (x := getattr(config, k)) is not None},
+            features,
+            self.model.a.modality,
+            reading.frames,
+            reading.views,
+            os.getcwd(),
+            parameter_digest(self.model.network),
         )
-        model = reader_of(self.model, dataset.info.modality, config)
-        return replace(self, model=model, max_bad_fraction=config.max_bad_fraction), dataset
+
+    def digest(self, dataset: Dataset) -> str:
+        info, transform = dataset.info, repr(self.model.a.transform())
+        return self._key(transform, info.fingerprint, info.classes, sorted(info.missing_files))
 
     def open_loader(self, dataset: Dataset, transform: Transform | None = None) -> Loader:
         # Only decoding is worth the start of a process.
@@ -201,7 +249,7 @@ class Encoder:
         is_current: Callable[[Parcel], bool] = bool,
     ) -> Parcel:
         group, cache = work.group, self.cache
-        _require_agreement(work, key, "features.key")
+        require_agreement(work, key, "features.key")
         if cache and (parcel := cache.fetch(group, key, is_current)) is not None:
             return parcel
         try:
@@ -231,10 +279,7 @@ class Encoder:
 
     def _encode(self, tower: Tower, inputs: Sequence[object], how: str) -> Tensor:
         packed = self.compute.send(tower.collate(inputs))
-        vectors = (
-            tower.embed(packed) if how == "projected" else tower.encode(packed, projected=False)
-        )
-        return vectors.to(self.compute.dtype)
+        return tower.features(packed, projected=how == "projected").to(self.compute.dtype)
 
 
 class _Progress:
@@ -260,14 +305,6 @@ def _is_current(parcel: Parcel, dataset: Dataset, loader: Callable[[], Loader]) 
             return False
     bad = [record.id for record in features.bad]
     return not bad or not loader().submit(bad).result().ids
-
-
-def _require_agreement(work: SharedWork, value: str, name: str) -> None:
-    if len(set(work.group.gather_values(value, name))) > 1:
-        raise DataDiffers(
-            "the workers have different data, weights or settings. "
-            "Give every host the same files and flags."
-        )
 
 
 def _refuse_non_finite(vectors: Tensor, tower: Tower, describe: Callable[[int], str]) -> None:

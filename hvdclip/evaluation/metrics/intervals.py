@@ -30,12 +30,12 @@ def of_accuracy(accuracy: float, count: int) -> dict[str, Any]:
     return _interval(low, high, "Wilson, over test samples")
 
 
-def over_seeds(values: Sequence[float]) -> dict[str, Any]:
+def over_repeats(values: Sequence[float], repeats: str = "seeds") -> dict[str, Any]:
     from scipy.stats import sem, t
 
     # Scaled here, since scipy gives NaN for the scale 0 of seeds that all agree.
     ends = np.mean(values) + sem(values) * np.array(t.interval(_LEVEL, len(values) - 1))
-    return _interval(ends[0], ends[1], "Student's t, over seeds")
+    return _interval(ends[0], ends[1], f"Student's t, over {repeats}")
 
 
 def of_map(work: SharedWork, name: str, scores: Tensor, targets: Tensor) -> dict[str, Any]:

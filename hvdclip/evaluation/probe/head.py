@@ -15,7 +15,7 @@ from hvdclip.config.training import ScheduleConfig
 from hvdclip.distributed import trees
 from hvdclip.errors import UserError
 from hvdclip.evaluation.metrics.classification import ranking_metrics
-from hvdclip.evaluation.probe.logistic import Labelled
+from hvdclip.evaluation.probe.labelled import Labelled
 from hvdclip.losses.linear_probe import LPLoss
 from hvdclip.training.schedule import Schedule
 

@@ -28,10 +28,7 @@ class HeadObjective(Objective):
         return {"a": self._tower.collate(rows.inputs), "labels": {"targets": targets}}
 
     def encode(self, batch: Batch) -> Encoded:
-        tower, collated = self._tower, batch["a"]
-        vectors = (
-            tower.embed(collated) if self._projected else tower.encode(collated, projected=False)
-        )
+        vectors = self._tower.features(batch["a"], projected=self._projected)
         losses = self._loss.row_losses(self._head(vectors), batch["labels"]["targets"])
         return Encoded(sample_term=losses.sum())
 

@@ -2,280 +2,251 @@
 
 from __future__ import annotations
 
-import json
+import copy
 import math
 import statistics
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save
 from torch import Tensor
 
-from hvdclip.config.evaluation import HeadConfig, ProbeConfig
-from hvdclip.data.dataset import Dataset
+from hvdclip.config.evaluation import ProbeConfig
 from hvdclip.distributed import trees
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
-from hvdclip.evaluation import results
 from hvdclip.evaluation.features.encoder import Encoder
+from hvdclip.evaluation.features.saved import SavedSource
 from hvdclip.evaluation.features.subset import Subset
 from hvdclip.evaluation.metrics import classification, intervals
 from hvdclip.evaluation.metrics.classification import count_classes, note_classes
-from hvdclip.evaluation.probe import logistic
+from hvdclip.evaluation.probe import head_file, neighbours
+from hvdclip.evaluation.probe.data import Extracted, ProbeData, Split
 from hvdclip.evaluation.probe.finetune import FineTuning
-from hvdclip.evaluation.probe.head import build_head, train_head, with_defaults
-from hvdclip.evaluation.probe.logistic import Labelled, on_one_worker
-from hvdclip.evaluation.probe.splitting import split_rows
+from hvdclip.evaluation.probe.fitting import FittedHead, fit_head, settle_protocol
+from hvdclip.evaluation.probe.head import build_head
 from hvdclip.evaluation.tasks.base import Task, TaskOutput
 
 
 @dataclass(frozen=True)
-class _Head:
-    state: dict[str, Tensor]
-    metadata: dict[str, Any]
+class _Tested:
+    """What the first seed made of one split."""
+
+    scores: Tensor
+    targets: Tensor
+    votes: Tensor | None
+    """The k-NN's, for multi-label data."""
 
 
 class Probe(Task):
     config_class = ProbeConfig
     config: ProbeConfig
     kind = "linear_probe"
-    needs = ("labels",)
 
-    def __init__(self, config: ProbeConfig, encoder: Encoder, tested_split: str = "test") -> None:
-        super().__init__(config, encoder)
-        self.dataset_name = config.name or config.test_data
-        specs = {"train": config.train_data, "test": config.test_data, "val": config.val_data}
-        self._datasets = {
-            role: self.open(spec, tested_split if role == "test" else role)
-            for role, spec in specs.items()
-            if spec
-        }
-        if len(kinds := {x.info.modality for x in self._datasets.values()}) > 1:
-            raise UserError(f"the probe's data is {' and '.join(sorted(kinds))}. Give one kind.")
-        self._classes, self._numbers = _match_classes(self._datasets, specs)
-        self._multi_label = any(x.info.multi_label for x in self._datasets.values())
-        self.config = _settle_protocol(config, self._multi_label)
-        accuracies = [] if self._multi_label else classification.accuracy_names(len(self._classes))
-        self.metrics = [*(f"lp_{name}" for name in accuracies), "map", "mauc"]
+    def __init__(
+        self, config: ProbeConfig, encoder: Encoder | SavedSource, *, in_training: bool = False
+    ) -> None:
+        """`in_training`, it prefers the `val` split and gives no intervals."""
+        if config.adam.finetune_epochs and not isinstance(encoder, Encoder):
+            raise UserError("saved features cannot be fine-tuned. Give the data and --model.")
+        self._data = data = ProbeData(config, encoder, "val" if in_training else "test")
+        settled = replace(settle_protocol(config, data.multi_label), features=data.features)
+        super().__init__(settled, data.source)
+        self.dataset_name, self._in_training = config.name or data.name, in_training
+        accuracies = [] if data.multi_label else classification.accuracy_names(len(data.classes))
+        self._knn = "knn_map" if data.multi_label else "knn_acc1"
+        self.metrics = [
+            *(f"lp_{x}" for x in accuracies),
+            "map",
+            "mauc",
+            *[self._knn] * bool(config.knn),
+        ]
         self._tuning: FineTuning | None = None
 
+    def variants(self) -> Sequence[Task]:
+        copies = [copy.copy(self) for _ in self.config.shot_counts]
+        for probe, shots in zip(copies, self.config.shot_counts, strict=True):
+            probe.config = replace(self.config, shots=(str(shots or "all"),))
+        return copies
+
+    def holding_features(self, work: SharedWork) -> AbstractContextManager[None]:
+        return self._data.holding(work)
+
+    def inputs(self) -> object:
+        return self._data.inputs()
+
+    def has_saved(self, output: Path) -> bool:
+        try:
+            saved = map(head_file.read_metadata, self._files(output).values())
+            return all(metadata.digest == self.digest() for metadata in saved)
+        except UserError:
+            return False
+
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
-        config, classes = self.config, self._classes
-        features = {
-            split: self.encoder.extract(work, dataset, config.features)
-            for split, dataset in self._datasets.items()
-        }
-        data = {
-            split: Labelled(
-                x.vectors,
-                classification.targets_of(
-                    x.samples, self._numbers[split], len(classes), multi_label=self._multi_label
-                ),
-            )
-            for split, x in features.items()
-        }
-        test = data.pop("test")
-        seen = count_classes(data["train"].targets, len(classes)) > 0
-        scored = TaskOutput({}, len(test.targets), [x for f in features.values() for x in f.bad])
-        scored.notes = self._check_classes(seen, data["train"], test)
-        data = {split: _among(seen, labelled) for split, labelled in data.items()}
-        encoder, runs = self.encoder, []
-        for seed in config.seeds:
-            head, fitted = self._fit(work, data, int(seen.sum()), seed)
-            if config.adam.finetune_epochs:
-                ids = torch.tensor(features["train"].ids)[fitted].tolist()
-                encoder, head = self._finetune(work, head, ids, seen, output)
-                tuned = encoder.extract(work, self._datasets["test"], config.features)
-                test = replace(test, vectors=tuned.vectors)
-            scores = test.vectors.new_full((len(test.targets), len(classes)), -math.inf)
-            with torch.no_grad():
-                scores[:, seen] = build_head(head.state)(test.vectors)
-            metrics, details = self._judge(scores, test.targets)
-            runs.append({"seed": seed, **head.metadata, "metrics": metrics})
-            if seed == config.seeds[0]:
-                scored.details = details
-                scored.metadata = self._describe(head) | self._save(
-                    work, output, head, seen, encoder
-                )
-        scored.metrics = {k: statistics.fmean(x["metrics"][k] for x in runs) for k in metrics}
+        data, config = self._data.extract(work), self.config
+        scored, runs, tested = TaskOutput({}, 0, data.bad), [], []
+        for split in self._data.splits(data):
+            scored.notes += [x for x in self._notes(split) if x not in scored.notes]
+            for seed in config.seeds:
+                head, outcome, metrics = self._trial(work, data, split, seed, output)
+                fold = {} if split.fold is None else {"fold": split.fold}
+                runs.append({**fold, "seed": seed, **head.metadata, "metrics": metrics})
+                if seed == config.seeds[0]:
+                    tested.append(outcome)
+                    scored.metadata = self._describe(head, split)
+                    scored.metadata |= self._save(work, output, head, split.seen)
+        names = [x for x in self.metrics if all(x in run["metrics"] for run in runs)]
+        scored.metrics = {k: statistics.fmean(x["metrics"][k] for x in runs) for k in names}
+        scored.samples = sum(len(x.targets) for x in tested)
         scored.metadata["runs"] = runs
-        if output is not None:
-            scored.metadata["confidence_interval"] = self._interval(
-                work, runs, scores, test.targets
-            )
+        if not self._data.multi_label:
+            pieces = (piece for x in tested for piece in x.scores.split(4096))
+            targets = torch.cat([x.targets for x in tested])
+            verdicts = classification.Verdicts.reach(pieces, targets, self._data.classes)
+            scored.details = {"confusion": verdicts.confusion()}
+        if not self._in_training:
+            scored.metadata |= self._intervals(work, runs, tested[0])
         self._tuning = None  # A suite goes on without its copy of the model.
         return scored
 
-    def _check_classes(self, seen: Tensor, train: Labelled, test: Labelled) -> list[str]:
-        classes, shots = self._classes, self.config.shots
-        if seen.sum() < (1 if self._multi_label else 2):
-            raise UserError(
-                f"the usable samples of {self.config.train_data} have {int(seen.sum())} class(es), "
-                "which leaves a probe nothing to tell apart. Check the labels."
-            )
-        tested = count_classes(test.targets, len(classes)) > 0
-        if not (seen & tested).any():
-            raise UserError(
-                f"{self.config.test_data} has no sample of any class in {self.config.train_data}. "
-                "Label both with the same names or numbers."
-            )
-        few = seen & (count_classes(train.targets, len(classes)) < (shots or 0))
+    def _notes(self, split: Split) -> list[str]:
+        classes, (shots,), seen = self._data.classes, self.config.shot_counts, split.seen
+        tested, few = count_classes(split.test.targets, len(classes)) > 0, seen.clone()
+        few[seen] = count_classes(split.train.targets, int(seen.sum())) < (shots or 0)
         return [
-            *classification.note_absent(classes, test.targets),
+            *classification.note_absent(classes, split.test.targets),
             *note_classes(classes, tested & ~seen, "classes unseen in training count as mistakes"),
             *note_classes(classes, few, f"classes with under {shots} samples give all they have"),
         ]
 
-    def _fit(
-        self, work: SharedWork, data: dict[str, Labelled], classes: int, seed: int
-    ) -> tuple[_Head, Tensor]:
-        """The head, and which rows of the training data it was fitted on."""
-        config, name, device = self.config, f"{self.key}.{seed}", self.encoder.compute.device
-        tunes = config.strength is None
-        fitted, held = split_rows(
-            data["train"].targets,
-            shots=config.shots,
-            hold_out=tunes and "val" not in data,
-            seed=seed,
+    def _trial(
+        self, work: SharedWork, data: Extracted, split: Split, seed: int, output: Path | None
+    ) -> tuple[FittedHead, _Tested, dict[str, float]]:
+        name, vectors, targets = f"{self.key}.{split.fold}", split.test.vectors, split.test.targets
+        device = self.encoder.compute.device
+        head = fit_head(work, f"{name}.{seed}", split, self.config, seed, device)
+        if self.config.adam.finetune_epochs:
+            ids = torch.tensor(data.train_ids)[head.rows].tolist()
+            head, vectors = self._finetune(work, head, ids, split.seen, output)
+        with torch.no_grad():
+            scores = _over_all_classes(build_head(head.state)(vectors), split.seen)
+        metrics, votes = classification.ranking_metrics(scores, targets), None
+        if not self._data.multi_label:
+            verdicts = classification.Verdicts.reach(
+                scores.split(4096), targets, self._data.classes
+            )
+            metrics = {f"lp_{name}": x for name, x in verdicts.metrics().items()} | metrics
+        if self.config.knn:
+            is_few = self.config.shot_counts != [None]
+            votes, metrics[self._knn] = self._ask_neighbours(
+                work, f"{name}.knn.{seed * is_few}", split, head.rows | (not is_few)
+            )
+        return head, _Tested(scores, targets, votes), metrics
+
+    def _ask_neighbours(
+        self, work: SharedWork, name: str, split: Split, rows: Tensor
+    ) -> tuple[Tensor | None, float]:
+        votes = neighbours.vote(
+            work,
+            name,
+            split.train[rows],
+            split.test.vectors,
+            k=self.config.knn,
+            classes=int(split.seen.sum()),
+            device=self.encoder.compute.device,
         )
-        train, val = data["train"][fitted], data.get("val") or data["train"][held]
-        if tunes and not len(val.targets):
-            raise UserError(
-                "no sample is left to tune the probe on. Give --val-data with classes of "
-                "--train-data, more samples of each class, or fix --strength."
-            )
-        sizes = {"train_samples": len(train.targets), "val_samples": len(val.targets)}
-        if config.protocol == "head":
-            trained = on_one_worker(
-                work, name, lambda: train_head(train, val, classes, config.adam, seed, device)
-            )
-            return _Head(trained["state"], {"epoch": trained["epoch"]} | sizes), fitted
-        strength, weights, tried = config.strength, None, []
-        if strength is None:
-            best = logistic.sweep(work, name, train, val, classes, device)
-            strength, weights = best.strength, best.weights
-            tried = [{"strength": k, "val_acc1": x} for k, x in best.accuracies.items()]
-        if weights is None or config.shots is None:  # A few-shot probe sees its shots alone.
-            refit, start = train if config.shots else train + val, weights
-            weights = on_one_worker(
-                work, name, lambda: logistic.Regression(refit, classes, device).fit(strength, start)
-            )
-        weights = weights.to(train.vectors.dtype)
-        state = {"output.weight": weights[:, :-1], "output.bias": weights[:, -1]}
-        return _Head(state, {"strength": strength, "sweep": tried} | sizes), fitted
+        if not self._data.multi_label:
+            hits = split.seen.nonzero()[votes, 0] == split.test.targets
+            return None, hits.double().mean().item()
+        votes = _over_all_classes(votes, split.seen)
+        return votes, classification.ranking_metrics(votes, split.test.targets)["map"]
 
     def _finetune(
-        self, work: SharedWork, head: _Head, ids: list[int], seen: Tensor, output: Path | None
-    ) -> tuple[Encoder, _Head]:
+        self, work: SharedWork, head: FittedHead, ids: list[int], seen: Tensor, output: Path | None
+    ) -> tuple[FittedHead, Tensor]:
+        """The tuned head, and the tuned tower's features of the test data."""
+        data, config = self._data, self.config
         if self._tuning is None:
-            numbers = (seen.cumsum(0) - 1)[self._numbers["train"]].tolist()
-            dataset = Subset(self._datasets["train"], ids, numbers)
-            dataset.info = replace(dataset.info, multi_label=self._multi_label)
-            start = build_head(head.state)
-            self._tuning = FineTuning(self.encoder, start, dataset, self.config, self.key)
+            assert isinstance(self.encoder, Encoder)
+            numbers = (seen.cumsum(0) - 1)[data.numbers["train"]].tolist()
+            dataset = Subset(data.datasets["train"], ids, numbers)
+            dataset.info = replace(dataset.info, multi_label=data.multi_label)
+            self._tuning = FineTuning(
+                self.encoder, build_head(head.state), dataset, config, self.key
+            )
         self._tuning.run(work.group, output and output.with_suffix(".finetune"))
         state = trees.copy_to_cpu(self._tuning.head.state_dict())
-        return self._tuning.encoder, replace(head, state=state)
+        tuned = self._tuning.encoder.extract(work, data.datasets["test"], str(config.features))
+        return replace(head, state=state), tuned.vectors
 
-    def _judge(self, scores: Tensor, targets: Tensor) -> tuple[dict[str, float], dict[str, Any]]:
-        ranked = classification.ranking_metrics(scores, targets)
-        if self._multi_label:
-            return ranked, {}
-        verdicts = classification.Verdicts.reach(scores.split(4096), targets, self._classes)
-        accuracies = {f"lp_{name}": x for name, x in verdicts.metrics().items()}
-        return accuracies | ranked, {"confusion": verdicts.confusion()}
-
-    def _interval(
-        self, work: SharedWork, runs: list[dict[str, Any]], scores: Tensor, targets: Tensor
+    def _intervals(
+        self, work: SharedWork, runs: list[dict[str, Any]], tested: _Tested
     ) -> dict[str, Any]:
-        name = self.metrics[0]
-        values = [run["metrics"][name] for run in runs]
-        if len(values) > 1:
-            interval = intervals.over_seeds(values)
-        elif self._multi_label:
-            interval = intervals.of_map(work, f"{self.key}.bootstrap", scores, targets)
-        else:
-            interval = intervals.of_accuracy(values[0], len(targets))
-        return {"metric": name} | interval
+        def interval(name: str, scores: Tensor | None) -> dict[str, Any]:
+            values, seeds = [run["metrics"][name] for run in runs], len(self.config.seeds)
+            if len(values) > seeds:
+                by_fold = torch.tensor(values, dtype=torch.float64).view(-1, seeds).mean(1)
+                found = intervals.over_repeats(by_fold.tolist(), "folds")
+            elif len(set(values)) > 1:  # Seeds that all agree say nothing about the test's error.
+                found = intervals.over_repeats(values, "seeds")
+            elif scores is not None and self._data.multi_label:
+                found = intervals.of_map(work, f"{self.key}.{name}", scores, tested.targets)
+            else:
+                found = intervals.of_accuracy(values[0], len(tested.targets))
+            return {"metric": name} | found
 
-    def _describe(self, head: _Head) -> dict[str, Any]:
+        found = {"confidence_interval": interval(self.metrics[0], tested.scores)}
+        if self.config.knn:
+            found["knn_confidence_interval"] = interval(self._knn, tested.votes)
+        return found
+
+    def _describe(self, head: FittedHead, split: Split) -> dict[str, Any]:
         config = self.config
-        metadata = {"protocol": config.protocol, "strength": head.metadata.get("strength")}
-        metadata |= {k: getattr(config, k) for k in ("features", "shots", "train_data", "val_data")}
+        strength = head.metadata.get("strength") if split.fold is None else config.strength
+        metadata: dict[str, Any] = {"protocol": config.protocol, "strength": strength}
+        metadata |= {"features": config.features, "shots": config.shot_counts[0]}
+        metadata |= {k: getattr(config, k) for k in ("train_data", "val_data", "folds", "knn")}
         return metadata | ({"training": vars(config.adam)} if config.protocol == "head" else {})
 
-    def _save(
-        self, work: SharedWork, output: Path | None, head: _Head, seen: Tensor, encoder: Encoder
-    ) -> dict[str, str]:
-        if output is None:
+    def _files(self, output: Path | None) -> dict[str, Path]:
+        """No one head stands for the score over folds."""
+        if output is None or not self.config.test_data:
             return {}
-        states = {"head": head.state}
-        if encoder is not self.encoder:
-            states["tower"] = encoder.model.network.state_dict()
-        paths = {kind: output.with_suffix(f".{kind}.safetensors") for kind in states}
-        metadata = {
-            "format_version": str(results.FORMAT_VERSION),
-            "classes": json.dumps([x for x, kept in zip(self._classes, seen, strict=True) if kept]),
-            "features": self.config.features,
-        }
+        kinds = ["tower", "head"] if self.config.adam.finetune_epochs else ["head"]
+        return {kind: output.with_suffix(f".{kind}.safetensors") for kind in kinds}
+
+    def _save(
+        self, work: SharedWork, output: Path | None, head: FittedHead, seen: Tensor
+    ) -> dict[str, str]:
+        if not (paths := self._files(output)):
+            return {}
+        config, states = self.config, {"head": head.state}
+        if self._tuning:
+            states["tower"] = self._tuning.encoder.model.network.state_dict()
 
         def write() -> None:
-            for kind, state in states.items():
-                tensors = {k: x.contiguous() for k, x in trees.copy_to_cpu(state).items()}
-                results.publish(paths[kind], save(tensors, metadata))
+            metadata = head_file.HeadMetadata(
+                classes=[x for x, kept in zip(self._data.classes, seen, strict=True) if kept],
+                features=config.features,
+                loss=config.adam.loss or "ce",
+                multi_label=self._data.multi_label,
+                provenance=self.encoder.provenance(str(config.features), config.reading),
+                tower_file=paths["tower"].name if self._tuning else None,
+                digest=self.digest(),
+            )
+            for kind, path in paths.items():
+                head_file.write_tensors(path, states[kind], metadata)
 
         work.group.run_on_rank0(write, "probe.save")
         return {f"{kind}_file": path.name for kind, path in paths.items()}
 
 
-def _settle_protocol(config: ProbeConfig, multi_label: bool) -> ProbeConfig:
-    needs_head = multi_label or config.adam != HeadConfig()
-    if config.protocol == "clip" and needs_head:
-        cause = "multi-label data" if multi_label else "flags of a head, such as --loss or --lr"
-        raise UserError(f"--protocol clip does not take {cause}. Use --protocol head.")
-    if config.protocol != "head" and not needs_head:
-        return replace(config, protocol="clip")
-    if config.strength is not None:
-        raise UserError("--strength belongs to --protocol clip. Leave it out for a head.")
-    return replace(
-        config, protocol="head", adam=with_defaults(config.adam, multi_label=multi_label)
-    )
-
-
-def _match_classes(
-    datasets: dict[str, Dataset], specs: dict[str, str | None]
-) -> tuple[list[str], dict[str, list[int]]]:
-    """All classes, matched by name, and for each split the class of each of its labels."""
-    trained = datasets["train"].info.classes
-    used = {x for y in datasets.values() for x in y.info.classes if x not in y.info.unused_numbers}
-    unused = {"0"} - used  # Labels that start at 1 leave no class 0.
-    classes, numbers = [name for name in trained if name not in unused], {}
-    places = {name: place for place, name in enumerate(classes)}
-    for split, dataset in datasets.items():
-        if split != "test" and dataset.info.fingerprint == datasets["test"].info.fingerprint:
-            raise UserError(
-                f"the probe's {split} data, {specs[split]}, is the same as its test data, which it "
-                "must never be fitted or tuned on. Give it other samples."
-            )
-        # Names may repeat, as two of ImageNet's do.
-        if dataset.info.classes == trained and unused.isdisjoint(trained):
-            numbers[split] = list(range(len(trained)))
-            continue
-        for name in dataset.info.classes:
-            if name not in places and name not in unused:
-                places[name] = len(classes)
-                classes.append(name)
-        numbers[split] = [places.get(name, 0) for name in dataset.info.classes]
-    return classes, numbers
-
-
-def _among(seen: Tensor, data: Labelled) -> Labelled:
-    """With only the `seen` classes, numbered anew."""
+def _over_all_classes(scores: Tensor, seen: Tensor) -> Tensor:
     if seen.all():
-        return data
-    if data.targets.ndim == 2:
-        return Labelled(data.vectors, data.targets[:, seen])
-    kept = data[seen[data.targets]]
-    return Labelled(kept.vectors, (seen.cumsum(0) - 1)[kept.targets])
+        return scores
+    widened = scores.new_full((len(scores), len(seen)), -math.inf)
+    widened[:, seen] = scores
+    return widened

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,6 +18,7 @@ from hvdclip.data.sample import BadRecord
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation.features.encoder import Encoder, describe_bad
+from hvdclip.evaluation.features.source import FeatureSource
 
 # What a task may need of its data, and the field of `DatasetInfo` that says it is there.
 NEEDS = {
@@ -58,15 +61,66 @@ class Task(ABC):
     headline: Sequence[str] = ()
     """Those to show in a table; all, if empty."""
 
-    def __init__(self, config: Any, encoder: Encoder) -> None:
+    def __init__(self, config: Any, encoder: FeatureSource) -> None:
         self.config, self.encoder = config, encoder
-        self.key = digest_of(self.kind, repr(config))
-        """Prefixes the names of its shared work."""
+
+    @property
+    def key(self) -> str:
+        """Prefixes the names of its shared work, which other models of the job must not reuse."""
+        return digest_of(self.kind, repr(self.config), self.encoder.weights)
 
     @abstractmethod
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
         """Every worker must call it, again after a reset. Files that it saves are named after
         `output`."""
+
+    def variants(self) -> Sequence[Task]:
+        """The tasks, of one result each, that its settings ask for."""
+        return [self]
+
+    def holding_features(self, work: SharedWork) -> AbstractContextManager[None]:
+        """Within it, its variants share one extraction. Every worker must enter it."""
+        return nullcontext()
+
+    def inputs(self) -> object | None:
+        """All besides its settings that the result depends on, as JSON. With None, an earlier
+        result is never kept."""
+        return None
+
+    def has_saved(self, output: Path) -> bool:
+        """Whether the files that `run` would save are there already."""
+        return True
+
+    def digest(self) -> str | None:
+        if (inputs := self.inputs()) is None:
+            return None
+        config = replace(self.config, reading=replace(self.config.reading, workers=0))
+        model = self.encoder.describe()
+        return digest_of(version("hvdclip"), self.kind, repr(config), model, inputs)
+
+
+def require(needs: Sequence[str], dataset: Dataset, spec: str, task: str) -> None:
+    if needs:
+        refuse_labelled_pairs(dataset, spec)
+    for need in needs:
+        if not getattr(dataset.info, NEEDS[need]):
+            raise UserError(
+                f"{task} needs {need}, but {spec} ({dataset.info.layout}) has none. "
+                "Check the path, and a table's column names."
+            )
+
+
+class SingleDatasetTask(Task, ABC):
+    config: TaskConfig
+    encoder: Encoder
+    needs_text_tower = True
+
+    def __init__(self, config: TaskConfig, encoder: Encoder) -> None:
+        super().__init__(config, encoder)
+        if self.needs_text_tower:
+            encoder.model.require_text_tower()
+        self.dataset = self.open(config.data, config.split)
+        self.dataset_name = config.name or str(config.data)
 
     def open(self, spec: str | None, split: str) -> Dataset:
         """`encoder` then reads the modality of this data."""
@@ -74,25 +128,9 @@ class Task(ABC):
             raise UserError(f"{self.kind} needs data. Add `data:` to its entry.")
         self.encoder, dataset = self.encoder.open(spec, self.config.reading, split)
         dataset = self.prepare(dataset)
-        if self.needs:
-            refuse_labelled_pairs(dataset, spec)
-        for need in self.needs:
-            if not getattr(dataset.info, NEEDS[need]):
-                raise UserError(
-                    f"{self.kind} needs {need}, but {spec} ({dataset.info.layout}) has none. "
-                    "Check the path, and a table's column names."
-                )
+        require(self.needs, dataset, spec, self.kind)
         return dataset
 
     def prepare(self, dataset: Dataset) -> Dataset:
         """What the task reads in place of the data that it has opened."""
         return dataset
-
-
-class SingleDatasetTask(Task, ABC):
-    config: TaskConfig
-
-    def __init__(self, config: TaskConfig, encoder: Encoder) -> None:
-        super().__init__(config, encoder)
-        self.dataset = self.open(config.data, config.split)
-        self.dataset_name = config.name or str(config.data)

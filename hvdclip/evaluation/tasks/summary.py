@@ -4,47 +4,44 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hvdclip.config.model import ModelConfig
+from hvdclip.evaluation import comparison
 from hvdclip.evaluation.results import FORMAT_VERSION, Result
 from hvdclip.evaluation.tasks.base import Task, TaskOutput
 
 _BAD_SAMPLES_LISTED = 100
 
 
-def as_result(task: Task, scored: TaskOutput, model: ModelConfig) -> Result:
+def as_result(task: Task, scored: TaskOutput) -> Result:
+    model = task.encoder.describe()
+    notes = model.pop("notes") + scored.notes
     return {
         "format_version": FORMAT_VERSION,
         "dataset": task.dataset_name,
-        "model": model.model,
-        "pretrained": model.pretrained,
+        **model,
         "task": task.kind,
         "metrics": scored.metrics,
         "language": task.config.language,
-        "modality": task.encoder.model.a.modality,
         "precision": task.encoder.compute.precision,
         "samples": scored.samples,
         "bad_samples": len(scored.bad),
         "first_bad_samples": [vars(x) for x in scored.bad[:_BAD_SAMPLES_LISTED]],
-        "notes": scored.notes,
+        "notes": notes,
         **scored.metadata,
         "details": scored.details,
     }
 
 
-def table(tasks: Sequence[Task], results: Sequence[Result]) -> str:
-    rows = [["dataset", "task", "samples", "metric", "value"]]
-    for task, result in zip(tasks, results, strict=True):
-        first = [task.dataset_name[-60:], task.kind, f"{result['samples']:,}"]
-        shown = {name: result["metrics"][name] for name in task.headline or result["metrics"]}
+def table(headlines: Sequence[Sequence[str]], results: Sequence[Result]) -> str:
+    """For the results of one model. Each shows the metrics of its headline, or all."""
+    rows = [["dataset", "task", "samples", "metric", "value", "95% interval"]]
+    for headline, result in zip(headlines, results, strict=True):
+        first = [result["dataset"][-60:], result["task"], f"{result['samples']:,}"]
+        scores = comparison.scores_of(result)
+        shown = [[x, f"{scores[x].value:.4f}", scores[x].interval] for x in headline or scores]
         if result.get("strength"):
-            shown["strength"] = result["strength"]
-        if not shown:
-            rows.append([*first, "", ""])
-        for name, value in shown.items():
-            rows.append([*first, name, f"{value:.4g}" if name == "strength" else f"{value:.4f}"])
+            shown.append(["strength", f"{result['strength']:.4g}", ""])
+        for cells in shown or [["", "", ""]]:
+            rows.append([*first, *cells])
             first = ["", "", ""]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        for row in rows
-    )
+    has_intervals = any(row[-1] for row in rows[1:])
+    return comparison.aligned(rows if has_intervals else [row[:-1] for row in rows])

@@ -31,6 +31,9 @@ class ZeroShot(SingleDatasetTask):
         if self.dataset.info.multi_label:
             self.metrics = [_MULTI_LABEL_METRIC]
 
+    def inputs(self) -> object:
+        return self.encoder.digest(self.dataset), vars(self._prompts)
+
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
         prompts, multi_label = self._prompts, self.dataset.info.multi_label
         features, classes = self.encoder.extract(work, self.dataset, self._how()), prompts.classes

@@ -1,0 +1,1 @@
+"""Uses what was fitted or saved: labels new data, searches features, and finds wrong pairs."""

@@ -1,0 +1,96 @@
+"""Which lines the report draws of scores: against the shots, and against the training step."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from hvdclip.report import charts
+from hvdclip.report.history import History
+
+if TYPE_CHECKING:
+    from hvdclip.evaluation.comparison import Row, Table
+
+# Of an evaluation during training, the first of these that it has is drawn.
+_OF_RUNS = ("lp_acc1", "zeroshot_acc1", "map", "zeroshot_mean_average_precision", "val_loss")
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    svg: bytes
+    legend: list[tuple[str, int]]
+    """Each line's name, and the number of its colour and marker."""
+
+
+def of_table(table: Table) -> Iterator[Plot]:
+    for metric in table.metrics[:2]:
+        rows = [row for row in table.rows if metric in row.scores]
+        if len({row.shots for row in rows}) > 1:
+            yield _against_shots(rows, metric)
+        if len({(row.model, row.step) for row in rows}) > len({row.model for row in rows}):
+            for shots in dict.fromkeys(row.shots for row in rows):
+                yield _against_steps([row for row in rows if row.shots == shots], metric)
+
+
+def _against_shots(rows: Sequence[Row], metric: str) -> Plot:
+    """A run is drawn at its last step."""
+    counts = sorted({row.shots for row in rows if isinstance(row.shots, int)})
+    ticks = {str(x): float(x) for x in counts}
+    if any(row.shots == "all" for row in rows):
+        ticks["all"] = 3.0 * counts[-1]
+    last: dict[str, int] = defaultdict(int)
+    for row in rows:
+        last[_name(row)] = max(last[_name(row)], row.step or 0)
+    lines = defaultdict(list)
+    for row in (x for x in rows if (x.step or 0) == last[_name(x)]):
+        name = _name(row) + (f", step {row.step}" if row.step else "")
+        lines[name].append(_point(ticks[str(row.shots)], row, metric))
+    return _plot(f"{metric} by shots", lines, "samples of each class", ticks)
+
+
+def _against_steps(rows: Sequence[Row], metric: str) -> Plot:
+    """A model without steps is a level line, as a baseline."""
+    lines = defaultdict(list)
+    for row in rows:
+        lines[_name(row)].append(_point(row.step, row, metric))
+    shots = f", {rows[0].shots} shots" if isinstance(rows[0].shots, int) else ""
+    return _plot(f"{metric} by step{shots}", lines, "training step")
+
+
+def of_runs(histories: Sequence[History]) -> list[Plot]:
+    """One for each metric, in which named sets and runs stand side by side."""
+    by_metric: dict[str, dict[str, list[charts.Point]]] = defaultdict(lambda: defaultdict(list))
+    for history in histories:
+        for evaluator, by_step in history.results.items():
+            name = f"{history.label}: {evaluator}" if len(histories) > 1 else evaluator
+            for step, metrics in by_step.items():
+                own = {key.rpartition("/")[2]: x for key, x in metrics.items() if x is not None}
+                if metric := next((x for x in _OF_RUNS if x in own), None):
+                    by_metric[metric][name].append(charts.Point(step, own[metric]))
+    return [
+        _plot(f"{metric} by step", lines, "training step")
+        for metric, lines in by_metric.items()
+        if any(len(points) > 1 for points in lines.values())
+    ]
+
+
+def _name(row: Row) -> str:
+    return f"{row.model} {row.settings}".strip()
+
+
+def _point(x: float | None, row: Row, metric: str) -> charts.Point:
+    score = row.scores[metric]
+    return charts.Point(x, score.value, score.low, score.high)
+
+
+def _plot(
+    title: str,
+    lines: dict[str, list[charts.Point]],
+    axis: str,
+    ticks: dict[str, float] | None = None,
+) -> Plot:
+    legend = [(name, number) for number, name in enumerate(lines)]
+    return Plot(title, charts.scores(list(lines.values()), axis, ticks), legend)
