@@ -1,15 +1,17 @@
 """A probe at one strength on 200,000 × 512 features of 1,000 classes, beside scikit-learn.
 
     python benchmarks/probe_scale.py FOLDER [--kinds correlated independent] [--strength 1]
+        [--tolerance 1e-4]
 
 The features are made up. `correlated` ones have a falling spectrum, an offset, and families of
 similar classes, as a model's do. `independent` ones are noise round each class's centre, on which
 scikit-learn needs the fewest iterations. Each side runs in a process of its own, on all cores. Its
 time and memory include reading the files and scoring 10,000 test rows, but not its imports.
-scikit-learn has the CLIP paper's settings.
+scikit-learn has the CLIP paper's settings, and stops at its default `--tolerance`.
 """
 
 import argparse
+import functools
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -56,8 +58,9 @@ def ours(folder: Path, strength: float):
     return result["metrics"]["lp_acc1"], head["output.weight"].numpy(), head["output.bias"].numpy()
 
 
-def theirs(folder: Path, strength: float):
-    fitted = LogisticRegression(C=1 / strength, max_iter=1000).fit(*read(folder, "train"))
+def theirs(folder: Path, strength: float, tolerance: float):
+    fitted = LogisticRegression(C=1 / strength, max_iter=1000, tol=tolerance)
+    fitted.fit(*read(folder, "train"))
     return fitted.score(*read(folder, "test")), fitted.coef_, fitted.intercept_
 
 
@@ -78,14 +81,15 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--kinds", nargs="+", default=["correlated", "independent"])
     parser.add_argument("--strength", type=float, default=1)
+    parser.add_argument("--tolerance", type=float, default=1e-4)
     parser.add_argument("--rows", type=int, default=200_000)
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     size = options.rows * WIDTH * 4 / 1e6
     for kind in options.kinds:
         write_features(options.folder, kind, options.rows)
-        times = []
-        for name, side in [("hvdclip", ours), ("scikit-learn", theirs)]:
+        times, peer = [], functools.partial(theirs, tolerance=options.tolerance)
+        for name, side in [("hvdclip", ours), ("scikit-learn", peer)]:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 job = pool.submit(measure, side, options.folder, options.strength)
                 seconds, megabytes, objective, accuracy = job.result()

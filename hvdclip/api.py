@@ -1,4 +1,4 @@
-"""`train`, `evaluate`, `probe` and `embed`, for Python programs and for the command line.
+"""`train`, `evaluate`, `probe`, `embed` and `predict`, for Python and for the command line.
 
 Each takes its command's flags as keywords, and imports nothing heavy until they are checked.
 Every worker of a job must make the same calls in the same order.

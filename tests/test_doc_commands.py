@@ -16,6 +16,7 @@ from tests.data.files import make_pairs, sound, tone, write_files, write_shards
 from tests.datasets import write_model
 from tests.evaluation.labelled import command, rows_of, write_data, write_table
 from tests.jobs import HVDCLIP, ROOT, require, run
+from tests.models.backbones import write_backbone
 from tests.models.folders import train, write_folder, write_sounds
 from tests.multitask.corpus import write_coca
 from tests.test_docs import PAGES, RECIPES, blocks
@@ -29,7 +30,10 @@ MODELS = {
     "hf:google/siglip.*": "hf:siglip",
     "hf:laion/clap.*": "hf:clap",
     "hf:(intfloat|sentence-transformers)/.*": "hf:encoder",
-    "timm:resnet18.*": "timm:test_resnet+hf:distilbert",
+    r"timm:resnet18.*\+.*": "timm:test_resnet+hf:distilbert",
+    r"timm:[^+]*\.\w+": "timm:test_resnet",
+    "hf:facebook/dinov2.*": "hf:dinov2",
+    "hf:openai/whisper.*": "hf:whisper",
 }
 ONE_WORKER = {"-np": "1", "--min-np": "1", "--max-np": "1", "-H": "localhost:1"}
 SHORT = "--epochs 1 --global-batch-size 8 --batch-size 4 --workers 1 --warmup 0.5"
@@ -56,14 +60,22 @@ def files(tmp_path_factory):
         write_table(folder / f"{name}.csv", [["filepath", "title"], *sounds])
     clap_shards = write_sounds(folder / "tagged", count=24)
     copies = {
-        "source/pictures": ["labelled", "pets"],
+        "source/pictures": ["labelled", "pets", "fashion-mnist"],
         "source/pictures/test": ["imagenet/val"],
+        "source/pictures/test/red": ["unlabelled"],
+        "esc50": ["ESC-50/audio"],
         clap_shards / "train": ["clotho/train", "clotho/valid", "audiocaps/train"],
         write_shards(folder / "shards", make_pairs(16), 8): ["cc3m"],
     }
     for original, names in copies.items():
         for name in names:
             shutil.copytree(folder / original, folder / name)
+    shutil.copy(rows[1][0], folder / "kite.png")
+    (folder / "ESC-50/meta").mkdir()
+    folds = [[x, 1 + n // 8, x[0]] for n, x in enumerate(tones)]
+    write_table(folder / "ESC-50/meta/esc50.csv", [["filename", "fold", "target"], *folds])
+    for kind in ("dinov2", "whisper"):
+        write_backbone(folder / kind, kind)
     texts = write_tables(folder / "source", 16)["ragged"].read_text()
     suite = "tasks: [{task: retrieval, data: pairs.csv}, {task: zeroshot, data: pets/test}]"
     write_files(
@@ -101,9 +113,11 @@ def made_small(words):
     words = [ONE_WORKER.get(flag, x) for flag, x in zip(["", *words], words, strict=False)]
     given = dict(itertools.pairwise(words))
     recipe = read_yaml(given["--config"], "a recipe") if "--config" in given else {}
+    if "model" in recipe and "--model" not in given:
+        names = recipe["model"]
+        words += ["--model", *(names if isinstance(names, list) else [names])]
     for pattern, stand_in in MODELS.items():
-        if re.fullmatch(pattern, given.get("--model") or recipe.get("model", "")):
-            words += ["--model", stand_in]
+        words = [stand_in if re.fullmatch(pattern, x) else x for x in words]
     if "pretrained" in recipe:
         words += ["--pretrained", "b32_400m.pt"]
     return words + SHORT.split() * (given.get("--", words[0]) == "train")

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from hvdclip.cli import arguments
+from hvdclip.cli import arguments, probe
 from hvdclip.cli.main import COMMANDS, main
 from hvdclip.cli.train import read_config
 from hvdclip.config.evaluation import TaskConfig
@@ -77,8 +77,10 @@ def test_every_command_shown_has_only_flags_that_exist(capsys):
 
 @each(RECIPES)
 def test_recipes_load(file):
-    if "tasks" in read_yaml(file, "a recipe"):
+    if "tasks" in (recipe := read_yaml(file, "a recipe")):
         assert len(read_suite(str(file), build(TaskConfig, {}))) > 1
+    elif "shots" in recipe:
+        assert probe.read_config(["--config", str(file)]).models.model
     else:
         assert read_config(["--config", str(file)]).batch.global_batch_size
 

@@ -1,5 +1,6 @@
 import pytest
 
+import hvdclip
 from tests.datasets import write_model
 from tests.evaluation import labelled
 
@@ -27,3 +28,11 @@ def run(model, tmp_path, monkeypatch):
         return labelled.read_result(output)
 
     return run
+
+
+@pytest.fixture(scope="package")
+def trained(model, data, tmp_path_factory):
+    """A run with checkpoints at steps 5 and 10."""
+    flags = {"epochs": 2, "global_batch_size": 20, "lr": 3e-3, "warmup": 1, "report_to": "none"}
+    logs = tmp_path_factory.mktemp("logs")
+    return hvdclip.train(model, data / "train.csv", logs=logs, name="run", **flags).path

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from hvdclip.config import parsing
-from hvdclip.config.model import ModelConfig, ModelOptions
+from hvdclip.config.model import PRESETS, ModelConfig, ModelOptions
 from hvdclip.distributed import trees
 from hvdclip.errors import UserError
 
@@ -72,16 +72,18 @@ class Provenance:
         if self.features != other.features:
             return True
         if self.parameters and other.parameters:
-            poolings = {x.options.get("pooling") for x in (self, other)}
-            return self.parameters != other.parameters or len(poolings) > 1
+            return self._without_places() != other._without_places()
         names = {(_run_of(x.model), x.options.get("pretrained")) for x in (self, other)}
         return len(names) > 1
+
+    def _without_places(self) -> Provenance:
+        return replace(self, model="", folder=None, options=self.options | {"pretrained": None})
 
     def _find(self, text: str) -> str:
         """A path after any prefix such as `hf:`, as it was meant in the working folder of then."""
         prefix, path = re.split(r"(?<=:)(?!(?:local-dir|hf-hub):)|^(?![\w-]+:)", text, maxsplit=1)
         there = os.path.join(self.folder or "", path)
-        return prefix + there if os.path.exists(there) else text
+        return prefix + there if os.path.exists(there) and text not in PRESETS else text
 
 
 def _run_of(model: str) -> str:
