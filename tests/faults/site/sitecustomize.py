@@ -3,7 +3,8 @@
 import os
 import sys
 
-WORKERS = [["-m", "hvdclip", command] for command in ("train", "eval", "probe", "embed", "doctor")]
+COMMANDS = ("train", "eval", "probe", "embed", "predict", "doctor")
+WORKERS = [["-m", "hvdclip", command] for command in COMMANDS]
 HEAVY = [["-m", "horovod.runner.launch"], ["-m", "hvdclip.launcher.collective_check"]]
 HEAVY += [["-m", "hvdclip.launcher.script"], ["-m", "tests.launcher.three_calls"]]
 HEAVY += [["-m", "tests.losses.worker"], ["-m", "tests.gpu.callee"]]
