@@ -48,7 +48,7 @@ def study(folder: Path, start: list[str], kill_at: int | None = None) -> tuple[s
     decoded.write_text("")
     env = {"HVDCLIP_CACHE": str(folder / "cache"), "PYTHONPATH": str(folder.parent / "site")}
     command = ["timeout", "7200", *HVDCLIP, *start, "probe", "--config", str(RECIPE)]
-    with log.open("w") as file:
+    with log.open("a") as file:
         job = subprocess.Popen(command, cwd=folder, env=os.environ | env, stdout=file, stderr=file)
         while kill_at and job.poll() is None:
             if decoded.stat().st_size >= LINE * kill_at:
@@ -57,7 +57,7 @@ def study(folder: Path, start: list[str], kill_at: int | None = None) -> tuple[s
             time.sleep(0.1)
         assert job.wait() == 0 and not kill_at, f"see {log}"
     lines = log.read_text().splitlines()
-    title = next(at for at, line in enumerate(lines) if "linear_probe, with" in line)
+    title = max(at for at, line in enumerate(lines) if "linear_probe, with" in line)
     return "\n".join(lines[title : title + 2 + 3 * MODELS]), decoded.stat().st_size // LINE
 
 

@@ -49,8 +49,8 @@ class Row:
     settings: str
     samples: int | None
     scores: dict[str, Score]
-    method: str
-    """Of the first interval."""
+    methods: list[str]
+    """Of its intervals."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Table:
 
     @property
     def methods(self) -> str:
-        return "; ".join(dict.fromkeys(row.method for row in self.rows if row.method))
+        return "; ".join(dict.fromkeys(method for row in self.rows for method in row.methods))
 
 
 def headline_of(metrics: Sequence[str]) -> tuple[str, ...]:
@@ -125,7 +125,7 @@ def row_of(result: Result, settings: str = "") -> Row:
         settings=settings,
         samples=int(result["samples"]) if "samples" in result else None,
         scores=scores_of(result),
-        method=next((str(x["method"]) for x in _intervals_of(result)), ""),
+        methods=[str(x["method"]) for x in _intervals_of(result)],
     )
 
 

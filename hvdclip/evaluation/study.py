@@ -165,7 +165,7 @@ class _Study:
             self._file.write_unfinished(done, self._total)
         if self._is_sweep or not is_new:
             row = comparison.row_of(result)
-            parts = [row.model, row.step and f"step {row.step}", row.shots and f"{row.shots} shots"]
+            parts = [row.model, row.step and f"step {row.step}", row.shots and f"shots {row.shots}"]
             what = printable(", ".join([*map(str, filter(None, parts)), row.dataset]))
             how = "done" if is_new else f"kept from {self._path}"
             log.info("Result %d of %d %s: %s", len(done), self._total, how, what)

@@ -72,11 +72,12 @@ def timeline(histories: Sequence[History]) -> bytes:
     return _as_svg(figure)
 
 
-def scores(lines: Sequence[Sequence[Point]], axis: str, ticks: dict[str, float] | None) -> bytes:
-    """An SVG with the intervals as bands. With `ticks`, the axis is logarithmic."""
+def scores(lines: dict[int, list[Point]], axis: str, ticks: dict[str, float] | None) -> bytes:
+    """An SVG with the intervals as bands. A line's key picks its colour. With `ticks`, the axis
+    is logarithmic."""
     figure = Figure(figsize=(5, 3.3), layout="constrained")
     panel = figure.subplots()
-    for number, line in enumerate(lines):
+    for number, line in lines.items():
         colour, marker = colour_of(number), _MARKERS[marker_of(number)]
         for level in (point for point in line if point.x is None):
             panel.axhline(level.y, color=colour, linestyle="--", linewidth=1.2)

@@ -26,16 +26,20 @@ class Plot:
 
 
 def of_table(table: Table) -> Iterator[Plot]:
-    for metric in table.metrics[:2]:
-        rows = [row for row in table.rows if metric in row.scores]
+    """A model has the same colour in all of them."""
+    names = list(dict.fromkeys(map(_name, table.rows)))
+    scored = {x: [row for row in table.rows if x in row.scores] for x in table.metrics[:2]}
+    for metric, rows in scored.items():
         if len({row.shots for row in rows}) > 1:
-            yield _against_shots(rows, metric)
-        if len({(row.model, row.step) for row in rows}) > len({row.model for row in rows}):
-            for shots in dict.fromkeys(row.shots for row in rows):
-                yield _against_steps([row for row in rows if row.shots == shots], metric)
+            yield _against_shots(rows, metric, names)
+    for shots in dict.fromkeys(row.shots for row in table.rows):
+        for metric, rows in scored.items():
+            rows = [row for row in rows if row.shots == shots]
+            if len({row.step for row in rows} - {None}) > 1:
+                yield _against_steps(rows, metric, names)
 
 
-def _against_shots(rows: Sequence[Row], metric: str) -> Plot:
+def _against_shots(rows: Sequence[Row], metric: str, names: list[str]) -> Plot:
     """A run is drawn at its last step."""
     counts = sorted({row.shots for row in rows if isinstance(row.shots, int)})
     ticks = {str(x): float(x) for x in counts}
@@ -47,16 +51,16 @@ def _against_shots(rows: Sequence[Row], metric: str) -> Plot:
     lines = defaultdict(list)
     for row in (x for x in rows if (x.step or 0) == last[_name(x)]):
         name = _name(row) + (f", step {row.step}" if row.step else "")
-        lines[name].append(_point(ticks[str(row.shots)], row, metric))
+        lines[name, names.index(_name(row))].append(_point(ticks[str(row.shots)], row, metric))
     return _plot(f"{metric} by shots", lines, "samples of each class", ticks)
 
 
-def _against_steps(rows: Sequence[Row], metric: str) -> Plot:
+def _against_steps(rows: Sequence[Row], metric: str, names: list[str]) -> Plot:
     """A model without steps is a level line, as a baseline."""
     lines = defaultdict(list)
     for row in rows:
-        lines[_name(row)].append(_point(row.step, row, metric))
-    shots = f", {rows[0].shots} shots" if isinstance(rows[0].shots, int) else ""
+        lines[_name(row), names.index(_name(row))].append(_point(row.step, row, metric))
+    shots = f", {rows[0].shots}-shot" if isinstance(rows[0].shots, int) else ""
     return _plot(f"{metric} by step{shots}", lines, "training step")
 
 
@@ -71,7 +75,7 @@ def of_runs(histories: Sequence[History]) -> list[Plot]:
                 if metric := next((x for x in _OF_RUNS if x in own), None):
                     by_metric[metric][name].append(charts.Point(step, own[metric]))
     return [
-        _plot(f"{metric} by step", lines, "training step")
+        _plot(f"{metric} by step", {(x, n): lines[x] for n, x in enumerate(lines)}, "training step")
         for metric, lines in by_metric.items()
         if any(len(points) > 1 for points in lines.values())
     ]
@@ -88,9 +92,9 @@ def _point(x: float | None, row: Row, metric: str) -> charts.Point:
 
 def _plot(
     title: str,
-    lines: dict[str, list[charts.Point]],
+    lines: dict[tuple[str, int], list[charts.Point]],
     axis: str,
     ticks: dict[str, float] | None = None,
 ) -> Plot:
-    legend = [(name, number) for number, name in enumerate(lines)]
-    return Plot(title, charts.scores(list(lines.values()), axis, ticks), legend)
+    numbered = {number: points for (_, number), points in lines.items()}
+    return Plot(title, charts.scores(numbered, axis, ticks), list(lines))

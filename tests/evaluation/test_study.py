@@ -217,7 +217,7 @@ def test_the_report_and_the_csv_file_keep_names_as_text(trained, tables, tmp_pat
     command("report", "a.json", SAMPLES / "result.json", trained, "--output", "a.html")
     page = (tmp_path / "a.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page and "0.3396" in page
-    assert "lp_acc1 by shots" in page and "knn_acc1 by step, 4 shots" in page
+    assert "lp_acc1 by shots" in page and "knn_acc1 by step, 4-shot" in page
     for content in ("[]", "{", json.dumps(results[0] | {"metrics": {"lp_acc1": "high"}})):
         (tmp_path / "bad.json").write_text(content)
         with pytest.raises(UserError, match=r"bad\.json .*damaged"):
