@@ -72,7 +72,7 @@ def given_values(
     for flag in parsing.flags_of(config_class):
         _register(parser, flag)
     words = [x for x in words if advice.get(x, "") is not None]
-    given, unknown = parser.parse_known_args(_joined_to_their_flags(words))
+    given, unknown = parser.parse_known_intermixed_args(_joined_to_their_flags(words))
     if unknown:
         word = unknown[0].partition("=")[0]
         if not word.startswith("-"):

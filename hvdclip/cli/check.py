@@ -69,8 +69,9 @@ def _examine(config: CheckConfig) -> tuple[dict[str, Any], list[tuple[str, str]]
     if not (info.has_texts or info.classes or info.has_questions):
         raise UserError(
             f"{config.data} has no captions and no labels; it was read as: {info.layout}. "
-            "Only `embed` can use it. Add a caption or label column, a .txt beside each file, or "
-            "a folder for each class. If it has such a column, name it with --columns."
+            "Only `embed` and `predict` can use it. Add a caption or label column, a .txt beside "
+            "each file, or a folder for each class. If it has such a column, name it with "
+            "--columns."
         )
     if config.preview:
         draw_preview(dataset, frame, config.preview)

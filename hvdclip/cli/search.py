@@ -28,7 +28,8 @@ def main(words: Sequence[str]) -> int:
         return 0
     rows = []
     for match in matches:
-        about = " | ".join(match["captions"]) or ", ".join(match["labels"])
+        texts = [match["text"]] if "text" in match and not config.captions else match["captions"]
+        about = " | ".join(texts) or ", ".join(match["labels"])
         rows.append([f"{match['score']:.4f}", match["file"], about[:_SHOWN_CHARACTERS]])
     print(aligned(rows))
     return 0

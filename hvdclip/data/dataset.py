@@ -70,6 +70,12 @@ class Dataset(ABC):
     def locate(self, index: int) -> tuple[str, str]:
         """The file, and the row or member, to name in a message."""
 
+    def key_of(self, index: int) -> str:
+        """The sample's `key`, or where a bad one has none its place."""
+        with contextlib.suppress(BadSample):
+            return self.read(index).key
+        return ", ".join(self.locate(index))
+
     def share_memory(self, sharers: int) -> None:  # noqa: B027
         """Makes this one of so many datasets or copies, which keep to one memory bound together."""
 

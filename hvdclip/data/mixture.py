@@ -64,6 +64,10 @@ class Mixture(Dataset):
         part, own = self._find(index)
         return part.locate(own)
 
+    def key_of(self, index: int) -> str:
+        part, own = self._find(index)
+        return part.key_of(own)
+
     def share_memory(self, sharers: int) -> None:
         for part in self.parts:
             part.share_memory(sharers)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from hvdclip import spreadsheets
 from hvdclip.data.description import printable
+from hvdclip.errors import UserError
 from hvdclip.evaluation.metrics import intervals
 from hvdclip.evaluation.results import Result
 
@@ -23,8 +26,12 @@ _HEADLINES = (
 )
 _MOST_METRICS = 4
 # Shown where they differ among a dataset's results, or only among those of one model.
-_SETTINGS = ("protocol", "features", "head", "loss", "finetune_epochs", "strength", "language")
-_OWN_SETTINGS = ("pooling", "precision", "train_data", "val_data", "folds", "knn", "epochs", "lr")
+_SETTINGS = (
+    *("protocol", "features", "head", "loss", "epochs", "lr", "finetune_epochs", "strength", "knn"),
+    *("train_dataset", "val_dataset", "folds", "samples", "seeds", "language", "precision"),
+)
+_OWN_SETTINGS = ("pooling",)
+_COLUMNS = ("dataset", "task", "model", "step", "shots", "settings", "samples")
 
 
 @dataclass(frozen=True)
@@ -102,11 +109,15 @@ def compare(results: Sequence[Result]) -> list[Table]:
         groups[str(result["dataset"]), str(result["task"])].append(result)
     tables = []
     for (dataset, task), group in groups.items():
-        rows, counts = [], Counter[Any]()
+        rows, rounds = [], defaultdict[Any, list[set[Any]]](lambda: [set()])
         for result, settings in zip(group, _differing_settings(group), strict=True):
+            # Results that differ in something unlisted are numbered, a whole series at a time.
             row = row_of(result, settings)
-            counts[key := (row.model, row.step, row.shots, settings)] += 1
-            repeat = f"#{counts[key]}" * (counts[key] > 1)
+            series, point = rounds[row.model, settings], (row.step, row.shots)
+            if point in series[-1]:
+                series.append(set())
+            series[-1].add(point)
+            repeat = f"#{len(series)}" * (len(series) > 1)
             rows.append(replace(row, settings=f"{settings} {repeat}".strip()))
         metrics = list(dict.fromkeys(name for row in rows for name in row.scores))
         tables.append(Table(dataset, task, headline_of(metrics), rows))
@@ -140,10 +151,13 @@ def _model_of(result: Result) -> tuple[str, int | None]:
 
 def _differing_settings(group: Sequence[Result]) -> list[str]:
     flat = [result | (result.get("training") or {}) for result in group]
-    for result in flat:  # One that a search found is no setting.
-        result["strength"] = (
-            None if result.get("runs", [{}])[0].get("sweep") else result.get("strength")
-        )
+    for result in flat:
+        runs = result.get("runs") or [{}]
+        result["seeds"] = len({run.get("seed") for run in runs})
+        if runs[0].get("sweep"):  # A strength that a search found is no setting.
+            result["strength"] = None
+        for role in ("train", "val"):
+            result.setdefault(f"{role}_dataset", result.get(f"{role}_data"))
     models, shown = [_model_of(x)[0] for x in flat], [list[str]() for _ in flat]
     for name in (*_SETTINGS, *_OWN_SETTINGS):
         scopes, values = models if name in _OWN_SETTINGS else [""] * len(flat), defaultdict(set)
@@ -179,14 +193,22 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
+def refuse_to_replace_data(path: Path) -> None:
+    """A mistyped name may be that of a table of data or labels."""
+    with contextlib.suppress(OSError):
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file:
+                if not re.match(rb"\W*dataset\W+task\W+model", file.read(64)):
+                    raise UserError(f"{path} holds something else. Remove it, or choose another.")
+
+
 def as_csv(tables: Sequence[Table]) -> bytes:
     """A row for each result, with every metric, and NAME_low and NAME_high for an interval."""
     rows = [row for table in tables for row in table.rows]
-    names = ["dataset", "task", "model", "step", "shots", "settings", "samples"]
-    records = [{name: getattr(row, name) for name in names} for row in rows]
+    records = [{name: getattr(row, name) for name in _COLUMNS} for row in rows]
     for record, row in zip(records, rows, strict=True):
         for name, score in row.scores.items():
-            name = f"metric_{name}" if name in names else name
+            name = f"metric_{name}" if name in _COLUMNS else name
             ends = (
                 {} if score.low is None else {f"{name}_low": score.low, f"{name}_high": score.high}
             )

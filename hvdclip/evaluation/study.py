@@ -17,6 +17,7 @@ from hvdclip.config.model import EncoderConfig
 from hvdclip.config.parsing import flat_values
 from hvdclip.data.description import printable
 from hvdclip.data.index.cache import digest_of
+from hvdclip.data.sample import BadRecord
 from hvdclip.distributed import timeouts
 from hvdclip.elastic.job import run_shared
 from hvdclip.elastic.sharing import SharedWork
@@ -46,11 +47,13 @@ def evaluate(
     as_suite: bool = False,
 ) -> dict[str, Any]:
     """Every worker of the job calls it. Rank 0 prints the table, and writes what it returns."""
-    inputs = [x for entry in entries for x in flat_values(entry.config).values()]
     if output:
         results.check_writable(Path(output))
+    if output and output.lower().endswith(".csv"):
+        log.warning("--output %s will hold JSON. For a table, give --csv.", output)
     if csv:
-        results.check_writable(Path(csv), flag="--csv", inputs=[*inputs, output])
+        results.check_writable(Path(csv), flag="--csv", inputs=[output])
+        comparison.refuse_to_replace_data(Path(csv))
     study = _Study(entries, settings, Path(output) if output else None, as_suite)
     return run_shared(functools.partial(study.run, csv=Path(csv) if csv else None))
 
@@ -129,11 +132,6 @@ class _Study:
 
     def _run_task(self, work: SharedWork, task: Task, output: Path | None) -> Result:
         outcome = task.run(work, output)
-        warnings = [f"{task.dataset_name}: {x}" for x in outcome.warnings()]
-        for warning in task.encoder.describe()["notes"] + warnings:
-            if work.group.rank == 0 and warning not in self._warned:
-                log.warning("%s", warning)
-            self._warned.add(warning)
         digest = task.digest() if self._is_list else None
         return summary.as_result(task, outcome) | ({"digest": digest} if digest else {})
 
@@ -141,6 +139,9 @@ class _Study:
         """What an earlier job made of the same weights, data and settings."""
         found = self._file.earlier(task.digest()) if self._file else None
         if found is None or output is None or not task.has_saved(output):
+            return None
+        bad = [BadRecord(**x) for x in found["first_bad_samples"]]
+        if found["bad_samples"] > len(bad) or (bad and task.can_use_any(bad)):
             return None
         names = (found[key] for key in ("head_file", "tower_file") if key in found)
         return found if all(x.startswith(f"{output.stem}.") for x in names) else None
@@ -163,6 +164,10 @@ class _Study:
         done = self._results()
         if self._file and is_new and len(done) < self._total:
             self._file.write_unfinished(done, self._total)
+        for warning in summary.warnings(result):
+            if warning not in self._warned:
+                log.warning("%s", printable(warning))
+                self._warned.add(warning)
         if self._is_sweep or not is_new:
             row = comparison.row_of(result)
             parts = [row.model, row.step and f"step {row.step}", row.shots and f"shots {row.shots}"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +15,7 @@ from hvdclip.data.dataset import Dataset
 from hvdclip.data.index.cache import digest_of
 from hvdclip.data.mixture import Mixture
 from hvdclip.data.modalities.registry import find_modality
-from hvdclip.data.sample import BadRecord, BadSample
+from hvdclip.data.sample import BadRecord
 from hvdclip.elastic.job import run_shared
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
@@ -116,14 +115,8 @@ def _rows(head: SavedHead, dataset: Dataset, chunk: Features) -> Iterator[list[o
         x: (sample.key, row)
         for x, sample, row in zip(chunk.ids, chunk.samples, labels, strict=True)
     }
-    found |= {record.id: (_key_of(dataset, record), []) for record in chunk.bad}
+    found |= {record.id: (dataset.key_of(record.id), []) for record in chunk.bad}
     for key, row in (found[x] for x in sorted(found)):
         yield from ([key, name, round(score, 6)] for name, score in row)
         if not row:
             yield [key, None, None]
-
-
-def _key_of(dataset: Dataset, record: BadRecord) -> str:
-    with contextlib.suppress(BadSample):
-        return dataset.read(record.id).key
-    return f"{record.file}, {record.row}"

@@ -13,7 +13,8 @@ from hvdclip.errors import UserError
 from hvdclip.evaluation.features.built_from import has_checkpoints
 from hvdclip.evaluation.features.cache import model_digest
 from hvdclip.evaluation.features.encoder import Encoder
-from hvdclip.evaluation.features.provenance import Provenance, parameter_digest
+from hvdclip.evaluation.features.fingerprint import parameter_digest, trial_features, trials_differ
+from hvdclip.evaluation.features.provenance import Provenance
 from hvdclip.models.inference import FirstTower
 from hvdclip.models.loading import explaining, read_weights
 from hvdclip.training.file_counts import FileCounts
@@ -45,6 +46,12 @@ def rebuild(
         raise UserError(
             f"{config.model} does not have the weights that {origin} was made with, those of "
             f"{made.model} at that time. Give them as --model, or make {origin} again."
+        )
+    if made.trial and trials_differ(made.trial, trial_features(encoder.model.a, encoder.compute)):
+        raise UserError(
+            f"{config.model} has the weights that {origin} was made with, but gives other "
+            "features, so its preprocessing, its configuration or a library has changed. Give the "
+            f"model as it was as --model, or make {origin} again."
         )
     if not made.parameters and has_checkpoints(config.model):
         log.warning(

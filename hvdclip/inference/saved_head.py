@@ -61,7 +61,7 @@ class SavedHead:
         if (made := self.metadata.provenance) is None:
             raise UserError(
                 f"{self.path} was fitted on features that hvdclip did not make, so it can label "
-                "only features. Give those of the new samples."
+                "only features. Give those of the new samples, as --data or in Python features=."
             )
         encoder = rebuild(
             made, self.path, given, settings, loaders=loaders, file_counts=file_counts

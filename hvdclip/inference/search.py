@@ -59,6 +59,7 @@ def search(config: SearchCommand) -> list[dict[str, Any]]:
                 "labels": [folder.classes[x] for x in sample.labels],
                 "captions": list(sample.texts[own]),
             }
+            | ({"text": sample.content} if isinstance(sample.content, str) else {})
         )
     return matches
 

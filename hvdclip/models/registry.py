@@ -69,7 +69,9 @@ def build_model(
         is_taken = name == "pooling" and not model.has_text_tower
         is_taken = is_taken or find_modality(model.a.modality).is_text
         if getattr(config, name) is not None and not is_taken:
-            raise UserError(f"--{name.replace('_', '-')} is for text encoders. Leave it out.")
+            others = " and transformers' single towers" * (name == "pooling")
+            flag = name.replace("_", "-")
+            raise UserError(f"--{flag} is for text encoders{others}. Leave it out.")
     return model
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -40,16 +40,15 @@ def of_table(table: Table) -> Iterator[Plot]:
 
 
 def _against_shots(rows: Sequence[Row], metric: str, names: list[str]) -> Plot:
-    """A run is drawn at its last step."""
+    """A run is drawn at the last of those steps that have the most points."""
     counts = sorted({row.shots for row in rows if isinstance(row.shots, int)})
     ticks = {str(x): float(x) for x in counts}
     if any(row.shots == "all" for row in rows):
         ticks["all"] = 3.0 * counts[-1]
-    last: dict[str, int] = defaultdict(int)
-    for row in rows:
-        last[_name(row)] = max(last[_name(row)], row.step or 0)
+    points = Counter((_name(row), row.step or 0) for row in rows)
+    chosen = dict(sorted(points, key=lambda x: (points[x], x[1])))
     lines = defaultdict(list)
-    for row in (x for x in rows if (x.step or 0) == last[_name(x)]):
+    for row in (x for x in rows if (x.step or 0) == chosen[_name(x)]):
         name = _name(row) + (f", step {row.step}" if row.step else "")
         lines[name, names.index(_name(row))].append(_point(ticks[str(row.shots)], row, metric))
     return _plot(f"{metric} by shots", lines, "samples of each class", ticks)

@@ -26,7 +26,7 @@ def write_report(paths: Sequence[Path], output: Path | None) -> Path:
         raise UserError(f"the report would replace {output}. Choose another --output.")
     if is_csv and runs:
         raise UserError(f"a CSV file compares result files, and {runs[0]} is none. Leave it out.")
-    tables, content = _compare(files, as_csv=is_csv) if files else ([], None)
+    tables, content = _compare(files, output if is_csv else None) if files else ([], None)
     if content is None:
         content = render(runs, files, tables).encode(errors="replace")
     try:
@@ -39,10 +39,12 @@ def write_report(paths: Sequence[Path], output: Path | None) -> Path:
     return output
 
 
-def _compare(files: Sequence[Path], *, as_csv: bool) -> tuple[list[Table], bytes | None]:
+def _compare(files: Sequence[Path], csv: Path | None) -> tuple[list[Table], bytes | None]:
     from hvdclip.evaluation import comparison  # It imports torch, which a report on runs need not.
     from hvdclip.evaluation.result_file import read_results
 
+    if csv:
+        comparison.refuse_to_replace_data(csv)
     everything = []
     for file in files:
         results, unfinished = read_results(file)
@@ -55,4 +57,4 @@ def _compare(files: Sequence[Path], *, as_csv: bool) -> tuple[list[Table], bytes
         everything += results
     tables = comparison.compare(everything)
     print(comparison.as_text(tables))
-    return tables, comparison.as_csv(tables) if as_csv else None
+    return tables, comparison.as_csv(tables) if csv else None

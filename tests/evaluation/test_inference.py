@@ -11,7 +11,10 @@ import torch
 from PIL import Image
 
 import hvdclip
+from hvdclip.config.data import ReadConfig
+from hvdclip.config.model import ComputeConfig, EncoderConfig, ModelConfig
 from hvdclip.errors import UserError
+from hvdclip.evaluation.features.encoder import Encoder
 from tests.evaluation.labelled import CLASSES, command, read_result, rows_of, write_table
 from tests.faults import Faults, fault
 from tests.jobs import HVDCLIP, ROOT, elastic_horovodrun, run
@@ -74,6 +77,17 @@ def test_a_head_and_features_that_a_release_saved(tmp_path, monkeypatch, name):
         command("report", "clip.json", "tuned.json")
 
 
+@pytest.mark.parametrize("kind", ["image", "audio", "text"])
+def test_a_model_has_the_fingerprint_that_heads_have_stored(kind):
+    stored = json.loads((ROOT / "tests/samples/models/fingerprints.json").read_text())[kind]
+    (folder,) = ROOT.glob(f"tests/samples/release-dddf783/begun/{kind}/*")
+    settings = EncoderConfig(compute=ComputeConfig(precision="fp64"))
+    encoder = Encoder.build(ModelConfig(model=str(folder)), settings, 0)
+    now = encoder.provenance("pooled", ReadConfig())
+    assert now.parameters == stored["parameters"]
+    assert now.trial == pytest.approx(stored["trial"], abs=1e-3)
+
+
 def test_a_head_keeps_to_its_checkpoint_wherever_that_is(trained, data, tmp_path, monkeypatch):
     shutil.copytree(trained, "run")
     Path("run/checkpoints/step_00000010").rename("later")
@@ -107,15 +121,27 @@ def test_a_head_keeps_to_its_checkpoint_wherever_that_is(trained, data, tmp_path
             predict(head, source, *more)
 
 
+def test_the_same_weights_with_other_preprocessing_are_refused(model, data):
+    probe(data, model=model, strength=1)
+    config = (
+        shutil.copytree(model.removeprefix("local-dir:"), Path("other")) / "open_clip_config.json"
+    )
+    assert predict("probe.json", data / "test.csv", "--model", "other")
+    changed = json.loads(config.read_text()) | {"preprocess_cfg": {"mean": [0, 0, 0]}}
+    config.write_text(json.dumps(changed))
+    with pytest.raises(UserError, match="gives other features"):
+        predict("probe.json", data / "test.csv", "--model", "other")
+
+
 def test_every_sample_gets_its_row_also_in_a_job_that_loses_a_worker(model, data, tmp_path):
     probe(data, model=model, strength=1)
     header, *rows = rows_of(data / "test.csv")
     wanted = [x["label"] for x in predict("probe.json", data / "test.csv")]
-    shutil.copy(rows[0][0], "=1+1.png"), Path("empty.png").touch()
-    rows[0][0], rows[1][0], rows[2][1:], wanted[1] = "=1+1.png", "empty.png", ["", ""], ""
+    shutil.copy(rows[0][0], "=1+1.png")
+    rows[0][0], rows[1][0], rows[2][1:], wanted[1] = "=1+1.png", "missing.png", ["", ""], ""
     alone = predict("probe.json", write_table(tmp_path / "new.csv", [header, *rows]))
     assert [x["label"] for x in alone] == wanted
-    assert [x["file"] for x in alone[:2]] == ["'=1+1.png", "empty.png"]
+    assert [x["file"] for x in alone[:2]] == ["'=1+1.png", "missing.png"]
     faults = Faults(
         tmp_path / "faults",
         fault("hvdclip.models.open_clip.towers:ImageTower.encode", rank=0, call=2),
@@ -147,7 +173,7 @@ def test_search_ranks_by_the_models_own_cosine(trained, data, capsys):
         )
     model, files = hvdclip.load_model(trained), [x[0] for x in rows_of(data / "test.csv")[1:]]
     cosines, rows = (model.encode_image(files) @ model.encode_text("red")).topk(4)
-    found = search("projected", "red")
+    found = search("projected", "--device", "cpu", "red")
     assert [data / x["file"] for x in found] == [files[x] for x in rows]
     assert [x["score"] for x in found] == pytest.approx(cosines.tolist(), abs=1e-5)
     for folder in ("projected", "pooled"):

@@ -106,6 +106,18 @@ def test_logistic_regression_finds_scikit_learns_minimum(classes, strength):
         assert np.abs(got.numpy() - wanted).max() < 5e-3
 
 
+def test_fewer_samples_than_features_have_the_same_minimum():
+    torch.manual_seed(0)
+    data, others = Labelled(torch.randn(12, 50) + 3, torch.arange(12) % 3), torch.randn(40, 50) + 3
+    peer = LogisticRegression(C=10, tol=1e-10, solver="newton-cholesky")
+    wanted = peer.fit(data.vectors.double(), data.targets).predict_proba(others.double())
+    regression = Regression(data, 3, CPU)
+    for start in (None, regression.fit(100)):
+        weights = regression.fit(0.1, start)
+        got = (others.double() @ weights[:, :-1].T + weights[:, -1]).softmax(1)
+        assert np.abs(got.numpy() - wanted).max() < 5e-3
+
+
 def test_the_sweep_narrows_to_an_eighth_of_a_decade_round_the_best():
     best = logistic.sweep(SharedWork(), "", blobs(60, 5), blobs(400, 5, seed=1), 5, CPU)
     notches = {round(8 * np.log10(strength)) for strength in best.accuracies}

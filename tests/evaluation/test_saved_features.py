@@ -62,6 +62,16 @@ def test_arrays_as_users_save_them(folders, tmp_path, monkeypatch, name):
     assert got["metrics"] == wanted["metrics"]
 
 
+def test_rows_of_0_and_1_in_text_are_several_labels_and_copies_are_counted(folders, tmp_path):
+    vectors, labels = arrays_of(folders / "train")
+    for name, rows in [("train", slice(80)), ("test", slice(70, None))]:
+        np.save(tmp_path / name, vectors[rows])
+        np.savetxt(tmp_path / f"{name}_labels.txt", labels[rows, None] > np.arange(3), "%d")
+    data = {f"{x}_data": tmp_path / f"{x}.npy" for x in ("train", "test")}
+    result = hvdclip.probe(**data, epochs=2)
+    assert result["training"]["loss"] == "bce" and result["notes"][0].startswith("10 test sample")
+
+
 def test_folds_come_from_a_file(folders, tmp_path):
     np.savetxt(tmp_path / "folds.txt", np.arange(101) // 51)
     result = hvdclip.probe(train_data=folders / "train", folds=tmp_path / "folds.txt", strength=1)
@@ -79,6 +89,7 @@ def test_features_that_cannot_be_probed_are_refused(
         ("narrow", vectors[:, 1:], labels),
         ("pickled", vectors, labels.astype(object)),
         ("tokens", vectors.reshape(53, 4, 8), labels),
+        ("gap", vectors, np.where(labels == 2, "NA", labels.astype(str))),
         ("leak", *arrays_of(folders / "train")),
     ]:
         np.save(name, x), np.save(f"{name}_labels", y)
@@ -93,6 +104,7 @@ def test_features_that_cannot_be_probed_are_refused(
         ("narrow.npy", {}, "width 32.* width 31"),
         ("pickled.npy", {}, "never loads"),
         ("tokens.npy", {}, "Pool them"),
+        ("gap.npy", {}, "'NA' among its numbers"),
         ("leak.npy", {}, "same as its test data"),
         ("alone.npy", {}, "--test-labels"),
         ("cut.npy", {}, "damaged"),

@@ -12,6 +12,7 @@ from sklearn.neighbors import KNeighborsClassifier
 import hvdclip
 from hvdclip.data.modalities.image import ImageTransform
 from hvdclip.errors import UserError
+from hvdclip.evaluation.comparison import compare
 from hvdclip.evaluation.probe.task import Probe
 from tests.evaluation.labelled import SIZES, command, read_result, rows_of, write_table
 from tests.evaluation.test_eval import SAMPLES
@@ -90,6 +91,32 @@ def test_a_sweep_equals_its_single_probes_and_skips_what_is_done(
         assert calls() == (IMAGES, 1)
 
 
+def test_a_result_is_kept_only_while_its_bad_samples_are_bad(
+    model, data, tmp_path, calls, monkeypatch
+):
+    # As in a large dataset, whose fingerprint reads the content of few files.
+    monkeypatch.setattr("hvdclip.data.formats.folders.content_digest", lambda _: "")
+    folder = shutil.copytree(data / "pictures", tmp_path / "pictures")
+    file, flags = folder / "test/red/004.png", {"train_data": folder, "test_data": folder}
+    flags |= {"model": model, "shots": [1, 2], "strength": 1, "output": tmp_path / "out.json"}
+    content = file.read_bytes()
+    for now, fitted, samples in [(bytes(len(content)), 2, 52), (None, 0, 52), (content, 2, 53)]:
+        if now:
+            file.write_bytes(now)
+        assert hvdclip.probe(**flags)["results"][1]["samples"] == samples and calls()[1] == fitted
+
+
+def test_a_table_says_what_else_differs():
+    def result(model, step, **more):
+        task = {"dataset": "d", "task": "linear_probe", "metrics": {"lp_acc1": 0.5}}
+        return task | {"model": model, "step": step, "train_data": "all"} | more
+
+    series = [result("a", x) for x in (1, 2, 1, 2, 3)]
+    assert [x.settings for x in compare(series)[0].rows] == ["", "", "#2", "#2", "#2"]
+    rows = compare([result("a", 1), result("b", 1, train_data="few")])[0].rows
+    assert [x.settings for x in rows] == ["train_dataset=all", "train_dataset=few"]
+
+
 def test_a_launched_sweep_that_loses_workers_gives_one_processs_table(
     trained, backbone, data, tmp_path, capsys, monkeypatch
 ):
@@ -149,7 +176,7 @@ def test_a_suites_entries_name_their_own_models(model, trained, backbone, data, 
         ({"checkpoints": [7]}, "no checkpoint of step 7. Choose among 5, 10"),
         ({"checkpoints": "best"}, "no best checkpoint"),
         ({"model": model}, "--checkpoints needs a run"),
-        ({"csv": data / "test.csv"}, "would replace a file"),
+        ({"csv": data / "test.csv"}, "holds something else"),
     ]:
         with pytest.raises(UserError, match=message):
             hvdclip.evaluate(**flags | changes)
@@ -178,8 +205,8 @@ def test_folds_equal_probes_on_their_parts(model, data, tmp_path):
     rows[7][3] = ""
     for train, folds, message in [
         (data / "train.csv", None, "give --test-data, or --folds"),
-        (data / "pictures", "fold", "needs a table"),
-        (table, "label", "needs a table"),
+        (data / "pictures", "fold", "a table's column"),
+        (table, "label", "a table's column"),
         (table, "fould", "--folds fould: .*fould"),
         (write_table(tmp_path / "gap.csv", [header, *rows]), "fold", "9: the fold is empty"),
     ]:

@@ -7,7 +7,7 @@ import re
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,8 @@ _LABELS = ("labels", "label", "targets", "y", "Y")
 _HEADERS = {*_LABELS, "target", "class", "category", "fold", "folds"}
 _SPLITS = {"train": ("train",), "val": ("val", "valid"), "test": ("test",)}
 _ROWS_AT_ONCE = 1 << 14
-_MOST_WIDTH = 1 << 15  # The fit holds a matrix of width × width.
+_MISSING = re.compile(r"n/?a|nan|null|none|-?inf(inity)?|[-?.]|#.*", re.I)
+_MOST_WIDTH = 1 << 14  # The fit holds a matrix of width × width.
 _DAMAGE = (ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 
 
@@ -63,32 +64,46 @@ def labels_beside(path: Path, split: str) -> tuple[Path, str | None] | None:
 
 def read_labels(path: Path, member: str | None, rows: int) -> list[str] | np.ndarray:
     """A name for each row, or a mask [n, classes] where rows have several labels or none."""
-    if path.suffix.lower() not in SUFFIXES:
-        return _read_lines(path, rows)
     if path.suffix.lower() == ".npz" and member is None:
         raise UserError(f"{path} may hold several arrays. Save the labels with numpy.save.")
-    array = _load(path, member)
+    array = _load(path, member) if path.suffix.lower() in SUFFIXES else _read_lines(path, rows)
     array = array[:, 0] if array.ndim == 2 and array.shape[1] == 1 else array
     if array.ndim == 2 and array.dtype.kind in "fiub" and np.isin(array, (0, 1)).all():
         if not (array.sum(1) == 1).all():
             return array.astype(bool)
         array = array.argmax(1)
-    if array.ndim != 1 or array.dtype.kind not in "fiubUS":
+    if array.ndim != 1 or array.dtype.kind not in "fiubUSO":
         raise UserError(
             f"{path} holds {array.dtype} of shape {list(array.shape)}. Save one number or name for "
             "each sample, or a row of 0 and 1 with a column for each class."
         )
     cells = (x.decode(errors="replace") if isinstance(x, bytes) else x for x in array.tolist())
-    return [_name(str(x), path, row) for row, x in enumerate(cells)]
+    names = [_name(str(x), path, row) for row, x in enumerate(cells)]
+    refuse_missing_values(set(names), path)
+    return names
 
 
-def _read_lines(path: Path, rows: int) -> list[str]:
+def refuse_missing_values(names: Collection[str], origin: str | Path) -> None:
+    """Among numbers, `NA` is no class or fold. Among words it may be one."""
+    words = [x for x in names if not x.removeprefix("-").isdecimal()]
+    if 0 < len(words) < len(names) and all(map(_MISSING.fullmatch, words)):
+        raise UserError(
+            f"{origin} has {min(words)!r} among its numbers, which looks like a missing value. "
+            "Write a number in its place, or remove those samples."
+        )
+
+
+def _read_lines(path: Path, rows: int) -> np.ndarray:
     lines = split_lines(read_text(path, "the labels", max_mb=1024))
     if len(lines) == rows + 1 and lines[0].lower() in _HEADERS:
         lines = lines[1:]
+    if lines and all(re.fullmatch(r"[-+.0-9e]+([,;\t ]+[-+.0-9e]+)+", x) for x in lines):
+        with contextlib.suppress(ValueError):
+            return np.loadtxt([re.sub(r"[,;]", " ", x) for x in lines], np.float32, ndmin=2)
+        raise UserError(f"{path} has rows of unequal length. Write one label on each line.")
     if len(set(lines)) == len(lines) > 2 and all(re.search(r"[,;\t]", x) for x in lines):
         raise UserError(f"{path} has several columns. Write only the label, one on each line.")
-    return [_name(line, path, row) for row, line in enumerate(lines)]
+    return np.array(lines, dtype=object)
 
 
 def _name(cell: str, path: Path, row: int) -> str:

@@ -49,14 +49,16 @@ class EmbedFolder:
         self.provenance = Provenance.read(self.summary.get("encoder", self.summary), path / SUMMARY)
 
     def samples(self) -> Iterator[Sample]:
-        """One for each row, without its content."""
+        """One for each row, without its content unless that is a text."""
         path, number = self.path / "samples.jsonl", 0
         try:
             with path.open("rb") as file:
                 for number, line in enumerate(file, start=1):  # noqa: B007
                     row = json.loads(line)
                     labels = tuple(range(len(self.classes)).index(x) for x in row["labels"])
-                    yield Sample(str(row["key"]), b"", tuple(row["texts"]), labels=labels)
+                    yield Sample(
+                        str(row["key"]), row.get("text", b""), tuple(row["texts"]), labels=labels
+                    )
         except OSError as error:
             raise self.damaged(f"{path.name} cannot be read ({error.strerror})") from None
         except (ValueError, KeyError, TypeError):

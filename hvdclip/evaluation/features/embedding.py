@@ -100,6 +100,7 @@ class _Writer:
         self._add_lines("bad_samples.jsonl", [vars(x) for x in chunk.bad])
         lines = [
             {"id": id_, "key": x.key, "labels": x.labels, "texts": x.texts}
+            | ({"text": x.content} if isinstance(x.content, str) else {})
             for id_, x in zip(chunk.ids, samples, strict=True)
         ]
         self._add_lines("samples.jsonl", lines)

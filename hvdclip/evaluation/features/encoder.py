@@ -34,7 +34,8 @@ from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation.features.built_from import BuiltFrom
 from hvdclip.evaluation.features.cache import FeatureCache, model_digest
-from hvdclip.evaluation.features.provenance import RECORDED_OPTIONS, Provenance, parameter_digest
+from hvdclip.evaluation.features.fingerprint import parameter_digest, trial_features
+from hvdclip.evaluation.features.provenance import RECORDED_OPTIONS, Provenance
 from hvdclip.evaluation.features.source import require_agreement
 from hvdclip.evaluation.features.table import Features, Parcel, join_columns
 from hvdclip.models.base import Tower, TwoTowerModel
@@ -76,6 +77,8 @@ class Encoder:
     file_counts: FileCounts | None = None
     built_from: BuiltFrom | None = None
     """None for a model that is being trained."""
+    own_tower: Tower | None = None
+    """The model's first tower, where `model` has another in its place."""
     opened: dict[Any, Dataset] = field(default_factory=dict)
     """Encoders that share it open each dataset once."""
 
@@ -96,7 +99,7 @@ class Encoder:
         model.network.eval()
         cache = FeatureCache(settings.feature_cache_gb) if settings.feature_cache_gb else None
         parts = model, compute, settings.batch_size, loaders, weights, cache
-        return cls(*parts, file_counts=file_counts, built_from=built_from)
+        return cls(*parts, file_counts=file_counts, built_from=built_from, own_tower=model.a)
 
     def open(self, spec: str, config: ReadConfig, split: str | None) -> tuple[Encoder, Dataset]:
         """Data of any modality that the model can read, and the encoder that reads it."""
@@ -137,11 +140,18 @@ class Encoder:
             reading.views,
             os.getcwd(),
             parameter_digest(self.model.network),
+            trial_features(self.own_tower or self.model.a, self.compute),
         )
 
     def digest(self, dataset: Dataset) -> str:
         info, transform = dataset.info, repr(self.model.a.transform())
         return self._key(transform, info.fingerprint, info.classes, sorted(info.missing_files))
+
+    def can_use_any(self, dataset: Dataset, bad: Sequence[BadRecord]) -> bool:
+        """Whether one of these has been mended. They may include another dataset's."""
+        own = [x.id for x in bad if x.id < len(dataset) and dataset.locate(x.id) == (x.file, x.row)]
+        with self.open_loader(dataset) as loader:
+            return bool(own and loader.submit(own).result().ids)
 
     def open_loader(self, dataset: Dataset, transform: Transform | None = None) -> Loader:
         # Only decoding is worth the start of a process.

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from hvdclip.config import parsing
 from hvdclip.config.model import PRESETS, ModelConfig, ModelOptions
-from hvdclip.distributed import trees
 from hvdclip.errors import UserError
+from hvdclip.evaluation.features.fingerprint import trials_differ
 
 # Those that change the features. A file must never be able to set trust_remote_code.
 RECORDED_OPTIONS = ("pretrained", "pooling", "query_prompt", "document_prompt", "max_length")
@@ -33,8 +31,9 @@ class Provenance:
     folder: str | None = None
     """The working folder, from which relative paths start."""
     parameters: str | None = None
-    """Their `parameter_digest`. Files from before it was recorded lack it, and all after
-    `features`."""
+    """Their digest. Files of the first release have no field after `features`."""
+    trial: Sequence[float] = ()
+    """The features of a fixed input."""
 
     @classmethod
     def read(cls, content: Any, origin: str | Path) -> Provenance:
@@ -45,6 +44,7 @@ class Provenance:
             checked = parsing.convert_values(ModelConfig, options | {"model": fields["model"]})
             known = {name: checked[name] for name in RECORDED_OPTIONS if checked[name] is not None}
             fields.update(model=checked["model"], options=known)
+            fields.update(trial=list(map(float, fields.get("trial", ()))))
             return cls(**fields)
         except (KeyError, TypeError, AttributeError, UserError):
             raise UserError(
@@ -72,12 +72,15 @@ class Provenance:
         if self.features != other.features:
             return True
         if self.parameters and other.parameters:
-            return self._without_places() != other._without_places()
-        names = {(_run_of(x.model), x.options.get("pretrained")) for x in (self, other)}
-        return len(names) > 1
+            is_same = self._without_places() == other._without_places()
+            return not is_same or trials_differ(self.trial, other.trial)
+        runs, steps = zip(*(_run_and_step(x.model) for x in (self, other)), strict=True)
+        weights = [x.options.get("pretrained") for x in (self, other)]
+        return runs[0] != runs[1] or len({*steps} - {None}) > 1 or weights[0] != weights[1]
 
     def _without_places(self) -> Provenance:
-        return replace(self, model="", folder=None, options=self.options | {"pretrained": None})
+        options = self.options | {"pretrained": None}
+        return replace(self, model="", folder=None, options=options, trial=())
 
     def _find(self, text: str) -> str:
         """A path after any prefix such as `hf:`, as it was meant in the working folder of then."""
@@ -86,11 +89,6 @@ class Provenance:
         return prefix + there if os.path.exists(there) and text not in PRESETS else text
 
 
-def _run_of(model: str) -> str:
-    return os.path.normpath(re.sub(r"/checkpoints/step_\d+$", "", model))
-
-
-def parameter_digest(network: nn.Module) -> str:
-    """It depends on neither the parameters' names nor their order, which an export may change."""
-    each = (trees.as_bytes(x.detach().float()).cpu().numpy().data for x in network.parameters())
-    return hashlib.sha256(b"".join(sorted(hashlib.sha256(x).digest() for x in each))).hexdigest()
+def _run_and_step(model: str) -> tuple[str, int | None]:
+    found = re.fullmatch(r"(.*)/checkpoints/step_([0-9]{1,18})", os.path.normpath(model))
+    return (found[1], int(found[2])) if found else (os.path.normpath(model), None)

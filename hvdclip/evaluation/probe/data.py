@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from hvdclip.config.evaluation import ProbeConfig
 from hvdclip.data.dataset import Dataset
+from hvdclip.data.description import printable
 from hvdclip.data.index.stats import sorted_classes
 from hvdclip.data.sample import BadRecord
 from hvdclip.elastic.sharing import SharedWork
@@ -22,6 +25,8 @@ from hvdclip.evaluation.metrics.classification import count_classes
 from hvdclip.evaluation.probe.folds import ColumnFolds, FileFolds, Folds
 from hvdclip.evaluation.probe.labelled import Labelled
 from hvdclip.evaluation.tasks.base import require
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -58,15 +63,8 @@ class ProbeData:
         self.multi_label = any(x.info.multi_label for x in self.datasets.values())
         self._folds = None if config.test_data else self._open_folds()
         self.features = self._settle_features()
+        self.names = {role: _name_of(x, self._specs[role]) for role, x in self.datasets.items()}
         self._held: Extracted | None = None
-
-    @property
-    def name(self) -> str:
-        """Saved features go by their data's name, so that several models' share a table."""
-        role = "test" if "test" in self.datasets else "train"
-        data = self.datasets[role]
-        folder = data.folder if isinstance(data, SavedFeatures) else None
-        return str(folder.summary.get("data")) if folder else self._specs[role]
 
     def inputs(self) -> object:
         digests = list(map(self.source.digest, self.datasets.values()))
@@ -96,6 +94,10 @@ class ProbeData:
             parts[role], ids[role] = Labelled(features.vectors, targets), features.ids
             bad += features.bad
         folds = self._folds.of(work, ids["train"]) if self._folds else None
+        if folds and work.group.rank == 0:
+            sizes = Counter(folds)
+            listed = ", ".join(f"{x} ({sizes[x]:,})" for x in sorted_classes(sizes))
+            log.info("The folds, with their samples: %s", printable(listed))
         return Extracted(parts, ids["train"], bad, folds)
 
     def splits(self, data: Extracted) -> Iterator[Split]:
@@ -117,10 +119,13 @@ class ProbeData:
                 f"the usable samples of {fitted} have {int(seen.sum())} class(es), which leaves a "
                 "probe nothing to tell apart. Check the labels."
             )
-        if not (seen & (count_classes(test.targets, len(self.classes)) > 0)).any():
+        tested = count_classes(test.targets, len(self.classes)) > 0
+        if not (seen & tested).any():
+            ours, theirs = (self.classes[int(x.int().argmax())] for x in (seen, tested))
             raise UserError(
                 f"{self._specs.get('test') or f'fold {fold}'} has no sample of any class in "
-                f"{fitted}. Label both with the same names or numbers."
+                f"{fitted}: one has {theirs!r}, and the other {ours!r}. Label both with the same "
+                "names or numbers."
             )
         return Split(fold, seen, _among(seen, train), val and _among(seen, val), test)
 
@@ -149,8 +154,7 @@ class ProbeData:
         config, train = self._config, self.datasets["train"]
         if isinstance(train, SavedFeatures):
             return FileFolds(train, config.folds)
-        assert isinstance(self.source, Encoder)
-        return ColumnFolds(self.source, train, config.train_data, config.folds, config.reading)
+        return ColumnFolds(train, config.train_data, config.folds, config.reading)
 
     def _refuse_leaks(self) -> None:
         prints = {
@@ -176,6 +180,18 @@ class ProbeData:
                 f"again with --features {asked}."
             )
         return saved
+
+
+def count_repeats(test: Tensor, train: Tensor) -> int:
+    """How many rows of `test` are also in `train`."""
+    known = {hash(row.tobytes()) for row in train.numpy()}
+    return sum(hash(row.tobytes()) in known for row in test.numpy())
+
+
+def _name_of(dataset: Dataset, spec: str) -> str:
+    """Saved features go by their data's name, so that several models' share a table."""
+    folder = dataset.folder if isinstance(dataset, SavedFeatures) else None
+    return str(folder.summary.get("data")) if folder else spec
 
 
 def _match_classes(datasets: dict[str, Dataset]) -> tuple[list[str], dict[str, list[int]]]:

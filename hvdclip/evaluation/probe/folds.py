@@ -10,10 +10,11 @@ from typing import Protocol
 from hvdclip.config.data import ReadConfig
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.index.cache import digest_of
+from hvdclip.data.opening import open_dataset
 from hvdclip.data.sample import BadSample
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
-from hvdclip.evaluation.features.encoder import Encoder
+from hvdclip.evaluation.features.arrays import refuse_missing_values
 from hvdclip.evaluation.features.saved import SavedFeatures
 
 _ROWS_AT_ONCE = 256
@@ -31,28 +32,29 @@ class Folds(Protocol):
 class ColumnFolds:
     """The table is opened again with the column for its labels, so it may be of any kind."""
 
-    def __init__(
-        self, encoder: Encoder, data: Dataset, spec: str, column: str | None, reading: ReadConfig
-    ) -> None:
+    def __init__(self, data: Dataset, spec: str, column: str | None, reading: ReadConfig) -> None:
+        refusal = UserError(
+            f"--folds names a table's column of folds, other than that of its labels, and {spec} "
+            f"is read as: {data.info.layout}. Give such a table, or --test-data."
+            if column
+            else f"{NO_TEST_DATA}."
+        )
+        if not data.info.columns:
+            raise refusal
         roles = reading.roles() | {"label": (column or "fold",)}
         columns = [f"{role}={x}" for role, names in roles.items() for x in names or [""]]
         reading = replace(reading, columns=tuple(columns), csv_label_key=None, label_separator=None)
         try:
-            _, self._table = encoder.open(spec, reading, "train")
+            self._table = open_dataset(
+                spec, reading, split="train", modality=data.info.modality, quiet=True
+            )
         except UserError as error:
-            if column is None:
-                raise UserError(f"{NO_TEST_DATA}.") from None
-            raise UserError(f"--folds {column}: {error}") from None
+            raise UserError(f"--folds {column}: {error}") if column else refusal from None
         info = self._table.info
         own, other = (x.columns.get("label") for x in (info, data.info))
         if not own or own == other or len(self._table) != len(data) or info.multi_label:
-            raise UserError(
-                f"--folds needs a table with a column of folds besides its labels, and {spec} is "
-                f"read as: {data.info.layout}. Give such a table, or --test-data."
-                if column
-                else f"{NO_TEST_DATA}."
-            )
-        _check_count(len(set(info.classes) - info.unused_numbers), spec)
+            raise refusal
+        _check(set(info.classes) - info.unused_numbers, spec)
         self.digest = digest_of(info.fingerprint)
 
     def of(self, work: SharedWork, ids: list[int]) -> list[str]:
@@ -79,18 +81,24 @@ class FileFolds:
     def __init__(self, saved: SavedFeatures, file: str | None) -> None:
         if file is None:
             raise UserError(f"{NO_TEST_DATA}.")
+        if not Path(file).is_file():
+            raise UserError(
+                f"there is no file {file}. For saved features, give --folds a file with each row's "
+                "fold."
+            )
         names = saved.read_column(Path(file))
         if not isinstance(names, list):
             raise UserError(f"{file} gives some rows several folds, or none. Give each row one.")
-        _check_count(len(set(names)), file)
+        _check(set(names), file)
         self._names, self.digest = names, digest_of(names)
 
     def of(self, work: SharedWork, ids: list[int]) -> list[str]:
         return [self._names[x] for x in ids]
 
 
-def _check_count(folds: int, origin: str) -> None:
-    if not 2 <= folds <= _MOST_FOLDS:
+def _check(names: set[str], origin: str) -> None:
+    refuse_missing_values(names, origin)
+    if not 2 <= (folds := len(names)) <= _MOST_FOLDS:
         raise UserError(
             f"{origin} has {folds:,} fold(s), but needs 2 to {_MOST_FOLDS:,}. Check --folds."
         )

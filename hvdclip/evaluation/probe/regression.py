@@ -9,6 +9,7 @@ torch's LBFGS takes no preconditioner, and a change of variables could not follo
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ _MOST_ITERATIONS = 1000
 _HISTORY = 10
 _REMEASURED_AT = (2, 8, 32, 128)  # Each adds half to the cost of its iteration.
 # A fit ends once a step promises to lower the mean loss by less than both of these, or the least.
-_FALL_PER_WEIGHT, _FALL_OF_THE_LOSS, _LEAST_FALL = 2e-10, 1e-3, 1e-9
+_FALL_PER_WEIGHT, _FALL_OF_THE_LOSS, _LEAST_FALL = 2e-10, 3e-4, 1e-9
 _MASS_FLOOR = 0.2  # Of the mean mass. A class that is never confused would take huge steps.
 _LOWEST_EXPONENT = -50.0  # exp is slow on a CPU where it underflows.
 _ROWS_AT_ONCE = {"cpu": 2048}
@@ -49,8 +50,14 @@ class Regression:
 
     def __init__(self, data: Labelled, classes: int, device: torch.device) -> None:
         self._classes, self._count = classes, len(data.targets)
-        self._rows = _ROWS_AT_ONCE.get(device.type, max(1, _CELLS_AT_ONCE // classes))
-        self._data = Labelled(data.vectors.to(device), data.targets.to(device))
+        vectors, self._basis = data.vectors.to(device), None
+        # The penalty keeps the weights in the span of the samples, which may be far narrower.
+        if self._count < vectors.shape[1]:
+            self._basis = torch.linalg.qr(vectors.double().T).Q
+            vectors = (vectors.double() @ self._basis).to(vectors)
+        widest = max(classes, vectors.shape[1])
+        self._rows = _ROWS_AT_ONCE.get(device.type, max(1, _CELLS_AT_ONCE // widest))
+        self._data = Labelled(vectors, data.targets.to(device))
         self._mean = self._data.vectors.mean(0)
         covariance = sum((x.T @ x).double() for x, _ in self._pieces()) / self._count
         variances, self._axes = torch.linalg.eigh(covariance)
@@ -60,7 +67,7 @@ class Regression:
     def fit(self, strength: float, start: Tensor | None = None) -> Tensor:
         # scikit-learn fits two classes as one vector, which is twice as long as each of ours.
         penalty = strength / self._count * (2 if self._classes == 2 else 1)
-        weights = self._guess(penalty) if start is None else self._shift(start.to(self._axes), +1)
+        weights = self._guess(penalty) if start is None else self._inwards(start.to(self._axes))
         point = self._evaluate(weights, penalty, None)
         history = deque[tuple[Tensor, Tensor]](maxlen=_HISTORY)
         for iteration in range(_MOST_ITERATIONS):
@@ -75,10 +82,11 @@ class Regression:
             if _dot(moved, changed) > 0:
                 history.append((moved.to(self._mean), changed.to(self._mean)))
             point = after
-        return self._shift(point.weights, -1).cpu()
+        return self._outwards(point.weights).cpu()
 
-    def _guess(self, penalty: float) -> Tensor:
-        """Linear discriminant analysis, at the shrinkage and the temperature that do best."""
+    @functools.cached_property
+    def _clouds(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The classes' means and log sizes, and the variances and axes within a class."""
         counts = self._data.targets.bincount(minlength=self._classes).double()[:, None] + 1e-6
         means = self._axes.new_zeros(self._classes, len(self._mean))
         for vectors, labels in self._pieces():
@@ -87,7 +95,11 @@ class Regression:
         means /= counts
         between = means.T @ (means * counts) / self._count
         within, axes = torch.linalg.eigh((self._axes * self._variances) @ self._axes.T - between)
-        within, priors = within.clamp(min=self._variances.min()), counts.log()
+        return means, counts.log(), within.clamp(min=self._variances.min()), axes
+
+    def _guess(self, penalty: float) -> Tensor:
+        """Linear discriminant analysis, at the shrinkage and the temperature that do best."""
+        means, priors, within, axes = self._clouds
         trial = self._data[torch.arange(0, self._count, -(-self._count // _TRIAL_ROWS))]
 
         def candidates() -> Iterator[tuple[float, float, Tensor]]:
@@ -140,10 +152,14 @@ class Regression:
 
         return solve
 
-    def _shift(self, weights: Tensor, sign: int) -> Tensor:
-        """The same classifier for centred features (+1), or for the original ones again (−1)."""
-        bias = weights[:, -1] + sign * weights[:, :-1] @ self._mean.double()
-        return torch.cat([weights[:, :-1], bias[:, None]], dim=1)
+    def _inwards(self, weights: Tensor) -> Tensor:
+        """The same classifier for the centred features of the fit."""
+        slopes = weights[:, :-1] if self._basis is None else weights[:, :-1] @ self._basis
+        return torch.column_stack([slopes, weights[:, -1] + slopes @ self._mean.double()])
+
+    def _outwards(self, weights: Tensor) -> Tensor:
+        slopes, bias = weights[:, :-1], weights[:, -1] - weights[:, :-1] @ self._mean.double()
+        return torch.column_stack([slopes if self._basis is None else slopes @ self._basis.T, bias])
 
     def _pieces(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Centred a piece at a time, so that the features are never held twice."""

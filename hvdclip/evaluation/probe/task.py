@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from hvdclip.config.evaluation import ProbeConfig
+from hvdclip.data.sample import BadRecord
 from hvdclip.distributed import trees
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
@@ -24,7 +25,7 @@ from hvdclip.evaluation.features.subset import Subset
 from hvdclip.evaluation.metrics import classification, intervals
 from hvdclip.evaluation.metrics.classification import count_classes, note_classes
 from hvdclip.evaluation.probe import head_file, neighbours
-from hvdclip.evaluation.probe.data import Extracted, ProbeData, Split
+from hvdclip.evaluation.probe.data import Extracted, ProbeData, Split, count_repeats
 from hvdclip.evaluation.probe.finetune import FineTuning
 from hvdclip.evaluation.probe.fitting import FittedHead, fit_head, settle_protocol
 from hvdclip.evaluation.probe.head import build_head
@@ -55,7 +56,10 @@ class Probe(Task):
         self._data = data = ProbeData(config, encoder, "val" if in_training else "test")
         settled = replace(settle_protocol(config, data.multi_label), features=data.features)
         super().__init__(settled, data.source)
-        self.dataset_name, self._in_training = config.name or data.name, in_training
+        self.dataset_name, self._in_training = (
+            config.name or data.names.get("test", data.names["train"]),
+            in_training,
+        )
         accuracies = [] if data.multi_label else classification.accuracy_names(len(data.classes))
         self._knn = "knn_map" if data.multi_label else "knn_acc1"
         self.metrics = [
@@ -77,6 +81,11 @@ class Probe(Task):
 
     def inputs(self) -> object:
         return self._data.inputs()
+
+    def can_use_any(self, bad: Sequence[BadRecord]) -> bool:
+        encoder = self.encoder
+        assert isinstance(encoder, Encoder)  # Saved features have no bad samples.
+        return any(encoder.can_use_any(x, bad) for x in self._data.datasets.values())
 
     def has_saved(self, output: Path) -> bool:
         try:
@@ -116,7 +125,10 @@ class Probe(Task):
         classes, (shots,), seen = self._data.classes, self.config.shot_counts, split.seen
         tested, few = count_classes(split.test.targets, len(classes)) > 0, seen.clone()
         few[seen] = count_classes(split.train.targets, int(seen.sum())) < (shots or 0)
+        repeats = count_repeats(split.test.vectors, split.train.vectors)
+        leak = f"{repeats:,} test sample(s) have a training sample's very features, as copies do."
         return [
+            *[leak] * bool(repeats),
             *classification.note_absent(classes, split.test.targets),
             *note_classes(classes, tested & ~seen, "classes unseen in training count as mistakes"),
             *note_classes(classes, few, f"classes with under {shots} samples give all they have"),
@@ -209,6 +221,7 @@ class Probe(Task):
         metadata: dict[str, Any] = {"protocol": config.protocol, "strength": strength}
         metadata |= {"features": config.features, "shots": config.shot_counts[0]}
         metadata |= {k: getattr(config, k) for k in ("train_data", "val_data", "folds", "knn")}
+        metadata |= {f"{x}_dataset": self._data.names.get(x) for x in ("train", "val")}
         return metadata | ({"training": vars(config.adam)} if config.protocol == "head" else {})
 
     def _files(self, output: Path | None) -> dict[str, Path]:

@@ -87,6 +87,10 @@ class Task(ABC):
         result is never kept."""
         return None
 
+    def can_use_any(self, bad: Sequence[BadRecord]) -> bool:
+        """Whether a sample that an earlier job left out has been mended."""
+        return True
+
     def has_saved(self, output: Path) -> bool:
         """Whether the files that `run` would save are there already."""
         return True

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hvdclip.data.sample import BadRecord
 from hvdclip.evaluation import comparison
+from hvdclip.evaluation.features.encoder import describe_bad
 from hvdclip.evaluation.results import FORMAT_VERSION, Result
 from hvdclip.evaluation.tasks.base import Task, TaskOutput
 
@@ -29,6 +31,12 @@ def as_result(task: Task, scored: TaskOutput) -> Result:
         **scored.metadata,
         "details": scored.details,
     }
+
+
+def warnings(result: Result) -> list[str]:
+    first = [describe_bad(BadRecord(**x)) for x in result["first_bad_samples"][:1]]
+    bad = [f"left out {result['bad_samples']:,} bad sample(s). The first is {x}" for x in first]
+    return [f"{result['dataset']}: {x}" for x in (*bad, *result["notes"])]
 
 
 def table(headlines: Sequence[Sequence[str]], results: Sequence[Result]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hvdclip.config.evaluation import TaskConfig
+from hvdclip.data.sample import BadRecord
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation.features.encoder import Encoder, Pass
@@ -33,6 +35,9 @@ class ZeroShot(SingleDatasetTask):
 
     def inputs(self) -> object:
         return self.encoder.digest(self.dataset), vars(self._prompts)
+
+    def can_use_any(self, bad: Sequence[BadRecord]) -> bool:
+        return self.encoder.can_use_any(self.dataset, bad)
 
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
         prompts, multi_label = self._prompts, self.dataset.info.multi_label

@@ -38,7 +38,10 @@ class _ExtractorTransform(AudioTransform):
     def _filled(self, mono: np.ndarray, length: int) -> np.ndarray:
         mono = np.pad(mono, (0, max(0, round(_FEWEST_SECONDS * self.rate) - len(mono))))
         inputs = self.extractor(mono, sampling_rate=self.rate, return_tensors="np")
-        return np.asarray(inputs[self.input_name][0], np.float32)
+        frames = np.asarray(inputs[self.input_name][0], np.float32)
+        mask = inputs.get("attention_mask", [()])[0]
+        # Wav2Vec2-BERT's extractor pads even a single clip.
+        return frames[: int(np.sum(mask))] if len(mask) == len(frames) else frames
 
 
 class BackboneAudioTower(Tower):

@@ -112,6 +112,10 @@ class TableDataset(Dataset):
         file, record, _ = self._catalog.read(index)
         return file.path, f"{self._unit} {record['row']}"
 
+    def key_of(self, index: int) -> str:
+        record = self._catalog.read(index)[1]
+        return record.get("key") or record.get("file") or super().key_of(index)
+
     def read(self, index: int) -> Sample:
         file, record, attachment = self._catalog.read(index)
         if "bad" in record:
