@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 import logging
 import re
@@ -73,9 +74,8 @@ class _Study:
         with file_counts_of_the_job() as file_counts:
             self._loaded = LoadedCandidate(entries, settings, file_counts)
             # One checkpoint stands for its run. In this order the first to be used stays loaded.
-            firsts = [
-                list({x[0]: x for x in reversed(chosen)}.values())[::-1] for chosen in self._plan
-            ]
+            by_model = (itertools.groupby(chosen, lambda x: x[0]) for chosen in self._plan)
+            firsts = [[next(steps) for _, steps in models] for models in by_model]
             for candidate, places in reversed(self._by_candidate(firsts).items()):
                 for number, _ in places:
                     self._check(candidate, number)

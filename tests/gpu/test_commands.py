@@ -11,10 +11,14 @@ import torch
 from hvdclip.training.step import TrainStep
 from hvdclip.training.trainer import Trainer
 from tests.api import parts
-from tests.evaluation.labelled import command, read_result
+from tests.data.files import sound, tone
+from tests.datasets import write_model
+from tests.evaluation.labelled import command, read_result, write_data
 from tests.gpu import device
 from tests.gpu.models import KINDS, Cases
 from tests.jobs import require
+from tests.models.backbones import write_backbone
+from tests.models.folders import write_sounds
 from tests.multitask.corpus import write_coca, write_corpus
 from tests.runs import assert_same_run, records, weight_distance
 from tests.text.encoders import write_encoder, write_tables
@@ -249,3 +253,38 @@ def test_every_task_and_validation_with_loader_processes(tmp_path):
 
     assert len(metrics("cpu")) == 5
     assert metrics("device") == [pytest.approx(x, abs=1e-6) for x in metrics("cpu")]
+
+
+def test_a_study_of_single_towers_and_the_uses_of_a_head(tmp_path):
+    write_data(tmp_path), write_backbone(tmp_path / "dinov2", "dinov2")
+    write_backbone(tmp_path / "wav2vec2", "wav2vec2")
+    model, sounds = write_model(tmp_path / "clip"), write_sounds(tmp_path / "sounds", count=8)
+    images = tmp_path / "pictures"
+
+    def lines(on, folder):
+        probe = ["probe", "--train-data", images, "--test-data", images, "--strength", 1]
+        study = ["--model", tmp_path / "dinov2", model, "--shots", 1, "all"]
+        predict = ["predict", "--head", tmp_path / "cpu/head.json", "--data", images]
+        audio = ["embed", "--model", tmp_path / "wav2vec2", "--data", sounds / "train"]
+        encoding = [
+            [*probe, *study, "--output", folder / "study.json"],
+            [*probe, "--model", tmp_path / "dinov2", "--output", folder / "head.json"],
+            [*predict, "--output", folder / "labels.csv"],
+            [*audio, "--output", folder / "embed"],
+            ["check", tmp_path / "test.csv", "--model", model],
+        ]
+        flags = ["--device", on, "--precision", "fp64"]
+        search = ["search", tmp_path / "cpu/embed", tmp_path / "query.wav", *flags]
+        return [*([*x, *flags, "--workers", 0, "--feature-cache-gb", 0] for x in encoding), search]
+
+    (tmp_path / "query.wav").write_bytes(sound(tone(8000, 0.5), 8000))
+    cpu, other = tmp_path / "cpu", tmp_path / "device"
+    for words in lines("cpu", cpu):
+        command(*words)
+    reports = device.call(run_commands, lines(device.NAME, other))
+    assert not device.SIMULATED or all(report["operations"] > 10 for report in reports)
+    results = (read_result(x / "study.json")["results"] for x in (other, cpu))
+    for ours, theirs in zip(*results, strict=True):
+        assert ours["metrics"] == pytest.approx(theirs["metrics"], abs=1e-6)
+    assert (other / "labels.csv").read_text() == (cpu / "labels.csv").read_text()
+    assert np.abs(vectors(other) - vectors(cpu)).max() < 1e-6
