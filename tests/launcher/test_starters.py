@@ -38,6 +38,10 @@ COMMANDS = {
         "--data test.csv --batch-size 8 --feature-cache-gb 0 --output {out}",
         lambda out: np.load(out / "features.npy"),
     ),
+    "predict": (
+        "--head probe --data test.csv --batch-size 8 --feature-cache-gb 0 --output {out}",
+        lambda out: np.loadtxt(out, delimiter=",", skiprows=1, usecols=2),
+    ),
 }
 
 
