@@ -63,8 +63,10 @@ def compare(model: str, peer, data: Path, folder: Path) -> None:
         theirs = peer(model.partition(":")[2], sorted(data.glob("test/*/*"))[:COMPARED])
     difference = np.abs(theirs.numpy() - arrays["test"][0][:COMPARED]).max()
     result = hvdclip.probe(model=model, train_data=data / "train", test_data=data / "test")
-    # At its default tolerance, scikit-learn stops well short of the minimum.
-    classifier = LogisticRegression(C=1 / result["strength"], tol=1e-7, max_iter=20_000)
+    # At a weak strength, scikit-learn's L-BFGS stops well short of the minimum, even at tol=1e-7.
+    classifier = LogisticRegression(
+        C=1 / result["strength"], tol=1e-12, solver="newton-cg", max_iter=1000
+    )
     vectors, labels = arrays["train"]
     score = classifier.fit(vectors.astype(np.float64), labels).score(*arrays["test"])
     print(
