@@ -49,30 +49,10 @@ class TrainingPlan:
         """The step at which this job stops."""
         return min(self.steps, self.schedule.config.stop_at_step or self.steps)
 
-    def micro_batches(self, rank: int, size: int) -> list[range]:
-        limit, fixed = self.batch.batch_size, self.batch.fixed_micro_batches
-        return micro_batches(self.global_batch_size, limit, rank, size, fixed=fixed)
+    def place_of(self, step: int) -> tuple[int, int]:
+        """The epoch, and the batch in it, of the update that follows `step` finished ones."""
+        return divmod(step, self.sampler.steps_per_epoch)
 
 
 # From the global batch size, which a new run settles only when its workers have met.
 Planner = Callable[[int], TrainingPlan]
-
-
-def micro_batches(total: int, limit: int, rank: int, size: int, *, fixed: bool) -> list[range]:
-    """This worker's rows of a batch of `total`, in pieces of at most `limit`. There may be none.
-
-    With `fixed` the cuts fall at multiples of `limit` at any worker count.
-    """
-    if fixed:
-        pieces = _share(-(-total // limit), rank, size)
-        rows = range(pieces.start * limit, min(total, pieces.stop * limit))
-    else:
-        rows = _share(total, rank, size)
-    return [rows[start : start + limit] for start in range(0, len(rows), limit)]
-
-
-def _share(count: int, rank: int, size: int) -> range:
-    """Longer shares come first, as in Horovod's reducescatter."""
-    even, longer = divmod(count, size)
-    start = rank * even + min(rank, longer)
-    return range(start, start + even + (rank < longer))

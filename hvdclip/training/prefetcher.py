@@ -16,6 +16,7 @@ from hvdclip.errors import DataUnavailable
 from hvdclip.models.compute import Compute
 from hvdclip.training.objectives.base import Batch, Objective
 from hvdclip.training.plan import TrainingPlan
+from hvdclip.training.shares import micro_batches
 
 _STEPS_AHEAD = 2
 
@@ -51,7 +52,10 @@ class Prefetcher:
         first_step: int,
     ) -> None:
         self._loader, self._objective, self._compute = data.loader, objective, compute
-        self._plan, self._rows = plan, plan.micro_batches(group.rank, group.size)
+        total, batch, self._plan = plan.global_batch_size, plan.batch, plan
+        self._rows = micro_batches(
+            total, batch.batch_size, group.rank, group.size, fixed=batch.fixed_micro_batches
+        )
         self._steps = iter(range(first_step, plan.end))
         self._steps_ahead = max(_STEPS_AHEAD, -(-data.batches_ahead // max(1, len(self._rows))))
         self._collator = ThreadPoolExecutor(1, "collate")
@@ -80,7 +84,7 @@ class Prefetcher:
         if (step := next(self._steps, None)) is None:
             return False
         sampler, seed = self._plan.sampler, self._plan.batch.seed
-        epoch, epoch_step = divmod(step, sampler.steps_per_epoch)
+        epoch, epoch_step = self._plan.place_of(step)
         ids = sampler.batch(epoch, epoch_step)
         self._ahead.append([])
         for rows in self._rows:

@@ -24,9 +24,9 @@ from hvdclip.training.adamw import build_adamw, with_presets
 from hvdclip.training.objectives.choice import build_objective
 from hvdclip.training.objectives.trace import trace_objective
 from hvdclip.training.optimizer import trained_parameters
-from hvdclip.training.plan import micro_batches
 from hvdclip.training.prefetcher import MicroBatch
 from hvdclip.training.schedule import Schedule
+from hvdclip.training.shares import micro_batches
 from hvdclip.training.step import TrainStep
 from hvdclip.training.stopwatch import Stopwatch
 from tests.datasets import write_model
