@@ -10,7 +10,7 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
-import psutil
+from hvdclip.cgroups import available_memory, usable_cores
 
 _BYTES_PER_COMPILER = 2 << 30
 
@@ -35,8 +35,7 @@ def package_folders(name: str) -> list[Path]:
 
 
 def compile_jobs() -> int:
-    cores = len(os.sched_getaffinity(0))
-    return max(1, min(cores, psutil.virtual_memory().available // _BYTES_PER_COMPILER))
+    return max(1, min(usable_cores(), available_memory() // _BYTES_PER_COMPILER))
 
 
 def missing_tools(*, mpi: bool) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hvdclip.cgroups import usable_cores
 from hvdclip.config.model import ComputeConfig
 from hvdclip.distributed.horovod.gpu_sharing import pose_as_own_host, sharing_transport
 from hvdclip.elastic.environment import local_slot, local_workers, starter
@@ -27,7 +28,7 @@ class Compute:
     def claim(cls, config: ComputeConfig) -> Compute:
         """Choose this worker's device, and its part of the machine's cores."""
         if "OMP_NUM_THREADS" not in os.environ and local_workers() > 1:
-            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // local_workers()))
+            torch.set_num_threads(max(1, usable_cores() // local_workers()))
         return cls(_claim_device(config.device), config.precision)
 
     @property

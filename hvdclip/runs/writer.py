@@ -13,9 +13,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
-
 from hvdclip.atomic import atomic_path, flush_to_disk
+from hvdclip.cgroups import available_memory
 from hvdclip.distributed import trees
 from hvdclip.runs import checkpoints, layout, records, trackers
 from hvdclip.runs.files import retry_on_outage
@@ -75,7 +74,7 @@ class RunWriter:
         if layout.checkpoint_path(self._run, step).exists():
             return
         size = sum(tensor.nbytes for tensor in trees.flatten(content.state)[1])
-        if wait or 2 * size > psutil.virtual_memory().available:
+        if wait or 2 * size > available_memory():
             self._write_checkpoint(step, content)
         else:
             content = replace(content, state=trees.copy_to_cpu(content.state))

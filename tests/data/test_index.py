@@ -58,7 +58,7 @@ def test_a_damaged_or_emptied_cache_is_rebuilt(tmp_path, pairs, cache):
 
 def test_processes_index_large_data(tmp_path, pairs, cache, scanned, monkeypatch):
     monkeypatch.setattr(catalog, "_PARALLEL_BYTES", 1)
-    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr("hvdclip.data.index.catalog.usable_cores", lambda: 2)
     folder = write_shards(tmp_path / "data", pairs, 5)
     assert pairs_of(opened(folder)) == pairs and not scanned
     (folder / "00002.tar").write_text("<html>")

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import itertools
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Protocol
 
+from hvdclip.cgroups import usable_cores
 from hvdclip.data.index.cache import (
     Index,
     IndexWriter,
@@ -194,7 +194,7 @@ def _index_all(indexer: _Indexer, files: Sequence[File]) -> list[dict[str, Any]]
     size = sum(file.size for file in missing)
     if size >= _PARALLEL_BYTES:
         log.info("indexing %d file(s), %.1f GB; this is done once", len(missing), size / 1e9)
-    processes = min(len(missing), os.cpu_count() or 1, _MAX_PROCESSES)
+    processes = min(len(missing), usable_cores(), _MAX_PROCESSES)
     reported = time.monotonic()
     with _pool(indexer, processes if size >= _PARALLEL_BYTES else 1) as run:
         for wait in (False, True):
