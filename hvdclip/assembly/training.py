@@ -26,6 +26,7 @@ from hvdclip.training.callbacks.base import Callback
 from hvdclip.training.callbacks.custom import CustomCallback
 from hvdclip.training.callbacks.display import Introduction, ProgressDisplay, describe_time
 from hvdclip.training.callbacks.profiler import Profiler
+from hvdclip.training.callbacks.requests import RequestListener
 from hvdclip.training.checkpointer import Checkpointer
 from hvdclip.training.job import TrainingJob
 from hvdclip.training.objectives.trace import first_reached, trace_objective
@@ -151,6 +152,7 @@ def _monitors(setup: RunSetup, workload: Workload, compute: Compute) -> list[Cal
     subject = f"{setup.config.model.model} on {len(workload.data.dataset):,} samples"
     return [
         Introduction(subject, compute, setup.path, depends_on_cuts=workload.depends_on_cuts),
+        RequestListener(setup.path),
         ProgressDisplay(monitoring.log_every_n_steps),
         *([Profiler(setup.path / "trace.json")] if monitoring.profile else []),
     ]

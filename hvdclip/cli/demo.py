@@ -34,7 +34,7 @@ def main(words: Sequence[str]) -> int:
 
     run, data = Path(config.logs) / time.strftime("demo-%Y%m%d-%H%M%S"), cache_folder("digits")
     command = [word.format(data=data, run=run) for word in _COMMAND.split()]
-    launcher = Launcher(LaunchConfig(num_proc=2), command, run / "workers")
+    launcher = Launcher(LaunchConfig(num_proc=2, backend="local"), command, run / "workers")
     write_digits(data)
     kill = Fault("kill", step=60, rank=0)
     launcher.run(FaultInjector(launcher, run, [kill], workers=2).tick)

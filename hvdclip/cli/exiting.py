@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TextIO, cast
 class QuickExit:
     """Skips the interpreter's teardown, which takes seconds with torch and stops the heartbeat.
 
-    Create it before importing libraries, so that their exit handlers still run, before ours.
+    Import this module before any library, so that their exit handlers still run, before ours.
     """
 
     def __init__(self) -> None:
@@ -34,6 +34,9 @@ class QuickExit:
             sys.stderr.flush()
         finally:
             os._exit(self._code)
+
+
+exit_with = QuickExit()
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 Example:
   hvdclip launch -np 4 -- train --config run.yaml
   hvdclip launch -np 16 --min-np 8 -H node1:8,node2:8 -- train --config run.yaml
+  hvdclip launch --backend ray -np 8 --max-np 32 -- train --config run.yaml
   hvdclip launch -np 4 -- python script.py
 """
 
@@ -39,7 +40,7 @@ def main(words: Sequence[str]) -> int:
     is_new = run is not None and not run.exists()
     env = {RUN_EXISTS: "1"} if run and (run / IDENTITY).exists() else {}
     try:
-        Launcher(config, arguments, logs, env).run()
+        Launcher(config, arguments, logs, env, run).run()
     except JobStop as stop:
         if run and is_new and stop.exit_code == UserError.exit_code:
             remove_if_unused(run)

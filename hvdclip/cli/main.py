@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from hvdclip.cli.exiting import QuickExit, ignoring_a_closed_stdout
+from hvdclip.cli.exiting import exit_with, ignoring_a_closed_stdout
 from hvdclip.elastic import job, stopping
 from hvdclip.elastic.stderr_logging import log_to_stderr
 from hvdclip.errors import JobStop, unknown_name
@@ -24,6 +24,8 @@ COMMANDS = {
     "drill": "Check on your own model and data that faults change nothing.",
     "report": "Write one HTML page about runs, or compare results.",
     "status": "Show a run's progress, workers and faults.",
+    "stop": "Make a run's job save and stop.",
+    "scale": "Change the number of workers of a run's job.",
     "check": "Decode a dataset, and report its contents and bad samples.",
     "train": "Train a contrastive model, alone or as one worker of a job.",
     "eval": "Run zero-shot classification, retrieval, or a suite of tasks.",
@@ -60,7 +62,6 @@ def run() -> NoReturn:
     # The collector would spend seconds on the objects that importing torch creates. A job turns
     # it back on when it starts its work.
     gc.set_threshold(500_000)
-    exit_with = QuickExit()
     # Some versions of transformers read this once, on import. See `models.remote_code`.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     words = sys.argv[1:]

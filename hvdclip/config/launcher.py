@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from hvdclip.config.fields import MAX_SECONDS, flag
+from hvdclip.config.fields import MAX_SECONDS, REQUIRED, flag
 from hvdclip.errors import UserError
 
 _MAX_WORKERS = 65536
@@ -57,9 +57,10 @@ class HostsConfig:
         "A command that prints the hosts as HOST:SLOTS lines, and is run every second.",
         unset="none",
     )
-    slots: int = flag(
-        1,
-        "The number of workers on a host that is listed without :SLOTS.",
+    slots: int | None = flag(
+        None,
+        "The number of workers on a Slurm node, or on a host that is listed without :SLOTS.",
+        unset="a Slurm node's GPUs, or else 1",
         minimum=1,
         maximum=_MAX_WORKERS,
     )
@@ -107,7 +108,18 @@ class LaunchConfig:
         minimum=1,
         maximum=_MAX_WORKERS,
     )
+    backend: str | None = flag(
+        None,
+        "Where the workers run: on this machine, on listed hosts, in a Slurm job or on Ray.",
+        choices=["local", "ssh", "slurm", "ray"],
+        unset="ssh with a list of hosts, slurm or ray within a job of theirs, or else local",
+    )
     discovery: HostsConfig = field(default_factory=HostsConfig)
+    ray_resources: tuple[str, ...] = flag(
+        (),
+        "The Ray resources that each worker reserves, such as GPU=1 CPU=8.",
+        unset="GPU=1 if the cluster has a GPU, or else CPU=1",
+    )
     network_interface: str | None = flag(
         None,
         "The network interface, such as eth0, over which the workers of several hosts connect.",
@@ -123,6 +135,11 @@ class LaunchConfig:
         "Seconds to wait with fewer than --min-np workers before the job saves and stops.",
         minimum=0,
     )
+    warm_start: bool | None = flag(
+        None,
+        "Fork each worker from a process on its host that has already imported the libraries.",
+        unset="on, except for a script",
+    )
     worker_logs: str | None = flag(
         None,
         "The folder in which each worker's output is kept.",
@@ -131,11 +148,28 @@ class LaunchConfig:
     )
 
     def __post_init__(self) -> None:
-        if self.num_proc is None and not any(self.discovery.sources):
-            raise UserError("give the number of workers with -np, or their hosts with -H.")
+        if self.backend not in (None, "ssh") and any(self.discovery.sources):
+            raise UserError(f"--backend {self.backend} takes no list of hosts. Leave one out.")
         sizes = [x for x in (self.min_np, self.num_proc, self.max_np) if x is not None]
         if sizes != sorted(sizes):
             raise UserError("the worker counts must be in the order --min-np, -np, --max-np.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StopConfig:
+    run: str = flag(REQUIRED, "The folder of the run to stop.", positional=True, place="path")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaleConfig:
+    run: str = flag(REQUIRED, "The folder of the run to resize.", positional=True, place="path")
+    workers: int = flag(
+        REQUIRED,
+        "The number of workers to go on with.",
+        positional=True,
+        minimum=1,
+        maximum=_MAX_WORKERS,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -60,6 +60,11 @@ class Group(ABC):
         start = sum(counts[: self.rank])
         return self.reduce(rows, name)[start : start + counts[self.rank]].clone()
 
+    def send_receive(self, data: Tensor, to: int | None, name: str) -> Tensor:
+        """Send a row of bytes to one worker, or to none. Returns what was sent to this one."""
+        sent = self.gather_values((to, data), name)
+        return torch.cat([data[:0], *(theirs for rank, theirs in sent if rank == self.rank)])
+
     def gather_integers(self, numbers: Sequence[int], name: str) -> list[list[int]]:
         """Each worker's int64 numbers, by rank. All must bring equally many."""
         return self.gather(torch.tensor([list(numbers)], dtype=torch.int64), name).tolist()

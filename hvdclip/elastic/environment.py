@@ -15,6 +15,8 @@ SLOT = "HVDCLIP_SLOT"
 HEARTBEAT_TIMEOUT = "HVDCLIP_HEARTBEAT_TIMEOUT"
 FURTHEST_STEP = "HVDCLIP_FURTHEST_STEP"
 RUN_EXISTS = "HVDCLIP_RUN_EXISTS"
+# Set in each task of a plain srun: how many tasks share the cores that it may use.
+SRUN_SHARING = "HVDCLIP_SRUN_SHARING"
 
 # A silent host may only be paused. Where giving it up would end the job or lose its state, it gets
 # this many heartbeat timeouts.
@@ -27,6 +29,7 @@ class Starter(enum.Enum):
     NONE = enum.auto()
     MPI = enum.auto()
     HOROVODRUN = enum.auto()
+    """Or srun, whose tasks `srun.connect_tasks` sets up as horovodrun would."""
     ELASTIC_HOROVODRUN = enum.auto()
     LAUNCHER = enum.auto()
 
@@ -100,12 +103,24 @@ def speaks_for_the_job() -> bool:
 
 def local_slot() -> int:
     """This worker's place on its machine."""
-    return _first([SLOT, "HOROVOD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"], 0)
+    names = [SLOT, "HOROVOD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"]
+    return _first(names + ["SLURM_LOCALID"] * starter().uses_mpi, 0)
+
+
+def gpu_is_chosen(visible: int) -> bool:
+    """Whether a scheduler shows this worker only GPUs of its own."""
+    if SRUN_SHARING not in os.environ:
+        return visible == 1 and starter().uses_mpi
+    bindings = [os.environ.get(f"SLURM_{x}", "none") for x in ("GPU_BIND", "TRES_BIND")]
+    is_bound = any(not x.endswith("none") for x in bindings)
+    return "SLURM_GPUS_PER_TASK" in os.environ or (is_bound and visible == 1)
 
 
 def local_workers() -> int:
     if starter().is_launcher:
         return 1  # It has shared out the cores already.
+    if SRUN_SHARING in os.environ:
+        return int(os.environ[SRUN_SHARING])
     if os.environ.get("HOROVOD_GLOO_IFACE") == "lo":  # One machine, under any number of names.
         return announced_size()
     return _first(["HOROVOD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"], 1)
@@ -126,5 +141,5 @@ def refuse_unconnected_copies() -> None:
     if size > 1 and not starter().uses_horovod:
         raise UserError(
             f"this is one of {size} processes whose starter Horovod cannot use. "
-            "Start them with `hvdclip launch`, horovodrun or mpirun."
+            "Start them with `hvdclip launch`, srun, horovodrun or mpirun."
         )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import threading
 import time
+from pathlib import Path
 
 from hvdclip.distributed.horovod.connections import connections
 from hvdclip.distributed.timeouts import collective_timeout
@@ -15,9 +17,10 @@ from hvdclip.elastic.position import position
 from hvdclip.elastic.watchdog import exit_now
 
 SCOPE = "hvdclip_heartbeat"
+RUN_SCOPE = "hvdclip_run"
 GENERATION = ("hvdclip_launcher", "generation")
 
-_lock = threading.Lock()
+_entered = threading.Condition()
 _thread: threading.Thread | None = None
 _generation = 0
 
@@ -34,9 +37,16 @@ def enter_generation() -> None:
     """Call it on getting a new place: news about the group before is stale from here on."""
     global _generation
     if _thread is not None:
-        with _lock:
+        with _entered:
             _generation = int(store.get(*GENERATION) or 0)
             lifecycle.withdraw(Request.ADMIT, Request.ABANDON)
+            _entered.notify_all()
+
+
+def announce_run(run: Path) -> None:
+    """So that the launcher takes requests from that folder."""
+    with contextlib.suppress(store.DriverLost):
+        store.put(RUN_SCOPE, os.environ["HOROVOD_HOSTNAME"], json.dumps(str(run.absolute())))
 
 
 def _beat() -> None:
@@ -63,14 +73,13 @@ def _take_in(news: dict[str, int]) -> int:
     for name, request in [("stopping", Request.STOP), ("leave", Request.LEAVE)]:
         if news[name]:
             lifecycle.ask_to_go(request)
-    with _lock:
+    with _entered:
+        if news["member"]:  # The main thread may be about to enter that generation.
+            _entered.wait_for(lambda: _generation >= news["generation"], 0.2)
         current = news["generation"] == _generation
         if current:
             for name, request in [("hosts_changed", Request.ADMIT), ("peer_lost", Request.ABANDON)]:
                 (lifecycle.ask if news[name] else lifecycle.withdraw)(request)
         if current and news["peer_lost"]:
             connections.cut()  # A frozen or unreachable peer closes nothing itself.
-    if news["member"] and not current:  # The main thread is about to enter that generation.
-        time.sleep(0.02)
-        return -1
-    return news["edition"]
+    return -1 if news["member"] and not current else news["edition"]

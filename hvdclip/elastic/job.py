@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from hvdclip.elastic import environment, heartbeat, stopping
+from hvdclip.elastic import environment, heartbeat, srun, stopping
 from hvdclip.elastic.environment import starter
 from hvdclip.elastic.lifecycle import Left, Request, exit_for, lifecycle
 from hvdclip.errors import Interrupted, JobStop, UserError
@@ -139,6 +139,7 @@ def _kind_of(function: Callable[..., Any]) -> str:
 def _worker() -> Iterator[None]:
     heartbeat.start()
     with lifecycle.managed(), _environment():
+        srun.connect_tasks()
         environment.refuse_unconnected_copies()
         yield
 
@@ -193,4 +194,4 @@ def _stops_for_a_caller() -> Iterator[None]:
     finally:
         if is_outermost:
             lifecycle.last_signal = None
-            lifecycle.withdraw(Request.LEAVE)
+            lifecycle.withdraw(Request.LEAVE, Request.STOP)

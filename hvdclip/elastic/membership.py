@@ -17,7 +17,7 @@ from hvdclip.distributed.horovod import internals
 from hvdclip.distributed.horovod.connections import connections
 from hvdclip.distributed.horovod.loading import horovod_is_running, import_horovod
 from hvdclip.distributed.timeouts import collective_timeout
-from hvdclip.elastic import heartbeat, rendezvous, stopping
+from hvdclip.elastic import heartbeat, rendezvous, srun, stopping
 from hvdclip.elastic.environment import Starter, starter
 from hvdclip.elastic.lifecycle import Left, Phase, Request, lifecycle
 from hvdclip.elastic.watchdog import exit_if_stuck
@@ -26,6 +26,7 @@ from hvdclip.errors import JobStop, UserError
 log = logging.getLogger(__name__)
 
 _MEETING_SECONDS = 5
+_MOST_MEETINGS = 20
 _CONNECTION_ATTEMPTS = 3
 _MONTH = 30 * 24 * 3600
 
@@ -37,6 +38,8 @@ def init(comm: Any = None) -> None:
     uncaught error aborts all ranks. In an elastic job, call it after slow set-up such as building
     the model: the other workers go on training, or at least wait safely, until then.
     """
+    if comm is None and starter() is Starter.NONE:
+        srun.connect_tasks()
     started_by = Starter.MPI if comm is not None else starter()
     if started_by.uses_horovods_driver:
         import_horovod()
@@ -101,7 +104,7 @@ def _group_is_broken() -> bool:
 
 
 def _connect(hvd: ModuleType, *, has_place: bool) -> None:
-    failures = 0
+    failures = missed = 0
     while True:
         stopping.follow_the_job()
         if not has_place:
@@ -110,9 +113,15 @@ def _connect(hvd: ModuleType, *, has_place: bool) -> None:
                 raise Left("this worker has been removed from the job.")
             heartbeat.enter_generation()
         has_place = False
-        met = rendezvous.meet(_MEETING_SECONDS, _peer_is_lost)
+        met = rendezvous.meet(_MEETING_SECONDS * (1 + missed), _peer_is_lost)
         if met and _start_gloo(hvd):
             return
+        missed += not met and not _peer_is_lost()
+        if missed >= _MOST_MEETINGS:
+            raise ConnectionError(
+                f"the workers failed to meet {missed} times in a row. Look for a host that keeps "
+                "failing, or that cannot reach the job's first machine."
+            )
         failures += met and not _peer_is_lost()
         # A joiner behind a firewall must not keep the others from their work for ever.
         if failures >= _CONNECTION_ATTEMPTS * (10 if lifecycle.is_member else 1):

@@ -11,6 +11,7 @@ from hvdclip.distributed.horovod.names import HostsUpdatedInterrupt
 from hvdclip.elastic.environment import starter
 from hvdclip.elastic.lifecycle import Left, Request, lifecycle
 from hvdclip.errors import Interrupted
+from hvdclip.runs.requests import STOPPED_ON_REQUEST
 
 
 def pause(before_leaving: Callable[[], None] = lambda: None) -> None:
@@ -24,6 +25,8 @@ def pause(before_leaving: Callable[[], None] = lambda: None) -> None:
         before_leaving()
         # Only the launcher starts new workers when none is left.
         goes_on = starter().is_launcher or (starter().is_elastic and some_stay)
+        if stop and not starter().is_launcher:
+            raise Interrupted(STOPPED_ON_REQUEST)
         if stop or not goes_on:
             raise Interrupted("stopped by a signal. The same command continues from here.")
         if leave:

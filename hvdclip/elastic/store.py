@@ -1,7 +1,7 @@
 """The job's rendezvous store: plain text over HTTP, emptied whenever ranks are assigned.
 
-The launcher or horovodrun serves it. While that process is suspended its host still keeps up the
-connection, so a request waits for as long as that lasts.
+The launcher or horovodrun serves it, or under plain srun rank 0. While that process is suspended
+its host still keeps up the connection, so a request waits for as long as that lasts.
 """
 
 from __future__ import annotations
@@ -45,6 +45,7 @@ def _request(method: str, scope: str, key: str, body: bytes | None) -> str | Non
             has_ended = isinstance(error, ConnectionRefusedError)
             if has_ended or waited() > heartbeat_timeout * environment.PAUSED_HOST_FACTOR:
                 driver = "the launcher" if environment.starter().is_launcher else "horovodrun"
+                driver = "rank 0" if environment.SRUN_SHARING in os.environ else driver
                 cause = "has ended" if has_ended else f"cannot be reached ({error})"
                 raise DriverLost(f"{driver} {cause}. The same command continues.") from None
             time.sleep(0.2)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from hvdclip.distributed.group import Group
-from hvdclip.distributed.transfer import broadcast_tree
+from hvdclip.distributed.transfer import send_tree
 from hvdclip.elastic.local_state import LocalState
 from hvdclip.elastic.replicas import DAMAGED, NEW, Election, Repair, checksum, distance, elect
 from hvdclip.elastic.values import pickle_objects, unpickle_objects
@@ -67,7 +67,7 @@ class Synchronizer:
         if group.rank == source:
             state = self._local.read(full=full)
             sent = [kinds, pickle_objects(state) if self._pickles else state]
-        received = broadcast_tree(group, sent, source, keep=group.rank in receivers)
+        received = send_tree(group, sent, source, receivers)
         if received is None:
             return None
         if unlike := sorted({name for name, _ in kinds.items() ^ received[0].items()}):

@@ -17,6 +17,13 @@ from hvdclip.errors import UserError
 _PYTHON = re.compile(r"python[\d.]*")
 _PYTHON_OPTION = re.compile(r"-[bBOu]+|-[WX].+")
 _USAGE = "Write `python SCRIPT [arguments]` or `python -m MODULE [arguments]`."
+# The first registers the exit handler that must run after those of the libraries.
+_PRELOADED = [
+    "hvdclip.cli.main",
+    "hvdclip.assembly.training",
+    "horovod.torch",
+    "open_clip",
+]
 
 
 def is_python(word: str) -> bool:
@@ -43,6 +50,16 @@ def worker_arguments(words: Sequence[str]) -> list[str]:
     elif not os.path.isfile(script[0]):
         raise UserError(f"there is no script {script[0]}. Give its path from {os.getcwd()}.")
     return [*options, "-m", "hvdclip.launcher.script", *script]
+
+
+def agent_arguments(arguments: Sequence[str], warm_start: bool | None) -> list[str]:
+    """Those of the process from which workers with `arguments` fork, and what it is to import.
+
+    A script may set variables that a library reads on import, so it is warm only on request.
+    """
+    at = list(arguments).index("-m")
+    is_warm = arguments[at + 1] == "hvdclip" if warm_start is None else warm_start
+    return [*arguments[:at], "-m", "hvdclip.launcher.agent", *_PRELOADED * is_warm]
 
 
 def _require_this_interpreter(word: str) -> None:

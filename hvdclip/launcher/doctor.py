@@ -52,4 +52,5 @@ def run_collective() -> None:
     workers = gpus if on_gpus and not shared else max(2, gpus * on_gpus)
     arguments = ["-m", "hvdclip.launcher.collective_check", "cuda" if on_gpus else "cpu"]
     with tempfile.TemporaryDirectory() as logs:
-        Launcher(LaunchConfig(num_proc=workers, min_np=workers), arguments, Path(logs)).run()
+        config = LaunchConfig(num_proc=workers, min_np=workers, backend="local")
+        Launcher(config, arguments, Path(logs)).run()

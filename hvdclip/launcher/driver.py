@@ -8,61 +8,51 @@ whole hosts, and end the job when all have died.
 from __future__ import annotations
 
 import json
-import threading
 from collections.abc import Iterable
 from http import HTTPStatus
-from typing import Any
+from pathlib import Path
 
 from horovod.runner.elastic.discovery import FixedHosts
 from horovod.runner.elastic.driver import ElasticDriver
-from horovod.runner.elastic.rendezvous import GET_RANK_AND_SIZE, PUT_WORKER_ADDRESSES
-from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+from horovod.runner.elastic.rendezvous import GET_RANK_AND_SIZE
 
-from hvdclip.distributed.horovod.internals import LauncherControlled, StoreHooks
+from hvdclip.distributed.horovod.internals import LauncherControlled
 from hvdclip.elastic import heartbeat, stopping
+from hvdclip.elastic.store_server import Meeting, StoreHandler, StoreServer
 from hvdclip.launcher.roster import Roster
-
-_LARGEST_VALUE = 16 << 20
 
 
 class Driver(LauncherControlled, ElasticDriver):
     def __init__(self, roster: Roster, address: str) -> None:
-        self._server = _Server((address, 0), _Handler, verbose=False)
+        self._server = _Server((address, 0), _Handler)
         self._server.roster, self._server.driver = roster, self
         self.port: int = self._server.server_address[1]
         self._listed = FixedHosts({})
         super().__init__(self._server, self._listed, min_num_proc=1, max_num_proc=None)
-        threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True).start()
+        self._server.start()
 
     def assign(self, names: Iterable[str]) -> None:
         """Rank these workers, the longest-serving first, and empty the store."""
-        self.assign_ranks(lambda: self._listed.set(dict.fromkeys(names, 1)))
+        slots = dict.fromkeys(names, 1)
+        self.call_off_meeting()
+        self.assign_ranks(lambda: self._listed.set(slots))
+        self._server.meeting = Meeting(sorted(slots, key=lambda x: self.get_slot_info(x, 0).rank))
+
+    def call_off_meeting(self) -> None:
+        self._server.meeting.call_off()
 
     def close(self) -> None:
         self.stop_discovery()
-        self._server.shutdown()
-        self._server.server_close()
+        self._server.close()
 
 
-class _Server(RendezvousHTTPServer):
-    daemon_threads = True
-    block_on_close = False
-    request_queue_size = 4096  # At the default of 5, a burst of workers waits on TCP's retries.
+class _Server(StoreServer):
     roster: Roster
     driver: Driver
 
-    def handle_error(self, *_: Any) -> None:
-        """A worker that dies in mid-request is no news."""
 
-
-class _Handler(StoreHooks, RendezvousHandler):
-    """Takes and gives bytes and JSON only. Horovod's elastic handler unpickles what it is sent."""
-
+class _Handler(StoreHandler):
     server: _Server
-
-    def do_HEAD(self) -> None:
-        """The base class would answer from the files in the working folder."""
-        self.send_status_code(HTTPStatus.METHOD_NOT_ALLOWED)
 
     def do_GET(self) -> None:
         is_gloo = not self.path.startswith(("/hvdclip_", f"/{GET_RANK_AND_SIZE}/"))
@@ -72,19 +62,12 @@ class _Handler(StoreHooks, RendezvousHandler):
         else:
             super().do_GET()
 
-    def do_PUT(self) -> None:
-        length = self.headers.get("Content-Length", "")
-        if self.path.startswith(f"/{PUT_WORKER_ADDRESSES}/"):
-            self.send_status_code(HTTPStatus.FORBIDDEN)
-        elif not length.isdecimal() or int(length) > _LARGEST_VALUE:
-            self.send_status_code(HTTPStatus.BAD_REQUEST)
-        else:
-            super().do_PUT()
-
     def on_get(self, scope: str, key: str) -> bytes | None:
         roster = self.server.roster
         name, *numbers = key.split(":")
         if scope == GET_RANK_AND_SIZE:
+            if name in (meeting := self.server.meeting):  # It will not come to that one now.
+                meeting.call_off()
             if not roster.await_rank(name):
                 return None
             return self.server.driver.get_slot_info(name, 0).to_response_string().encode()
@@ -100,5 +83,7 @@ class _Handler(StoreHooks, RendezvousHandler):
         if scope == stopping.SCOPE:
             exit_code, message = json.loads(value)
             self.server.roster.on_stop_message(key, int(exit_code), str(message))
+        elif scope == heartbeat.RUN_SCOPE:
+            self.server.roster.on_run(key, Path(json.loads(value)))
         else:
             super().on_put(scope, key, value)

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Collection
 
-from hvdclip.launcher.roster import Slot
+from hvdclip.launcher.backends.base import Slot
 
 _STRIKES = 3
 _LONGEST_REST = 60

@@ -6,7 +6,7 @@ import logging
 import re
 import subprocess
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from hvdclip.config.launcher import HostsConfig
 from hvdclip.errors import UserError
@@ -41,24 +41,31 @@ def parse_hosts(lines: Iterable[str], default_slots: int, origin: str) -> dict[s
     return hosts
 
 
-class Discovery:
-    """`hosts` follows the file or script. A later failure of either keeps the last good list."""
+def listed_hosts(config: HostsConfig) -> dict[str, int]:
+    slots = config.slots or 1
+    if config.hostfile:
+        lines = read_text(config.hostfile, "the host file").split("\n")
+        return parse_hosts(lines, slots, config.hostfile)
+    if script := config.host_discovery_script:
+        return parse_hosts(_output_of(script).splitlines(), slots, f"{script}'s output")
+    return parse_hosts((config.hosts or "").split(","), slots, "-H")
 
-    def __init__(self, config: HostsConfig, local_slots: int) -> None:
-        """Without a list of hosts, this machine has `local_slots`."""
-        self._config, self._local_slots = config, local_slots
-        self.changes = bool(config.hostfile or config.host_discovery_script)
-        self.hosts = self._look()
+
+class Discovery:
+    """`hosts` follows what `look` finds `every` so many seconds, and outlasts its failures."""
+
+    def __init__(self, look: Callable[[], dict[str, int]], every: float | None) -> None:
+        self._look, self.hosts = look, look()
         self._stopped = threading.Event()
-        if self.changes:
-            threading.Thread(target=self._follow, name="discovery", daemon=True).start()
+        if every is not None:
+            threading.Thread(target=self._follow, args=[every], daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()
 
-    def _follow(self) -> None:
+    def _follow(self, every: float) -> None:
         complaint, previous = None, self.hosts
-        while not self._stopped.wait(1):
+        while not self._stopped.wait(every):
             try:
                 found, complaint = self._look(), None
             except UserError as error:
@@ -69,17 +76,6 @@ class Discovery:
             if found == previous or all(found.get(x, 0) >= n for x, n in self.hosts.items()):
                 self.hosts = found
             previous = found
-
-    def _look(self) -> dict[str, int]:
-        config = self._config
-        if config.hostfile:
-            lines = read_text(config.hostfile, "the host file").split("\n")
-            return parse_hosts(lines, config.slots, config.hostfile)
-        if script := config.host_discovery_script:
-            return parse_hosts(_output_of(script).splitlines(), config.slots, f"{script}'s output")
-        if config.hosts:
-            return parse_hosts(config.hosts.split(","), config.slots, "-H")
-        return {"localhost": self._local_slots}
 
 
 def _output_of(script: str) -> str:

@@ -8,23 +8,27 @@ import logging
 import math
 import secrets
 import signal
+import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from hvdclip.distributed.timeouts import collective_timeout
-from hvdclip.elastic import environment
+from hvdclip.elastic import environment, rendezvous
 from hvdclip.errors import Interrupted
-from hvdclip.launcher.backends.base import Backend
+from hvdclip.launcher.backends.base import Backend, Slot
 from hvdclip.launcher.failures import Failures
+from hvdclip.launcher.link import HostLink
 from hvdclip.launcher.process import JobOutput, WorkerProcess
-from hvdclip.launcher.roster import Roster, Slot, Worker
+from hvdclip.launcher.roster import Roster, Worker
 
 log = logging.getLogger(__name__)
 
 # Loading torch's libraries from a slow file system keeps the heartbeat's thread from running.
 _SILENCE_WHILE_STARTING = 180
 _BLAME_FOR_A_KILL = 0.3
+_SECONDS_TO_CLOSE = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +36,7 @@ class WorkerSpec:
     """What all workers of a job are started with."""
 
     arguments: Sequence[str]
+    agent_arguments: Sequence[str]
     env: Mapping[str, str]
     rendezvous: tuple[str, int]
     interface: str | None
@@ -42,8 +47,9 @@ class WorkerSpec:
 class Pool:
     """Call its methods with the roster's lock held."""
 
-    def __init__(self, spec: WorkerSpec, backends: Sequence[Backend], roster: Roster) -> None:
-        self._spec, self._backends, self._roster = spec, backends, roster
+    def __init__(self, spec: WorkerSpec, backend: Backend, roster: Roster) -> None:
+        self._spec, self._backend, self._roster = spec, backend, roster
+        self._links: dict[str, HostLink] = {}
         self._job = secrets.token_hex(8)
         self._numbers = itertools.count()
         self._output = JobOutput()
@@ -51,21 +57,27 @@ class Pool:
         self._last_pause = -math.inf
         self.failures = Failures()
 
-    def slots(self, listed: dict[str, int]) -> list[Slot]:
-        return [(x, n) for x, count in listed.items() if self._can_reach(x) for n in range(count)]
+    def slots(self) -> list[Slot]:
+        return [slot for slot in self._backend.slots() if self._can_reach(slot[0])]
 
     def fill(self, slots: list[Slot], most: int) -> None:
-        """Also drains the workers whose slots are no longer listed."""
-        workers, listed = self._roster.workers.values(), set(slots)
-        for worker in list(workers):
-            if worker.slot not in listed and worker.member:
+        """Also drains the workers whose slots are no longer listed, and those beyond `most`."""
+        workers, places = self._roster.workers.values(), {x: n for n, x in enumerate(slots)}
+        staying = [x for x in workers if x.slot in places and not x.leaving]
+        staying = sorted(staying, key=lambda x: (not x.member, places[x.slot]))[:most]
+        for worker in set(workers).difference(staying):
+            if worker.member:
                 worker.leaving = True
-            elif worker.slot not in listed:
+            else:
                 self.dismiss(worker)
+        self._drop_links(slots)
         taken = {worker.slot for worker in workers}
-        free = (x for x in slots if x not in taken and not self.failures.is_resting(x))
+        going = {host for host, link in self._links.items() if link.is_draining}
+        free = (x for x in slots if x not in taken and x[0] not in going)
+        free = (x for x in free if not self.failures.is_resting(x))
+        on_host = Counter(host for host, _ in slots)
         for slot in itertools.islice(free, max(0, most - len(workers))):
-            self._start(slot, sharing=min(most, sum(host == slot[0] for host, _ in slots)))
+            self._start(slot, sharing=min(most, on_host[slot[0]]))
 
     def kill_the_silent(self) -> None:
         now, roster, limit = self._roster.now(), self._roster, self._spec.heartbeat_timeout
@@ -84,11 +96,26 @@ class Pool:
             elif worker.member and worker.asking_since is None and others_give_up:
                 worker.kill_reason = f"kept the others waiting for {max(waits):.0f} s"
             if worker.kill_reason:
-                worker.process.kill()
+                worker.link.kill(worker.name)
+        for link in self._links.values():
+            if link.seconds_unanswered() > (limit if link.is_ready else _SILENCE_WHILE_STARTING):
+                link.abort()
 
     def dismiss(self, worker: Worker) -> list[str]:
         del self._roster.workers[worker.name]
-        return worker.process.reap()
+        worker.link.kill(worker.name)
+        return worker.process.tail()
+
+    def close(self) -> None:
+        """Ends every worker and agent."""
+        for worker in list(self._roster.workers.values()):
+            self.dismiss(worker)
+        for link in self._links.values():
+            link.close()
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        for link in self._links.values():
+            if not (link.is_ready and link.ended.wait(deadline - time.monotonic())):
+                link.abort()
 
     def on_exit(self, worker: Worker, code: int) -> None:
         """Take note of a worker that has ended before the job has."""
@@ -102,7 +129,7 @@ class Pool:
             cause = f"cannot join: {worker.stop_message[1].removeprefix('hvdclip: ')}"
         elif worker.kill_reason:
             cause, blame = f"{worker.kill_reason}, and was killed", _BLAME_FOR_A_KILL
-        elif worker.process.backend.means_lost(code):
+        elif worker.process.was_lost:
             cause = f"was lost: {tail[-1]}" if tail and not worker.member else "was lost"
             blame = 1 if roster.generation == 0 else _BLAME_FOR_A_KILL if worker.member else 0
         elif code < 0:
@@ -117,43 +144,60 @@ class Pool:
         served = worker.member and roster.progress > worker.progress_at_joining
         self.failures.note(worker.slot, served=served, error=error, blame=blame)
 
-    def _backend_for(self, host: str) -> Backend:
-        return next(backend for backend in self._backends if backend.serves(host))
+    def _drop_links(self, slots: list[Slot]) -> None:
+        """An idle agent stays for as long as its host is listed, so that it is warm when needed."""
+        needed = {x[0] for x in slots} | {x.slot[0] for x in self._roster.workers.values()}
+        for host, link in list(self._links.items()):
+            if link.ended.is_set() or host not in needed:
+                self._links.pop(host).abort()
 
     def _can_reach_host(self, host: str) -> bool:
-        if self._spec.rendezvous[0].startswith("127.") and self._backend_for(host).is_remote:
+        if self._spec.rendezvous[0].startswith("127.") and self._backend.is_remote(host):
             log.warning(
                 "%s is left out: this job began on loopback. Pass --network-interface.", host
             )
             return False
         return True
 
+    def _link_to(self, host: str) -> HostLink:
+        spec = self._spec
+        if host not in self._links:
+            env = {
+                **spec.env,
+                environment.JOB: self._job,
+                environment.HEARTBEAT_TIMEOUT: spec.heartbeat_timeout,
+                "HOROVOD_LOCAL_RANK": 0,
+                "HOROVOD_ELASTIC": 1,
+                "HOROVOD_GLOO_TIMEOUT_SECONDS": math.ceil(max(30, spec.heartbeat_timeout)),
+                "PYTHONUNBUFFERED": 1,
+                **rendezvous.settings_for(*spec.rendezvous),
+            }
+            connection = self._backend.connect(host)
+            self._links[host] = HostLink(
+                connection, spec.agent_arguments, _as_text(env), self._roster.now
+            )
+        return self._links[host]
+
     def _start(self, slot: Slot, sharing: int) -> None:
-        spec, number = self._spec, next(self._numbers)
+        spec, number, link = self._spec, next(self._numbers), self._link_to(slot[0])
         name = f"worker{number}-{secrets.token_hex(8)}"  # Who cannot guess it cannot speak for it.
         env = {
-            **spec.env,
-            environment.JOB: self._job,
             environment.SLOT: slot[1],
-            environment.HEARTBEAT_TIMEOUT: spec.heartbeat_timeout,
             environment.FURTHEST_STEP: self._roster.progress,
             "HOROVOD_HOSTNAME": name,
             "HOROVOD_RANK": number,  # Until it has a real one; the first worker speaks for all.
-            "HOROVOD_LOCAL_RANK": 0,
-            "HOROVOD_ELASTIC": 1,
-            "HOROVOD_CONTROLLER": "gloo",
-            "HOROVOD_CPU_OPERATIONS": "gloo",
-            "HOROVOD_GLOO_RENDEZVOUS_ADDR": spec.rendezvous[0],
-            "HOROVOD_GLOO_RENDEZVOUS_PORT": spec.rendezvous[1],
-            "HOROVOD_GLOO_TIMEOUT_SECONDS": math.ceil(max(30, spec.heartbeat_timeout)),
-            "PYTHONUNBUFFERED": 1,
         }
-        orders = {
-            "arguments": list(spec.arguments),
-            "env": {key: str(value) for key, value in env.items()},
-            "interface": spec.interface,
-            "sharing": sharing,
-        }
-        log_path = spec.logs / f"worker-{number}.log"
-        process = WorkerProcess(self._backend_for(slot[0]), slot[0], orders, log_path, self._output)
-        self._roster.workers[name] = Worker(number, name, slot, process, self._roster.now())
+        process = WorkerProcess(spec.logs / f"worker-{number}.log", self._output)
+        link.start(
+            name,
+            process,
+            arguments=list(spec.arguments),
+            env=_as_text(env),
+            interface=spec.interface,
+            share_of_cores=self._backend.share_of_cores(slot[0]) or 1 / sharing,
+        )
+        self._roster.workers[name] = Worker(number, name, slot, link, process, self._roster.now())
+
+
+def _as_text(env: Mapping[str, object]) -> dict[str, str]:
+    return {name: str(value) for name, value in env.items()}

@@ -1,25 +1,17 @@
-"""Starts a worker's process through a backend, and carries its output."""
+"""A worker's output and end, as its host's agent reports them."""
 
 from __future__ import annotations
 
 import contextlib
-import json
-import os
-import re
 import signal
-import subprocess
 import sys
 import threading
 from collections import OrderedDict, deque
 from pathlib import Path
-from typing import IO, Any, TextIO
-
-from hvdclip.launcher.backends.base import Backend
+from typing import TextIO
 
 _TRACEBACK = "Traceback (most recent call last)"
-_OF_THIS_HOST = re.compile(
-    r"HOSTNAME|DISPLAY|TMPDIR|CUDA_VISIBLE_DEVICES|(SSH|XDG_RUNTIME|SLURM|NVIDIA)_.*"
-)
+_LONGEST_LINE = 1 << 20
 
 
 class JobOutput:
@@ -39,67 +31,53 @@ class JobOutput:
 
 
 class WorkerProcess:
-    def __init__(
-        self, backend: Backend, host: str, orders: dict[str, Any], log_path: Path, output: JobOutput
-    ) -> None:
-        """`orders` are those that `boot` reads."""
-        self.log_path, self.backend = log_path, backend
+    def __init__(self, log_path: Path, output: JobOutput) -> None:
+        self.log_path, self._output = log_path, output
+        self.exit_code: int | None = None
+        self.was_lost = False
+        """Its agent has ended or is out of reach, so its exit code says nothing."""
         self._tail: deque[str] = deque(maxlen=300)
-        inherited = {k: v for k, v in os.environ.items() if not _OF_THIS_HOST.fullmatch(k)}
-        orders = orders | {"env": inherited | orders["env"], "folder": os.getcwd()}
-        orders["is_remote"] = backend.is_remote
-        self._process = subprocess.Popen(
-            backend.command(host),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for the launcher, which stops the job in order.
-        )
-        pipes = [(self._process.stdout, sys.stdout), (self._process.stderr, sys.stderr)]
-        self._readers = [
-            threading.Thread(target=self._carry, args=(*x, output), daemon=True) for x in pipes
-        ]
-        for thread in [
-            *self._readers,
-            threading.Thread(target=self._send, args=[orders], daemon=True),
-        ]:
-            thread.start()
+        self._unfinished = {1: b"", 2: b""}
+        self._crashing: set[int] = set()
 
-    @property
-    def pid(self) -> int:
-        return self._process.pid
-
-    def exit_code(self) -> int | None:
-        return self._process.poll()
-
-    def kill(self) -> None:
-        """It and its children. A remote worker dies with its backend's client."""
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
-
-    def reap(self) -> list[str]:
-        """End whatever is left of it, and return its traceback or its last lines."""
-        self.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):  # It may be stuck in the kernel.
-            self._process.wait(5)
-        for reader in self._readers:
-            reader.join(0.2)
+    def tail(self) -> list[str]:
+        """Its traceback, or its last lines."""
         tail = list(self._tail.copy())
         return tail[next((i for i, x in enumerate(tail) if x.startswith(_TRACEBACK)), -20) :]
 
-    def _send(self, orders: dict[str, Any]) -> None:
-        assert self._process.stdin is not None
-        with contextlib.suppress(OSError), self._process.stdin as pipe:
-            pipe.write(json.dumps(orders).encode() + b"\n")
+    def on_output(self, stream: int, output: bytes) -> None:
+        self._log(output)
+        *lines, rest = (self._unfinished[stream] + output).split(b"\n")
+        if len(rest) > _LONGEST_LINE:  # A progress bar may never end its line.
+            lines, rest = [*lines, rest], b""
+        self._unfinished[stream] = rest
+        for line in lines:
+            self._show(stream, line)
 
-    def _carry(self, pipe: IO[bytes], to: TextIO, output: JobOutput) -> None:
-        crashing = False  # The launcher sums a traceback up in one line.
-        with pipe:
-            for raw in pipe:
-                with contextlib.suppress(OSError), self.log_path.open("ab") as log_file:
-                    log_file.write(raw)
-                line = raw.decode(errors="replace").rstrip("\r\n")
-                self._tail.append(line)
-                crashing = crashing or line.startswith(_TRACEBACK)
-                if not crashing:
-                    output.say(self, line, to)
+    def on_exit(self, code: int) -> None:
+        for stream, rest in self._unfinished.items():
+            if rest:
+                self._show(stream, rest)
+        if self.exit_code is None:
+            self.exit_code = code
+
+    def on_killed(self) -> None:
+        self.exit_code = -signal.SIGKILL
+
+    def on_lost(self, errors: list[str]) -> None:
+        if self.exit_code is None:
+            self._log("".join(f"{x}\n" for x in errors).encode())
+            self._tail.extend(errors)
+            self.was_lost, self.exit_code = True, 1
+
+    def _log(self, output: bytes) -> None:
+        with contextlib.suppress(OSError), self.log_path.open("ab") as log_file:
+            log_file.write(output)
+
+    def _show(self, stream: int, raw: bytes) -> None:
+        line = raw.decode(errors="replace").rstrip("\r")
+        self._tail.append(line)
+        if line.startswith(_TRACEBACK):
+            self._crashing.add(stream)  # The launcher sums a traceback up in one line.
+        if stream not in self._crashing:
+            self._output.say(self, line, sys.stdout if stream == 1 else sys.stderr)

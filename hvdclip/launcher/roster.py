@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 
 from hvdclip.clock import AwakeClock
+from hvdclip.launcher.backends.base import Slot
+from hvdclip.launcher.link import HostLink
 from hvdclip.launcher.process import WorkerProcess
-
-Slot = tuple[str, int]  # A host, and a place on it.
 
 
 @dataclass(eq=False)
@@ -17,10 +18,10 @@ class Worker:
     name: str
     """Its host name to Horovod: new for each process, so that no death takes another along."""
     slot: Slot
+    link: HostLink
     process: WorkerProcess
     heard: float
     """Like every time here, by the roster's clock."""
-    has_spoken: bool = False
     asking_since: float | None = None
     """It waits for a rank: a joiner that is warm, or a member between two groups."""
     member: bool = False
@@ -50,8 +51,9 @@ class Roster:
         self.peer_lost = False
         self.stopping = False
         self.closed = False
+        self.run: Path | None = None
+        """The folder of the run that the workers train."""
         self._beat_seconds = beat_seconds
-        self._edition = 0
         self._published: object = None
 
     @property
@@ -68,29 +70,37 @@ class Roster:
         news = flags, [(name, worker.leaving) for name, worker in self.workers.items()]
         if news != self._published:
             self._published = news
-            self._edition += 1
             self.changed.notify_all()
 
     def heartbeat(
         self, name: str, seen: int, leaving: bool, progress: int
     ) -> dict[str, int] | None:
-        """Waits a while for news beyond edition `seen`. None for a worker that is not ours."""
+        """Waits a while for other news than edition `seen`. None for a worker that is not ours."""
         with self.changed:
             if (worker := self.workers.get(name)) is None:
                 return None
-            worker.heard, worker.has_spoken = self.now(), True
+            worker.heard = self.now()
             worker.leaving |= leaving
             self.progress = max(self.progress, progress)
-            self.changed.wait_for(lambda: self._edition != seen, self._beat_seconds)
-            return {
-                "edition": self._edition,
-                "generation": self.generation,
-                "member": worker.member,
-                "leave": worker.leaving,
-                "hosts_changed": self.hosts_changed,
-                "peer_lost": self.peer_lost,
-                "stopping": self.stopping,
-            }
+            self.changed.wait_for(
+                lambda: name not in self.workers or self._news_for(worker)["edition"] != seen,
+                self._beat_seconds,
+            )
+            return self._news_for(worker)
+
+    def _news_for(self, worker: Worker) -> dict[str, int]:
+        """Its edition changes only with its content, so what concerns one worker wakes only it."""
+        flags = {
+            "member": worker.member,
+            "leave": worker.leaving,
+            "hosts_changed": self.hosts_changed,
+            "peer_lost": self.peer_lost,
+            "stopping": self.stopping,
+        }
+        edition = self.generation
+        for flag in flags.values():
+            edition = 2 * edition + flag
+        return {"edition": edition, "generation": self.generation, **flags}
 
     def await_rank(self, name: str) -> bool:
         """Whether this worker is in the next group. Blocks until that is known."""
@@ -102,6 +112,11 @@ class Roster:
                 lambda: worker.asking_since is None or self.closed or name not in self.workers
             )
             return worker.asking_since is None
+
+    def on_run(self, name: str, run: Path) -> None:
+        with self.changed:
+            if name in self.workers:
+                self.run = run
 
     def on_stop_message(self, name: str, exit_code: int, message: str) -> None:
         with self.changed:

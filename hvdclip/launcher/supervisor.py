@@ -14,16 +14,19 @@ from pathlib import Path
 from typing import Any
 
 from hvdclip.config.launcher import LaunchConfig
+from hvdclip.distributed.network import raise_open_file_limit
 from hvdclip.errors import Interrupted, JobStop, UserError
-from hvdclip.launcher.backends.registry import build_backends
-from hvdclip.launcher.hosts import Discovery
-from hvdclip.launcher.network import listening_address
+from hvdclip.launcher.backends.base import Slot
+from hvdclip.launcher.backends.registry import build_backend
+from hvdclip.launcher.command import agent_arguments
 from hvdclip.launcher.pool import Pool, WorkerSpec
-from hvdclip.launcher.roster import Roster, Slot, Worker
+from hvdclip.launcher.roster import Roster, Worker
+from hvdclip.runs.requests import STOPPED_ON_REQUEST, Request, RequestWatcher
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.02
+_SECONDS_TO_GATHER_JOINERS = 2
 _SECONDS_TO_EXIT = {"finished": 60, "stopped": 5}
 
 
@@ -34,10 +37,12 @@ class Launcher:
         arguments: Sequence[str],
         logs: Path,
         env: Mapping[str, str] | None = None,
+        run: Path | None = None,
     ) -> None:
         """Each worker runs Python with `arguments` and `env`, and logs to a new folder in `logs`.
 
-        The job has finished when one of them calls `stopping.announce_finish`.
+        The job has finished when one of them calls `stopping.announce_finish`. It takes requests
+        from the folder `run`, or from the one that its workers come to train in.
         """
         if importlib.util.find_spec("horovod") is None:
             raise UserError("Horovod is not installed. Run `hvdclip install-horovod`.")
@@ -45,6 +50,7 @@ class Launcher:
         self._logs = logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         self.min_np = config.min_np
         self.roster = Roster(beat_seconds=min(2, config.heartbeat_timeout / 5))
+        self.roster.run, self._most = run, config.max_np or config.num_proc
         self._signals = 0
         self._stop: JobStop | None = None
         self._ends_at: float | None = None
@@ -69,12 +75,13 @@ class Launcher:
         from hvdclip.launcher.driver import Driver
 
         config = self._config
-        self._discovery = Discovery(config.discovery, config.max_np or config.num_proc or 1)
-        cleanup.callback(self._discovery.stop)
-        listed = sum(self._discovery.hosts.values())
-        if not self._discovery.changes and listed < (config.num_proc or config.min_np):
+        raise_open_file_limit()
+        self._backend = backend = build_backend(config)
+        cleanup.callback(backend.close)
+        listed = len(backend.slots())
+        if backend.is_fixed and listed < (config.num_proc or config.min_np):
             raise UserError(f"-H lists only {listed} slot(s). Add hosts, or lower the counts.")
-        address = listening_address(self._discovery.hosts, config.network_interface)
+        address = backend.listening_address(config.network_interface)
         try:
             self._logs.mkdir(parents=True)
         except OSError as error:
@@ -83,15 +90,17 @@ class Launcher:
         cleanup.callback(self._driver.close)
         spec = WorkerSpec(
             arguments=self._arguments,
+            agent_arguments=agent_arguments(self._arguments, config.warm_start),
             env=self._env,
             rendezvous=(address, self._driver.port),
             interface=config.network_interface,
             heartbeat_timeout=config.heartbeat_timeout,
             logs=self._logs,
         )
-        self._pool = Pool(spec, build_backends(config.ssh), self.roster)
+        self._pool = Pool(spec, backend, self.roster)
         cleanup.enter_context(self._catching_signals())
         cleanup.callback(self._dismiss_all)
+        cleanup.callback(RequestWatcher(lambda: self.roster.run, self._answer).close)
 
     def _tick(self) -> bool:
         """True when the job is over."""
@@ -101,6 +110,8 @@ class Launcher:
             pool.kill_the_silent()
         for worker in list(roster.workers.values()):
             self._look_after(worker)
+        if roster.peer_lost:
+            self._driver.call_off_meeting()
         if self._signals and not roster.stopping:
             log.info("Saving and stopping. A second Ctrl-C stops at once.")
             self._begin_stopping(Interrupted("stopped by a signal. The same command continues."))
@@ -113,14 +124,14 @@ class Launcher:
             if late or not roster.workers or self._signals > 1:
                 return True
         if not roster.closed:
-            slots = pool.slots(self._discovery.hosts)
+            slots = pool.slots()
             if not roster.stopping:
                 self._keep_up(slots)
             self._form_group_if_ready(slots)
         return False
 
     def _look_after(self, worker: Worker) -> None:
-        roster, code = self.roster, worker.process.exit_code()
+        roster, code = self.roster, worker.process.exit_code
         # What stops a joiner while others work may be wrong with its host alone.
         if worker.stop_message and not roster.closed and (worker.member or not roster.members):
             stop = JobStop(worker.stop_message[1].removeprefix("hvdclip: "))
@@ -140,9 +151,10 @@ class Launcher:
             reason = f"workers keep failing at the same point. The first: {failures.first_error}"
             self._begin_stopping(JobStop(reason))
             return
-        self._pool.fill(slots, config.max_np or config.num_proc or len(slots))
+        self._pool.fill(slots, self._most or len(slots))
         workers = self.roster.workers.values()
-        heard = [x for x in workers if x.has_spoken or not x.process.backend.is_remote]
+        self._backend.want(self._most, {x.slot for x in workers})
+        heard = [x for x in workers if x.link.is_ready or not self._backend.is_remote(x.slot[0])]
         if len(heard) >= self.min_np:
             self._short_since = None
         elif self._short_since is None:
@@ -159,7 +171,7 @@ class Launcher:
         must_save = roster.stopping or any(worker.leaving for worker in members)
         if any(worker.asking_since is None for worker in members):
             too_few = len(members) < self.min_np and not must_save
-            roster.hosts_changed = too_few or any(not worker.member for worker in asking)
+            roster.hosts_changed = too_few or self._joiners_are_ready()
             return
         if not asking or (len(asking) < self.min_np and not must_save):
             return
@@ -174,14 +186,46 @@ class Launcher:
         roster.hosts_changed = roster.peer_lost = False
         self._idle_since = None
 
+    def _joiners_are_ready(self) -> bool:
+        """A host's workers come within moments of each other, and one regroup admits them all."""
+        roster = self.roster
+        since = [x.asking_since for x in roster.workers.values() if not x.member]
+        waits = [roster.now() - x for x in since if x is not None]
+        is_complete = len(waits) == len(since) or roster.hosts_changed
+        return bool(waits) and (is_complete or max(waits) > _SECONDS_TO_GATHER_JOINERS)
+
     def _more_are_coming(self, slots: list[Slot]) -> bool:
         """With nobody at work, wait for all: the default global batch follows the first group."""
         self._idle_since = self._idle_since or self.roster.now()
         if self.roster.now() - self._idle_since > self._config.start_timeout:
             return False
-        ready, wanted = len(self.roster.asking), self._config.num_proc or math.inf
-        unlisted = self.roster.generation == 0 and len(slots) < (self._config.num_proc or 0)
-        return ready < wanted and (ready < len(self.roster.workers) or unlisted)
+        ready, wanted = len(self.roster.asking), min(self._config.num_proc or 0, self._most or 0)
+        unlisted = self.roster.generation == 0 and len(slots) < wanted
+        return ready < (wanted or math.inf) and (ready < len(self.roster.workers) or unlisted)
+
+    def _answer(self, request: Request) -> str | None:
+        """In the watcher's thread."""
+        config = self._config
+        with self.roster.changed:
+            if request.workers is None:
+                if not self.roster.stopping:
+                    log.info("Saving and stopping, on request.")
+                    self._begin_stopping(Interrupted(STOPPED_ON_REQUEST))
+                return None
+            if not config.min_np <= request.workers <= (config.max_np or math.inf):
+                few = request.workers < config.min_np
+                limit = f"--min-np {config.min_np}" if few else f"--max-np {config.max_np}"
+                raise UserError(
+                    f"the job was started with {limit}. Stay within that, or restart it."
+                )
+            log.info("Going to %d worker(s), on request.", request.workers)
+            self._most = request.workers
+            self._backend.want(self._most, {x.slot for x in self.roster.workers.values()})
+            if (slots := len(self._pool.slots())) < self._most:
+                return (
+                    f"The job has {slots} slot(s) now, and grows to {self._most} as it gets more."
+                )
+            return f"The job is going to {self._most} worker(s)."
 
     def _begin_stopping(self, stop: JobStop) -> None:
         """Members save at their next step boundary, and exit."""
@@ -196,11 +240,7 @@ class Launcher:
     def _dismiss_all(self) -> None:
         with self.roster.changed:
             self.roster.closed = True
-            workers = list(self.roster.workers.values())
-            for worker in workers:
-                worker.process.kill()
-            for worker in workers:
-                self._pool.dismiss(worker)
+            self._pool.close()
             self.roster.publish()
 
     @contextlib.contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hvdclip.cgroups import usable_cores
 from hvdclip.config.model import ComputeConfig
 from hvdclip.distributed.horovod.gpu_sharing import pose_as_own_host, sharing_transport
-from hvdclip.elastic.environment import local_slot, local_workers, starter
+from hvdclip.elastic.environment import gpu_is_chosen, local_slot, local_workers
 from hvdclip.errors import UserError
 
 _AUTOCAST = {"amp": torch.float16, "amp_bf16": torch.bfloat16}
@@ -69,8 +69,7 @@ def _claim_device(name: str) -> torch.device:
     gpus = 0 if kind == "cpu" else torch.cuda.device_count()
     if kind != "cuda" and gpus == 0:
         return torch.device("cpu")
-    # A scheduler that shows each MPI rank one GPU has already chosen.
-    chosen = int(index) if index else 0 if gpus == 1 and starter().uses_mpi else local_slot()
+    chosen = int(index) if index else 0 if gpu_is_chosen(gpus) else local_slot()
     if gpus and sharing_transport():
         chosen = chosen if index else chosen % gpus
         pose_as_own_host()

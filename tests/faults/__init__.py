@@ -13,7 +13,7 @@ PLACES = {
     "update": ["hvdclip.training.step:TrainStep._update"],
     "records": ["hvdclip.runs.writer:RunWriter.flush_journal"],
     "checkpoint": ["hvdclip.atomic:_flush_folder"],
-    "sync": ["hvdclip.distributed.horovod.group:HorovodGroup.broadcast", "transfer.bytes"],
+    "sync": ["hvdclip.distributed.horovod.group:HorovodGroup._result", "transfer.bytes"],
     "compare": ["hvdclip.elastic.state:ElasticState.sync"],
     "init": ["horovod.torch:init"],
     "connect": ["hvdclip.elastic.membership:_start_gloo"],

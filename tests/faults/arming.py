@@ -92,6 +92,8 @@ def set_pace(plan):
 
 
 def arm_all():
+    if sys.orig_argv[2] == "hvdclip.launcher.agent":  # Its forks take on a worker's arguments.
+        return before("hvdclip.launcher.agent.worker:run_module", lambda _: arm_all())
     if "TEST_SIMULATED_CUDA" in os.environ and sys.orig_argv[2] != "horovod.runner.launch":
         importlib.import_module("tests.gpu.simulation").start()
     if "TEST_FAULTS" not in os.environ or not sys.orig_argv[2].startswith("hvdclip"):

@@ -131,6 +131,11 @@ class HorovodGroup(Group):
         handle = hvd.reducescatter_async(sent, name=_unique(name, sent), op=hvd.Sum)
         return self._result(handle, name, rows).to(rows.device, rows.dtype)
 
+    def send_receive(self, data: Tensor, to: int | None, name: str) -> Tensor:
+        splits = torch.tensor([len(data) * (x == to) for x in range(self.size)], dtype=torch.int32)
+        sent = data[: int(splits.sum())]
+        return self._result(hvd.alltoall_async(sent, splits, _unique(name, sent)), name, data)[0]
+
     def _result(self, handle: int, name: str, given: Tensor) -> Any:
         await_handle(handle, name)
         result = hvd.synchronize(handle)

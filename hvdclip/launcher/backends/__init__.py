@@ -1,1 +1,1 @@
-"""How a worker's process is started on its host."""
+"""Where a job's hosts come from, and how the agent is started on each."""

@@ -35,7 +35,9 @@ def drill(
         flags |= {"resume": "latest", "report_to": "none"}
         flags |= {"global_batch_size": batch} if batch else {}
         orders = DrillOrders(flags, str(start), _STEP_SECONDS * (run == broken), in_script)
-        settings = LaunchConfig(num_proc=workers, heartbeat_timeout=config.heartbeat_timeout)
+        settings = LaunchConfig(
+            num_proc=workers, backend="local", heartbeat_timeout=config.heartbeat_timeout
+        )
         return Launcher(settings, arguments, run / "workers", orders.as_environment())
 
     log.info("First, unbroken.")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import resource
 import socket
 from collections.abc import Iterable
 
@@ -40,11 +42,28 @@ def listening_address(hosts: Iterable[str], interface: str | None) -> str:
         return addresses[interface][0]
     remote = [host for host in hosts if not is_local(host)]
     for address in filter(None, map(_resolve, remote)):
-        with socket.socket(type=socket.SOCK_DGRAM) as probe:
-            if probe.connect_ex((address, 22)) == 0:  # It only asks for the route.
-                return probe.getsockname()[0]
+        with contextlib.suppress(OSError):
+            return _address_towards(address)
     if remote:
         raise UserError(
             f"no route leads to the host {remote[0]}. Check its name, or pass --network-interface."
         )
     return "127.0.0.1"
+
+
+def interface_towards(address: str) -> str:
+    own = _address_towards(address)
+    return next(name for name, addresses in _own_addresses().items() if own in addresses)
+
+
+def _address_towards(address: str) -> str:
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 22))  # It only asks for the route.
+        return probe.getsockname()[0]
+
+
+def raise_open_file_limit() -> None:
+    """Gloo takes a socket for each peer, and a store several for each worker."""
+    with contextlib.suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
