@@ -53,6 +53,10 @@ def worker_pids(run):
     return [worker["pid"] for worker in records(run, "events", "workers")[-1]["workers"]]
 
 
+def worker_hosts(run):
+    return [worker["host"] for worker in records(run, "events", "workers")[-1]["workers"]]
+
+
 def last_checkpoint(run):
     return sorted(run.glob("checkpoints/step_????????"))[-1]
 

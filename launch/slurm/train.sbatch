@@ -1,13 +1,15 @@
 #!/usr/bin/env bash
-# An elastic run that saves and requeues itself before its time limit. From the checkout's root:
+# An elastic run with one worker on each GPU. It outlives a lost node, and saves and continues when
+# it is preempted or comes to its time limit. From the checkout's root:
 #
 #   sbatch launch/slurm/train.sbatch --config run.yaml
 #
-# The launcher reaches the job's other nodes over ssh (as pam_slurm_adopt allows).
+# The arguments go to `hvdclip train`, and the words in LAUNCH_FLAGS to `hvdclip launch`.
 #SBATCH --job-name=hvdclip
 #SBATCH --nodes=4
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --no-kill
 #SBATCH --requeue
@@ -15,8 +17,8 @@
 #SBATCH --open-mode=append
 set -uo pipefail
 
-"${VENV:-.venv}/bin/hvdclip" launch --host-discovery-script launch/discovery/slurm.sh \
-  --slots "${SLURM_GPUS_ON_NODE:-1}" -- train "$@" &
+read -ra flags <<<"${LAUNCH_FLAGS:-}"
+"${VENV:-.venv}/bin/hvdclip" launch --backend slurm "${flags[@]}" -- train "$@" &
 launcher=$!
 
 # Slurm requeues a preempted job by itself. At the time limit, this script must request it.

@@ -1,8 +1,6 @@
 """The doctor, the demo, and the files under launch/ and docker/."""
 
-import os
 import re
-import signal
 import sys
 
 import pytest
@@ -11,8 +9,7 @@ import yaml
 from hvdclip.cli.arguments import parse, split_at_command
 from hvdclip.config.launcher import LaunchConfig
 from tests.faults import Faults, fault
-from tests.jobs import HVDCLIP, ROOT, Job, horovodrun, require, run
-from tests.runs import last_checkpoint, steps_done
+from tests.jobs import HVDCLIP, ROOT, horovodrun, require, run
 
 
 def test_doctor():
@@ -32,29 +29,6 @@ def test_the_doctors_check_on_one_worker_and_with_a_wrong_sum(tmp_path):
 def test_discovery_from_a_file(tmp_path):
     (tmp_path / "hosts").write_text("\ufeffa:2\r\n# none\n\nb slots=4 # x\n")
     assert run(ROOT / "launch/discovery/file.sh", tmp_path / "hosts").split() == ["a:2", "b:4"]
-
-
-def test_the_slurm_script_saves_and_requeues_at_its_time_limit(training, tmp_path):
-    """Against stand-ins for squeue and scontrol."""
-    require("horovod")
-    for name, script in {
-        "squeue": "echo 'node[1]'",
-        "scontrol": f'[ "$1" = show ] && echo localhost || echo "$@" > {tmp_path}/asked',
-    }.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": 7, "TMPDIR": tmp_path}
-    env |= {"VENV": sys.prefix}
-    folder = tmp_path / "run"
-    env |= Faults(tmp_path / "faults", step_seconds=0.2).env
-    with Job(
-        "bash", "launch/slurm/train.sbatch", *training.words(folder)[1:], env=env, cwd=ROOT
-    ) as job:
-        job.wait_until(lambda: steps_done(folder) >= 2)
-        job.process.send_signal(signal.SIGUSR1)
-        job.finish()
-    assert (tmp_path / "asked").read_text() == "requeue 7\n"
-    assert last_checkpoint(folder).name == f"step_{steps_done(folder):08d}" != "step_00000030"
 
 
 @pytest.mark.parametrize("file", ["docker/compose.yaml", "launch/kubernetes/mpijob.yaml"])

@@ -1,0 +1,116 @@
+"""Jobs under a real Slurm. Each must end as the unbroken run."""
+
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests.faults import Faults, fault
+from tests.jobs import HVDCLIP
+from tests.launcher.slurm_cluster import slurm_cluster
+from tests.runs import assert_same_run, records, worker_hosts, worker_pids
+
+HEARTBEAT_TIMEOUT = 8
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    with slurm_cluster(tmp_path_factory.mktemp("slurm")) as cluster:
+        yield cluster
+
+
+def test_a_kill_a_lost_node_a_lent_one_a_suspension_the_time_limit_and_preemption(
+    slurm, training, tmp_path
+):
+    folder, output = tmp_path / "run", tmp_path / "slurm.out"
+    gates = {step: tmp_path / f"gate{step}" for step in (8, 16, 20, 25)}
+    plan = [fault("update", gate, rank=0, step=step) for step, gate in gates.items()]
+    plan.append(fault("encode", rank=1, step=3))
+    faults = Faults(tmp_path / "faults", *plan, full_size=3, full_until=16)
+    env = faults.env | {"VENV": sys.prefix}
+    env["LAUNCH_FLAGS"] = f"--heartbeat-timeout {HEARTBEAT_TIMEOUT}"
+    sbatch = f"sbatch --parsable -N3 --gpus-per-node=1 --time=60 --output={output}"
+    job = slurm(sbatch, "launch/slurm/train.sbatch", *training.words(folder)[1:], env=env)
+
+    def wait_until(condition):
+        deadline = time.monotonic() + 150
+        while not condition():
+            assert time.monotonic() < deadline, output.read_text() + slurm("squeue")
+            time.sleep(0.2)
+
+    def reach(step):
+        wait_until(lambda: faults.fired(list(gates).index(step)))
+
+    def state():
+        return slurm(f"squeue -h -t all -j {job} -o %T")
+
+    def restart():
+        wait_until(lambda: state() == "PENDING")
+        slurm(f"scontrol update job={job} TimeLimit=60 StartTime=now")
+
+    reach(8)
+    assert sorted(worker_hosts(folder)) == ["n1", "n2", "n3"]
+    assert len(records(folder, "events", "recovered")) == 1, "the kill"
+    slurm("scontrol update node=n3 state=down reason=test")
+    wait_until(
+        lambda: "on n3 was lost" in output.read_text() or "on n3 was ended" in output.read_text()
+    )
+    gates[8].touch()
+    wait_until(lambda: sorted(worker_hosts(folder)) == ["n1", "n2"])
+    slurm("scontrol update node=n3 state=resume")
+    lend = f"sbatch --parsable -w n3 --gpus-per-node=1 -J hvdclip-{job} -o /dev/null"
+    lender = slurm(lend, "--wrap", "sleep infinity")
+
+    reach(16)
+    assert sorted(worker_hosts(folder)) == ["n1", "n2", "n3"]
+    assert slurm(f"squeue -h -s -j {lender} -o %j").split().count("hvdclip") == 1
+    pids = worker_pids(folder)
+    slurm(f"scontrol suspend {job},{lender}")
+    wait_until(lambda: all(psutil.Process(x).status() == psutil.STATUS_STOPPED for x in pids))
+    gates[16].touch()
+    time.sleep(HEARTBEAT_TIMEOUT + 1)
+    slurm(f"scontrol resume {job},{lender}")
+
+    reach(20)
+    assert worker_pids(folder) == pids and not records(folder, "events", "resumed")
+    slurm(f"scontrol update job={job} TimeLimit=5 NumNodes=2")  # Within the script's warning time.
+    wait_until(lambda: "Saving and stopping" in output.read_text())
+    gates[20].touch()
+    wait_until(lambda: state() != "RUNNING")
+    slurm(f"scancel {lender}")
+    restart()
+
+    reach(25)
+    slurm("sbatch -p urgent -N3 --exclusive -o /dev/null --wrap true")
+    wait_until(lambda: output.read_text().count("Saving and stopping") == 2)
+    gates[25].touch()
+    restart()
+    wait_until(lambda: state() == "COMPLETED")
+
+    resumed = records(folder, "events", "resumed")
+    assert [(x["step"], x["steps_redone"]) for x in resumed] == [(20, 0), (25, 0)]
+    assert not faults.unfired()
+    assert_same_run(folder, training.reference())
+
+
+@pytest.mark.parametrize("flags", ["-N2 -n3 --mpi=none", "-N1 -n2 --mpi=pmi2"])
+def test_plain_srun(slurm, training, tmp_path, flags):
+    slurm(f"srun {flags}", *HVDCLIP, *training.words(tmp_path / "run"))
+    assert len(worker_hosts(tmp_path / "run")) == int(flags[6])
+    assert_same_run(tmp_path / "run", training.reference())
+
+
+def test_each_task_of_srun_takes_its_own_gpu(slurm):
+    """Slurm's pretended GPUs are in CUDA_VISIBLE_DEVICES, as real ones would be."""
+    program = (
+        "import os, time; from hvdclip.elastic import environment as e, srun; srun.connect_tasks()\n"
+        "seen = os.environ['CUDA_VISIBLE_DEVICES'].split(',')\n"
+        "print(os.uname()[1], seen[0 if e.gpu_is_chosen(len(seen)) else e.local_slot()])\n"
+        "time.sleep(2 * (e.announced_rank() == 0))"
+    )
+    for gpus in ("--gpus-per-node=2", "--gpus-per-task=1", "--gres=gpu:2 --gpu-bind=single:1"):
+        output = slurm(
+            f"srun -N2 --ntasks-per-node=2 -w n1,n2 {gpus}", sys.executable, "-c", program
+        )
+        assert sorted(output.splitlines()) == ["n1 0", "n1 1", "n2 0", "n2 1"], gpus
