@@ -7,6 +7,7 @@ Every worker of a job must make the same calls in the same order.
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -25,6 +26,10 @@ from hvdclip.elastic.environment import announced_rank
 from hvdclip.elastic.job import as_worker
 from hvdclip.elastic.stderr_logging import log_to_stderr
 from hvdclip.errors import UserError
+from hvdclip.training.resume.stored_flags import complete_command
+from hvdclip.training.resume.working_folder import working_in
+
+log = logging.getLogger(__name__)
 
 _IS_WORKING = ContextVar("is_working", default=False)
 
@@ -64,6 +69,9 @@ def train(
     function of each step's record, or an object with `on_step` or `on_evaluation`.
 
     `val_data` and `zeroshot_data` also take a mapping of named sets, which are scored separately.
+
+    `train(resume=run)` continues a run with its own settings, and `amend=True` lets the call change
+    its learning rate, schedule, length or data.
     """
     parts = {"model": model, "train_data": train_data, "loss": loss, "optimizer": optimizer}
     own = {name: x for name, x in parts.items() if x is not None and not is_text(x)}
@@ -74,14 +82,19 @@ def train(
     is_own_module = "model" in own or names_plugin(given.get("model", ""))
     val_data, held_out = split_val_data(val_data, for_own_module=is_own_module)
     given |= read_keywords(TrainConfig, {"val_data": val_data})
-    name = build(TrainConfig, given).run.name
-    with _working(f"hvdclip.train(name={name!r})"):
+    command = complete_command(given)
+    with working_in(command.working_folder):
+        given = command.flags
+        name = build(TrainConfig, given).run.name
+    with _working(f"hvdclip.train(name={name!r})"), working_in(command.working_folder):
         from hvdclip.assembly import training
         from hvdclip.assembly.objects import CustomObjects, precision_of
         from hvdclip.launcher.drill.orders import DrillOrders
         from hvdclip.losses.registry import registered
         from hvdclip.runs.layout import checkpoint_path
 
+        if command.working_folder is not None:
+            log.info("Working in %s, where the run's relative paths start.", command.working_folder)
         naming = registered(given["loss"], own.pop("loss")) if "loss" in own else None
         others = [x for x in listed if not is_text(x)]
         objects = CustomObjects(**own, val_data=held_out, collate_fn=collate_fn, callbacks=others)

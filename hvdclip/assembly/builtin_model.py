@@ -43,7 +43,10 @@ def build_workload(
     compute.place(model.network.train())
     # The flag is about the files that were missing when the user gave it.
     allow_missing = config.data.allow_missing_files and not environment.job_has_begun()
-    file_counts = FileCounts(origin.file_counts() if origin else {}, allow_missing=allow_missing)
+    counts = origin.file_counts() if origin else {}
+    if allow_missing and config.run.amend:  # What is left of the training data is new data.
+        counts = {name: x for name, x in counts.items() if name != TRAINING}
+    file_counts = FileCounts(counts, allow_missing=allow_missing)
     opened = _open_training_data(config, objects, model, file_counts)
     dataset = caption_training_data(config, opened)
     reader = reader_of(model, dataset.info.modality, replace(config.reading, views=1))
@@ -64,6 +67,15 @@ def build_workload(
     )
     check_prompt_files(config, opened, evaluators)
     data, digests = _start_loading(config, dataset, reader, compute, cleanup)
+
+    def open_other_data(other: TrainConfig) -> TrainData:
+        files = _open_training_data(
+            other, CustomObjects(), model, FileCounts({}, allow_missing=None)
+        )
+        return _start_loading(other, caption_training_data(other, files), reader, compute, cleanup)[
+            0
+        ]
+
     identity = {"model_files": identify_model_files(origin, config), "files": file_counts.counts}
     return Workload(
         model=model,
@@ -74,6 +86,7 @@ def build_workload(
         depends_on_cuts=depends_on_cuts(model.network),
         initial_weights=lambda: _weights(config, find_origin(setup.path, config.run.resume)),
         given_weights=lambda: _weights(config, None),
+        open_other_data=open_other_data,
     )
 
 

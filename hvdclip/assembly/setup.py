@@ -29,7 +29,15 @@ class RunSetup:
     @classmethod
     def find(cls, given: Mapping[str, Any]) -> RunSetup:
         path = run_folder(given)
-        origin = find_origin(path, build(TrainConfig, given).run.resume)
+        run = build(TrainConfig, given).run
+        origin = find_origin(path, run.resume)
+        if run.amend and origin is None:
+            why = "" if run.name else " Without --name, other settings give a run another name."
+            raise UserError(
+                f"--amend has no run to change, since none has begun in {path}.{why} Name the run "
+                "with --resume RUN --amend and only the flags that change, or leave out --amend "
+                "to start a new one."
+            )
         defaults = defaults_of(origin.identity) if origin else current_defaults()
         return cls(path, origin, with_defaults(given, defaults), set(given), defaults)
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from hvdclip.assembly import builtin_model, custom_model
+from hvdclip.assembly.earlier_stages import EarlierStages
 from hvdclip.assembly.objects import CustomObjects
 from hvdclip.assembly.optimizers import build_optimizer
 from hvdclip.assembly.setup import RunSetup
@@ -62,13 +63,15 @@ def train(
         identity = identify(setup.config, workload.data.dataset, setup.defaults) | workload.identity
         if objects.optimizer is not None:
             identity["optimizer"] = describe_optimizer(optimizer)
+            identity["set_by_optimizer"] = [x for x in ("lr", "wd") if x not in setup.given]
         planner = _planner(setup, workload, peak_lr(optimizer))
         check_before_joining(setup.path, setup.config, planner, identity, setup.origin)
 
         step = _join_with_step(setup, workload, compute, optimizer)
         cleanup.callback(step.close)
         trainer = _trainer(setup, workload, step, planner, identity, callbacks)
-        job = TrainingJob(trainer, planner, identity, workload.check_replicas)
+        earlier = EarlierStages(setup, workload, identity)
+        job = TrainingJob(trainer, planner, identity, workload.check_replicas, earlier)
         reached = _run(job, trainer, setup)
         if objects.model is not None and trainer.state.cursor.step != reached:
             job.load_weights(reached)

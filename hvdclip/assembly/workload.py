@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hvdclip.config.training import TrainConfig
 from hvdclip.distributed.group import Group
 from hvdclip.models.base import TrainableModel
 from hvdclip.training.objectives.base import Objective
@@ -33,3 +34,5 @@ class Workload:
     overlap: bool = True
     """Whether gradients can be sent while the backward pass runs."""
     check_replicas: Callable[[Group], None] | None = None
+    open_other_data: Callable[[TrainConfig], TrainData] | None = None
+    """Opens the files that other settings name, for the same model."""

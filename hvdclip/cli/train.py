@@ -1,6 +1,7 @@
 """Train a contrastive model, alone or as one worker of a job.
 
-To continue an interrupted run, give the same command again.
+To continue an interrupted run, give the same command again, or only --resume RUN. To change its
+learning rate, schedule, length or data, add --amend.
 
 Example:
   horovodrun -np 8 hvdclip train --model ViT-B-32 --train-data 'shards/{00000..00331}.tar' \\
@@ -17,17 +18,26 @@ from hvdclip.cli.arguments import given_values
 from hvdclip.config.open_clip_flags import ADVICE
 from hvdclip.config.parsing import build
 from hvdclip.config.training import TrainConfig
+from hvdclip.training.resume.stored_flags import complete_command
+from hvdclip.training.resume.working_folder import working_in
 
 
 def read_flags(words: Sequence[str]) -> dict[str, Any]:
-    return given_values("train", __doc__, TrainConfig, words, ADVICE)
+    """With those that `--resume RUN` stands for."""
+    return complete_command(_given(words)).flags
 
 
 def read_config(words: Sequence[str]) -> TrainConfig:
     """With the defaults of a new run."""
-    return build(TrainConfig, read_flags(words))
+    command = complete_command(_given(words))
+    with working_in(command.working_folder):  # A plugin may lie there.
+        return build(TrainConfig, command.flags)
 
 
 def main(words: Sequence[str]) -> int:
-    api.train(**read_flags(words))
+    api.train(**_given(words))
     return 0
+
+
+def _given(words: Sequence[str]) -> dict[str, Any]:
+    return given_values("train", __doc__, TrainConfig, words, ADVICE)

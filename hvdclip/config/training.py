@@ -162,7 +162,15 @@ class RunConfig:
         place="path",
     )
     resume: str = flag(
-        "latest", "The checkpoint to continue from: latest, or a checkpoint's folder.", place="path"
+        "latest",
+        "A run's folder, to continue it with its own settings. With --name or a full command, the "
+        "run or checkpoint to branch from.",
+        place="path",
+    )
+    amend: bool = flag(
+        False,
+        "Change the learning rate, schedule, length or data of a run that has begun, and keep its "
+        "optimiser state and step.",
     )
 
     def __post_init__(self) -> None:

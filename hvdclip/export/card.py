@@ -15,7 +15,8 @@ from hvdclip.errors import UserError
 from hvdclip.export.layout import Layout
 from hvdclip.models.base import TwoTowerModel
 from hvdclip.runs import checkpoints
-from hvdclip.runs.layout import read_records
+from hvdclip.runs.amendments import amendments_of, describe_changes, flags_replaced_since
+from hvdclip.runs.layout import read_identity, read_records
 
 
 def model_card(
@@ -46,7 +47,7 @@ def model_card(
 def _history(checkpoint: Path, learned: dict[str, str]) -> list[str]:
     manifest = json.loads((checkpoint / checkpoints.MANIFEST).read_bytes())
     run, step, identity = checkpoint.parents[1], manifest["step"], manifest["run"]
-    settings = _data_of(run) | identity["settings"]
+    settings = _data_of(run, identity) | identity["settings"]
     settings["global_batch_size"] = identity["global_batch_size"]
     flags = {f"--{key.replace('_', '-')}": _public(x) for key, x in settings.items()}
     sections = [
@@ -54,6 +55,7 @@ def _history(checkpoint: Path, learned: dict[str, str]) -> list[str]:
         f"Trained with hvdclip for {step:,} of {identity['steps']:,} steps, on "
         f"{identity['samples']:,} samples. Other settings were at their defaults.",
         _table(("Setting", "Value"), flags),
+        *_amendments(identity, step),
         "## Results",
     ]
     earlier = [x for x in read_records(run, "metrics") if x["step"] == step and x.get("loss")]
@@ -71,17 +73,35 @@ def _history(checkpoint: Path, learned: dict[str, str]) -> list[str]:
     return sections
 
 
-def _data_of(run: Path) -> dict[str, Any]:
+def _amendments(identity: dict[str, Any], step: int) -> list[str]:
+    sections = []
+    for amendment in amendments_of(identity):
+        changes = {
+            name: {when: x if x is None else _public(x) for when, x in change.items()}
+            for name, change in amendment["changes"].items()
+        }
+        later = ", which these weights have not passed" * (amendment["step"] >= step)
+        sections.append(
+            f"The run was amended after step {amendment['step']:,}{later}: "
+            f"{_code(describe_changes(changes))}."
+        )
+    return sections
+
+
+def _data_of(run: Path, identity: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint may have been copied out of its run."""
     try:
         settings = read_yaml(run / "config.yaml", "the run's settings")
+        settings |= flags_replaced_since(identity, read_identity(run))
         return {k: x for k, x in settings.items() if k.endswith("_data") and x}
-    except (UserError, AttributeError):
+    except (UserError, TypeError):
         return {}
 
 
 def _public(value: Any) -> str:
     """A card gets published, so an address or an absolute path keeps only its last name."""
+    if isinstance(value, dict):
+        return " ".join(f"{name}={_public(x)}" for name, x in value.items())
     text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
     parts = re.split(r"(::|\+hf:)", text)
     return "".join(

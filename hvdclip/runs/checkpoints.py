@@ -22,11 +22,11 @@ from hvdclip.atomic import atomic_path, flush_to_disk
 from hvdclip.distributed import trees
 from hvdclip.errors import JobStop, UserError
 from hvdclip.runs.files import read_versioned
-from hvdclip.runs.layout import checkpoint_folders, step_of
+from hvdclip.runs.layout import checkpoint_folders, step_of, version_for
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WEIGHTS = "model.safetensors"
 ARCHITECTURE = "architecture"
 _REST = "state.safetensors"
@@ -58,7 +58,8 @@ def write(path: Path, content: Content, still_wanted: Callable[[], None]) -> Non
         save_tensors(aside / _REST, numbered, {"skeleton": json.dumps(skeleton)})
         files = sorted(x for x in aside.rglob("*") if x.is_file())
         checksums = {x.relative_to(aside).as_posix(): _sha256(x) for x in files}
-        manifest = {"format_version": FORMAT_VERSION, **content.metadata, "checksums": checksums}
+        version = version_for(content.metadata.get("run") or {})
+        manifest = {"format_version": version, **content.metadata, "checksums": checksums}
         (aside / MANIFEST).write_text(json.dumps(manifest, indent=2))
     flush_to_disk(path.parent)
 

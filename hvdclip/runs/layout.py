@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from hvdclip.errors import UserError
 from hvdclip.runs.files import read_versioned
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 IDENTITY = "run.json"
+CONFIG = "config.yaml"
 
 Record = dict[str, Any]
+
+
+def version_for(identity: Mapping[str, Any]) -> int:
+    """Of a run's folder and checkpoints. A reader of version 1 would ignore amendments, and go on
+    with other batches and learning rates. It can still open any run that has none."""
+    return 2 if identity.get("amendments") else 1
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -41,6 +49,15 @@ def read_identity(run: Path) -> dict[str, Any]:
             f"{run} is not a run folder: {IDENTITY} cannot be read "
             f"({getattr(error, 'strerror', error)}). Give the folder LOGS/NAME of a training run."
         ) from None
+
+
+def has_begun(run: Path) -> bool:
+    """Until a step or an amendment has been recorded, there is nothing to lose."""
+    if checkpoint_folders(run) or last_record(run, "metrics"):
+        return True
+    with contextlib.suppress(UserError):
+        return bool(read_identity(run).get("amendments"))
+    return False
 
 
 def read_records(run: Path, kind: str) -> Iterator[Record]:

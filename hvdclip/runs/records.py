@@ -62,6 +62,12 @@ def append(run: Path, kind: str, lines: Sequence[str]) -> None:
         file.write("".join(lines))
 
 
+def append_event(run: Path, record: Record) -> None:
+    """Before any writer has mended the file, whose last line may be torn."""
+    _, last = next(read_backwards(run / "events.jsonl"), (0, b"\n"))
+    append(run, "events", ["" if last.endswith(b"\n") else "\n", to_line(record)])
+
+
 def lost_steps(run: Path, journal: Journal) -> range:
     """Those that a truncated `metrics.jsonl` lacks, and that the journal no longer holds."""
     last = (last_record(run, "metrics") or {"step": 0})["step"]

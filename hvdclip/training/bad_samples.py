@@ -28,9 +28,12 @@ def record_bad_samples(state: TrainState, bad: Sequence[Record], *, warns: bool)
 class BadSampleLimit:
     fraction: float
     dataset_size: int
+    seen_before: int = 0
+    """The samples of earlier data, which say nothing about this."""
 
     def complaint(self, bad: int, seen: int, last: Record) -> str | None:
         """None while the run may go on."""
+        seen -= self.seen_before
         if bad <= self.fraction * max(seen, min(_FEWEST_SAMPLES_TO_JUDGE, self.dataset_size)):
             return None
         return (

@@ -58,7 +58,10 @@ class FileCounts:
         missing = max(0, now["missing"] - before["missing"]) * (before["samples"] == now["samples"])
         news = f"{unlisted + missing:,} file(s) of {now['data']} have gone since it was last opened"
         if unlisted and name == TRAINING:  # The order of all samples depends on their number.
-            raise NoSuchData(f"{news}. Bring them back, or start a new run with another --name.")
+            raise NoSuchData(
+                f"{news}. Bring them back, or start a new run with another --name, or {_FLAG} "
+                "with --amend to go on with what is left."
+            )
         if (unlisted or missing) and not self._allow_missing:
             way = "give the command again" if self._allow_missing is None else _FLAG
             raise NoSuchData(f"{news}. Bring them back, or {way} to go on without them.")

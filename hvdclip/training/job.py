@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -18,13 +19,18 @@ from hvdclip.errors import JobStop
 from hvdclip.runs import checkpoints, layout
 from hvdclip.runs.files import retry_on_outage
 from hvdclip.runs.records import event
-from hvdclip.training.plan import Planner
+from hvdclip.training.plan import Planner, TrainingPlan
+from hvdclip.training.prefetcher import TrainData
 from hvdclip.training.resume.identity import Identity
 from hvdclip.training.resume.opening import Opening
+from hvdclip.training.resume.stages import Stage, last_stage, stage_at
 from hvdclip.training.trainer import Trainer
 from hvdclip.training.workers import describe_group, describe_reset, gather_workers
 
 log = logging.getLogger(__name__)
+
+# From an earlier stage of the run and the plan of its last, the plan and the data of the former.
+Rebuilder = Callable[[Stage, TrainingPlan], tuple[TrainingPlan, TrainData]]
 
 
 class TrainingJob:
@@ -34,9 +40,11 @@ class TrainingJob:
         planner: Planner,
         identity: Identity,
         check_replicas: Callable[[Group], None] | None = None,
+        rebuild: Rebuilder | None = None,
     ) -> None:
         """`identity` is this worker's own, from before it met the others. Each new group calls
-        `check_replicas` before its first step."""
+        `check_replicas` before its first step. A run that can be amended needs `rebuild`."""
+        self._rebuild = rebuild
         self._check_replicas = check_replicas or (lambda _: None)
         self._trainer, self._planner, self._identity = trainer, planner, identity
         self._state, self._directory = trainer.state, trainer.directory
@@ -51,13 +59,14 @@ class TrainingJob:
                 "%s is already finished. Choose another --name for a new run.", self._directory.path
             )
             return finished
-        assert self._state.progress.identity is not None
-        plan = self._planner(self._state.progress.identity["global_batch_size"])
+        identity = self._state.progress.identity
+        assert identity is not None
+        plan = self._planner(identity["global_batch_size"]).after(last_stage(identity).carryover)
         try:
             self._checkpointer.pause(group)
             self._trainer.train_step.reset()
             self._check_replicas(group)
-            self._trainer.fit(group, plan)
+            self._fit_stages(group, identity, plan)
         except (DataOutage, DataDiffers) as stop:
             self._checkpointer.save(group)
             self._checkpointer.pause(group)
@@ -92,6 +101,31 @@ class TrainingJob:
             raise
         finally:
             self._directory.close(job_ends=job_ends)
+
+    def _fit_stages(self, group: Group, identity: Identity, last: TrainingPlan) -> None:
+        cursor = self._state.cursor
+        while not (stage := stage_at(identity, cursor.step)).is_last:
+            assert self._rebuild is not None
+            log.info("Up to step %d, the settings from before the amendment hold.", stage.end)
+            self._fit(group, *self._rebuild(stage, last))
+            if cursor.step < stage.end:
+                return
+        self._fit(group, last, self._trainer.data)
+
+    def _fit(self, group: Group, plan: TrainingPlan, data: TrainData) -> None:
+        state, first = self._state, plan.schedule.carryover.first_step
+        cursor, progress = state.cursor, state.progress
+        place = plan.place_of(cursor.step)
+        if progress.data_since != first or place != (cursor.epoch, cursor.epoch_step):
+            cursor.epoch, cursor.epoch_step = place  # New data begins a new epoch.
+            progress.data_since, progress.bad_samples = first, 0
+            state.save()
+        limit = replace(
+            self._trainer.bad_sample_limit,
+            dataset_size=len(data.dataset),
+            seen_before=first * plan.global_batch_size,
+        )
+        replace(self._trainer, data=data, bad_sample_limit=limit).fit(group, plan)
 
     def _attach(self, group: Group) -> int | None:
         """Returns the last step of a run that was finished before this job, and else None."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hvdclip.config.training import BatchConfig, ScheduleConfig
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.sampler import Sampler
-from hvdclip.training.schedule import Schedule
+from hvdclip.training.schedule import Carryover, Schedule
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,10 @@ class TrainingPlan:
         rates = Schedule(schedule, peak_lr, sampler.steps_per_epoch)
         return cls(global_batch_size, batch, sampler, rates)
 
+    def after(self, carryover: Carryover) -> TrainingPlan:
+        """The plan of these settings, where an amendment has brought them in."""
+        return replace(self, schedule=replace(self.schedule, carryover=carryover))
+
     @property
     def steps(self) -> int:
         return self.schedule.total
@@ -51,7 +55,9 @@ class TrainingPlan:
 
     def place_of(self, step: int) -> tuple[int, int]:
         """The epoch, and the batch in it, of the update that follows `step` finished ones."""
-        return divmod(step, self.sampler.steps_per_epoch)
+        past = self.schedule.carryover
+        epochs, epoch_step = divmod(step - past.first_step, self.sampler.steps_per_epoch)
+        return past.first_epoch + epochs, epoch_step
 
 
 # From the global batch size, which a new run settles only when its workers have met.

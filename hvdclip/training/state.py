@@ -35,6 +35,8 @@ class Progress:
     best_metric: str | None = None
     """Whose value `best` is."""
     bad_samples: int = 0
+    data_since: int = 0
+    """The step from which `bad_samples` counts, at which an amendment last changed the data."""
     seconds: dict[str, float] = field(default_factory=dict)
 
     def state_dict(self) -> dict[str, Any]:

@@ -190,6 +190,6 @@ def test_a_stored_run_of_format_1_opens_and_continues(tmp_path, monkeypatch):
         checkpoints.read_weights(last_checkpoint(folder))["logit_scale"], torch.Tensor
     )
     manifest = last_checkpoint(folder) / "state.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
     with pytest.raises(UserError, match="Upgrade hvdclip"):
         main(["train", "--config", "logs/run/config.yaml"])

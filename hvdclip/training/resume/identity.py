@@ -13,9 +13,9 @@ from typing import Any
 from hvdclip.config.parsing import build, flags_of, flat_values
 from hvdclip.config.training import TrainConfig
 from hvdclip.data.dataset import Dataset
-from hvdclip.errors import UserError
 from hvdclip.runs.libraries import library_versions
 from hvdclip.training.defaults import FIRST_DEFAULTS, FIRST_PRESETS, defaults_of
+from hvdclip.training.resume.amendable import AMENDABLE_FLAGS
 
 Identity = dict[str, Any]
 
@@ -41,9 +41,11 @@ def run_folder(given: Mapping[str, Any]) -> Path:
 
 def identify(config: TrainConfig, dataset: Dataset, defaults: dict[str, Any]) -> Identity:
     """What the settings and the data tell, before the workers have met."""
+    values = flat_values(config)
     return {
         "settings": _settings(config, defaults | dict.fromkeys(FIRST_PRESETS)),
         "defaults": defaults,
+        "amendable_flags": {name: values[name] for name in AMENDABLE_FLAGS},
         "data": dataset.info.fingerprint,
         "samples": len(dataset),
         "libraries": library_versions(),
@@ -105,17 +107,3 @@ def _computes_otherwise(stored: Identity, current: Identity) -> bool:
         math.isclose(a, b, rel_tol=old["tolerance"], abs_tol=old["tolerance"])
         for a, b in zip(old["values"], new["values"], strict=False)
     )
-
-
-def refuse_changes(stored: Identity, current: Identity, origin: Path) -> None:
-    """Compares what `current` holds. `origin` is the run or the checkpoint that has `stored`."""
-    changes = differences(stored, current)
-    for name, words in [("global_batch_size", "--global-batch-size"), ("steps", "the step count")]:
-        if name in current and stored[name] != current[name]:
-            changes.append(f"{words} was {stored[name]}, and is {current[name]} now")
-    if changes:
-        weights = "" if "shapes" in stored else f" from its weights: --model {origin}"
-        raise UserError(
-            f"this would not continue the run in {origin}: {'; '.join(changes)}. Undo that, or "
-            f"start a new run{weights} with a new --name, and without --resume."
-        )

@@ -15,6 +15,7 @@ from hvdclip.elastic import environment
 from hvdclip.errors import UserError
 from hvdclip.models.registry import build_model
 from hvdclip.runs import checkpoints, layout
+from hvdclip.runs.amendments import amendments_of
 from hvdclip.runs.files import retry_on_outage
 from hvdclip.training.defaults import defaults_of
 from hvdclip.training.file_counts import TRAINING
@@ -31,6 +32,14 @@ class Origin:
     identity: Identity
     checkpoint: Path | None
     step: int = 0
+    epochs_begun: int = 0
+
+    @classmethod
+    def at(
+        cls, path: Path, identity: Identity, checkpoint: Path, manifest: dict[str, Any]
+    ) -> Origin:
+        begun = manifest["epoch"] + (manifest["epoch_step"] > 0)
+        return cls(path, identity, checkpoint, manifest["step"], begun)
 
     def model_config(self, given: ModelConfig) -> ModelConfig:
         """A checkpoint holds the whole model, whatever has become of the one that it began as."""
@@ -43,24 +52,31 @@ class Origin:
         if "files" in self.identity:
             return self.identity["files"]
         with contextlib.suppress(UserError, TypeError, KeyError):
-            settings = read_yaml(self.path / "config.yaml", "the run's settings")
+            settings = read_yaml(self.path / layout.CONFIG, "the run's settings")
             return {TRAINING: {"data": settings["train_data"]}}
         return {}
 
 
 def stored_identity(run: Path) -> Identity | None:
-    """None for a folder in which no step has been recorded, where there is nothing to lose."""
-    if layout.checkpoint_folders(run) or layout.last_record(run, "metrics"):
-        return layout.read_identity(run)
-    return None
+    return layout.read_identity(run) if layout.has_begun(run) else None
 
 
-def find_resumed(resume: str, *, weights_only: bool = False) -> tuple[Path, dict[str, Any]]:
-    if not Path(resume).is_dir():
+def find_branch_point(
+    resume: str, stored: Identity | None, *, weights_only: bool = False
+) -> Origin:
+    """For a run that has no checkpoint of its own. `stored` is its identity, if it has begun."""
+    # An amendment is tied to its step, and `resume` may name a run that has gone on since.
+    own = stored if stored and stored["resume"] == resume and amendments_of(stored) else {}
+    path = Path(own.get("branched_from", resume))
+    if not path.is_dir():
         raise UserError(
-            f"--resume {resume} is not a checkpoint folder. For a file of weights use --pretrained."
+            f"--resume {path} is not a checkpoint folder. For a file of weights use --pretrained."
         )
-    return checkpoints.find(Path(resume), weights_only=weights_only)
+    path, manifest = checkpoints.find(path, weights_only=weights_only)
+    if own:
+        return Origin.at(path, own, path, manifest)
+    inherited = [x | {"inherited": True} for x in amendments_of(manifest["run"])]
+    return Origin.at(path, manifest["run"] | {"amendments": inherited}, path, manifest)
 
 
 def find_origin(run: Path, resume: str) -> Origin | None:
@@ -70,12 +86,10 @@ def find_origin(run: Path, resume: str) -> Origin | None:
     stored = stored_identity(run)
     for path in reversed(layout.checkpoint_folders(run)):
         with contextlib.suppress(checkpoints.Damaged):  # Rank 0 warns of it, once.
-            step = checkpoints.verify(path, weights_only=True)["step"]
-            return Origin(run, stored or {}, path, step)
+            return Origin.at(run, stored or {}, path, checkpoints.verify(path, weights_only=True))
     if resume == "latest":
         return Origin(run, stored, None) if stored else None
-    path, manifest = find_resumed(resume, weights_only=True)
-    return Origin(path, manifest["run"], path, manifest["step"])
+    return find_branch_point(resume, stored, weights_only=True)
 
 
 def identify_model_files(origin: Origin | None, config: TrainConfig) -> dict[str, str | None]:
