@@ -9,8 +9,14 @@ from hvdclip.config.fields import REQUIRED, flag
 
 @dataclass(frozen=True, kw_only=True)
 class StatusConfig:
-    run: str = flag(REQUIRED, "The run folder to describe.", positional=True, place="path")
+    run: str = flag(
+        REQUIRED, "The run folder to describe, or a folder of runs.", positional=True, place="path"
+    )
     json: bool = flag(False, "Print the status as JSON.")
+    watch: bool = flag(False, "Keep showing the status until the job ends, or until Ctrl-C.")
+    interval: float = flag(
+        2.0, "Seconds between two readings of --watch.", minimum=0.05, maximum=86400
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from hvdclip.report.history import CURVES, History
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#555555", "#9a6324")
-_FAULT = "#d62728"
+_FAULT, _SLOW = "#d62728", "#e69f00"
 _MARKERS = {"●": "o", "■": "s", "▲": "^", "◆": "D"}
 
 
@@ -54,6 +54,11 @@ def timeline(histories: Sequence[History]) -> bytes:
             ink = _FAULT if len(histories) == 1 else colour
             across = panel.get_xaxis_transform()
             panel.vlines(faults, 0, 1, transform=across, color=ink, linestyle=":", linewidth=1)
+            amended = [x["step"] for x in history.status["amendments"]]
+            panel.vlines(amended, 0, 1, transform=across, color=colour, linestyle="--", linewidth=1)
+        for spell in history.slow:
+            end = history.status["step"] if spell.end is None else spell.end
+            workers.axvspan(spell.start, end, color=_SLOW, alpha=0.25, linewidth=0)
         saves = history.checkpoints
         workers.plot(saves, [0] * len(saves), "^", color=colour, clip_on=False, markersize=6)
     for panel, title in zip(axes, ("loss", "gradient norm", "workers"), strict=True):
@@ -64,12 +69,22 @@ def timeline(histories: Sequence[History]) -> bytes:
         curve_axes[1].set_yscale("log")
     workers.set(xlabel="step", ylim=(0, workers.get_ylim()[1] * 1.1))
     workers.yaxis.set_major_locator(MaxNLocator(3, integer=True))
-    keys = [
-        Line2D([], [], color=_FAULT if len(histories) == 1 else "grey", linestyle=":"),
-        Line2D([], [], color="grey", marker="^", linestyle=""),
-    ]
-    curve_axes[0].legend(keys, ["a lost worker, or a resume", "a checkpoint"], frameon=False)
+    keys = _timeline_keys(histories)
+    curve_axes[0].legend(keys.values(), keys, frameon=False)
     return _as_svg(figure)
+
+
+def _timeline_keys(histories: Sequence[History]) -> dict[str, Line2D]:
+    fault = _FAULT if len(histories) == 1 else "grey"
+    keys = {
+        "a lost worker, or a resume": Line2D([], [], color=fault, linestyle=":"),
+        "a checkpoint": Line2D([], [], color="grey", marker="^", linestyle=""),
+    }
+    if any(x.status["amendments"] for x in histories):
+        keys["an amendment"] = Line2D([], [], color="grey", linestyle="--")
+    if any(x.slow for x in histories):
+        keys["a slow worker"] = Line2D([], [], color=_SLOW, alpha=0.25, linewidth=8)
+    return keys
 
 
 def scores(lines: dict[int, list[Point]], axis: str, ticks: dict[str, float] | None) -> bytes:

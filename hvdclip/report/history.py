@@ -32,6 +32,16 @@ class Span:
 
 
 @dataclass
+class SlowSpell:
+    """Steps during which one worker was slow, with its lowest speed and its rows at that speed."""
+
+    worker: dict[str, Any]
+    start: int
+    end: int | None = None
+    """None if it lasts to the last record."""
+
+
+@dataclass
 class History:
     folder: Path
     label: str
@@ -42,6 +52,7 @@ class History:
     """(steps done, workers) at each change, and at the end."""
     seconds: Counter[str] = field(default_factory=Counter)
     faults: list[layout.Record] = field(default_factory=list)
+    slow: list[SlowSpell] = field(default_factory=list)
     checkpoints: list[int] = field(default_factory=list)
     bad_samples: list[layout.Record] = field(default_factory=list)
     results: dict[str, dict[int, dict[str, float]]] = field(default_factory=dict)
@@ -64,9 +75,12 @@ def read_history(run: Path, label: str) -> History:
         history.seconds.update(record["seconds"])
     history.sizes += [(status["step"], size) for _, size in history.sizes[-1:]]
     shown: dict[int, layout.Record] = {}
+    spells: dict[tuple[str, int], SlowSpell] = {}
     for event in layout.read_records(run, "events"):
         if event["event"] in ("recovered", "resumed"):
             history.faults.append(event)
+        elif event["event"] in ("slow_workers", "workers"):
+            spells = _note_slow_workers(history, spells, event)
         elif event["event"] == "checkpoint":
             history.checkpoints.append(event["step"])
         elif event["event"] == "bad_sample" and len(shown) < _BAD_SAMPLES_SHOWN:
@@ -76,3 +90,20 @@ def read_history(run: Path, label: str) -> History:
         history.results.setdefault(record["name"], {})[record["step"]] = record["metrics"]
         history.details[record["name"]] = record.get("details", {})
     return history
+
+
+def _note_slow_workers(
+    history: History, spells: dict[tuple[str, int], SlowSpell], event: layout.Record
+) -> dict[tuple[str, int], SlowSpell]:
+    """Takes and returns the spells that have not ended. A new group ends them all."""
+    workers = event["workers"] if event["event"] == "slow_workers" else []
+    lasting = {}
+    for worker in workers:
+        key = worker["host"], worker["pid"]
+        if key not in spells:
+            history.slow.append(SlowSpell(worker, event["step"]))
+        spell = lasting[key] = spells.get(key) or history.slow[-1]
+        spell.worker = min(spell.worker, worker, key=lambda x: x["speed"])
+    for key in spells.keys() - lasting.keys():  # A resumed job may be at an earlier step.
+        spells[key].end = max(spells[key].start, event["step"])
+    return lasting

@@ -13,6 +13,7 @@ import jinja2
 from hvdclip.report import charts, plots
 from hvdclip.report.history import History, read_history
 from hvdclip.report.thumbnails import Thumbnails
+from hvdclip.runs.amendments import describe_changes
 
 if TYPE_CHECKING:
     from hvdclip.evaluation.comparison import Table
@@ -41,6 +42,7 @@ def render(runs: Sequence[Path], files: Sequence[Path], tables: Sequence[Table])
         timeline=histories and charts.timeline(histories),
         colour_of=charts.colour_of,
         marker_of=charts.marker_of,
+        describe_changes=describe_changes,
         latest=_latest_steps,
         thumbnails=Thumbnails,
         differences=_differing_settings(histories),

@@ -73,6 +73,12 @@ def is_held(run: Path) -> bool:
     return alive if alive is not None else time.time() - (_renewal(path) or 0) < _LAPSE_SECONDS
 
 
+def was_in_use(run: Path, seconds: float) -> bool:
+    """Whether a job has renewed it that recently, and has not given it up since."""
+    path = run / "lease" / str(_newest(run / "lease"))
+    return bool(_read(path).get("job")) and time.time() - (_renewal(path) or 0) < seconds
+
+
 def remove_if_unused(run: Path) -> None:
     """A job that is refused leaves no folder behind."""
     with contextlib.suppress(OSError):
