@@ -120,6 +120,8 @@ def made_small(words):
         words = [stand_in if re.fullmatch(pattern, x) else x for x in words]
     if "pretrained" in recipe:
         words += ["--pretrained", "b32_400m.pt"]
+    if "--resume" in words:
+        return words + ["--epochs", "2"] * ("--amend" in words)
     return words + SHORT.split() * (given.get("--", words[0]) == "train")
 
 

@@ -69,6 +69,7 @@ def test_every_command_shown_has_only_flags_that_exist(capsys):
     with (
         mock.patch.object(arguments.parsing, "read_settings", return_value={}),
         mock.patch.object(arguments.parsing, "build", side_effect=Parsed),
+        mock.patch("hvdclip.api.complete_command", side_effect=Parsed),
     ):
         for words in commands:
             with pytest.raises(Parsed):
