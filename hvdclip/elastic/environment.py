@@ -111,9 +111,8 @@ def gpu_is_chosen(visible: int) -> bool:
     """Whether a scheduler shows this worker only GPUs of its own."""
     if SRUN_SHARING not in os.environ:
         return visible == 1 and starter().uses_mpi
-    bindings = [os.environ.get(f"SLURM_{x}", "none") for x in ("GPU_BIND", "TRES_BIND")]
-    is_bound = any(not x.endswith("none") for x in bindings)
-    return "SLURM_GPUS_PER_TASK" in os.environ or (is_bound and visible == 1)
+    is_per_task = "per_task" in os.environ.get("SLURMD_TRES_BIND", "")
+    return is_per_task or visible == 1 < _first(["SLURM_GPUS_ON_NODE"], 1)
 
 
 def local_workers() -> int:

@@ -47,7 +47,8 @@ def namespaces():
 def inside(space, hostname=None):
     """The words before a command that is to run there."""
     named = ["unshare", "--uts", "sh", "-c", f'hostname {hostname} && exec "$@"', "-"]
-    return ["ip", "netns", "exec", space, *(named if hostname else [])]
+    # Not `ip netns exec`, which hides the cgroups that slurmd looks for.
+    return ["nsenter", f"--net=/run/netns/{space}", *(named if hostname else [])]
 
 
 def kill_all_in(space):

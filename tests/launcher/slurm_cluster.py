@@ -58,11 +58,12 @@ def slurm_cluster(folder):
         slurm = Slurm(folder, spaces)
 
         def start(address, name, *words):
-            job = Job(*inside(spaces[address], name), *words, "-D", env=slurm.env, fresh=True)
-            return daemons.enter_context(job)
+            words = [*inside(spaces[address], name), *words, "-D"]
+            return daemons.enter_context(Job(*words, env=slurm.env, fresh=True, timeout=40))
 
-        controller = start(HUB, "controller", "/usr/sbin/slurmctld", "-c")
-        for name, address in NODES.items():
-            start(address, name, "/usr/sbin/slurmd")
-        controller.wait_until(lambda: slurm("sinfo -h -p usual -o %D,%t", code=None) == "3,idle")
+        start(HUB, "controller", "/usr/sbin/slurmctld", "-c")
+        for name in NODES:
+            (folder / f"spool-{name}").mkdir()
+        for name, node in {k: start(x, k, "/usr/sbin/slurmd") for k, x in NODES.items()}.items():
+            node.wait_until(lambda name=name: "State=IDLE " in slurm(f"scontrol show node {name}"))
         yield slurm

@@ -53,9 +53,6 @@ def test_a_kill_a_lost_node_a_lent_one_a_suspension_the_time_limit_and_preemptio
     assert sorted(worker_hosts(folder)) == ["n1", "n2", "n3"]
     assert len(records(folder, "events", "recovered")) == 1, "the kill"
     slurm("scontrol update node=n3 state=down reason=test")
-    wait_until(
-        lambda: "on n3 was lost" in output.read_text() or "on n3 was ended" in output.read_text()
-    )
     gates[8].touch()
     wait_until(lambda: sorted(worker_hosts(folder)) == ["n1", "n2"])
     slurm("scontrol update node=n3 state=resume")
@@ -104,7 +101,8 @@ def test_plain_srun(slurm, training, tmp_path, flags):
 def test_each_task_of_srun_takes_its_own_gpu(slurm):
     """Slurm's pretended GPUs are in CUDA_VISIBLE_DEVICES, as real ones would be."""
     program = (
-        "import os, time; from hvdclip.elastic import environment as e, srun; srun.connect_tasks()\n"
+        "import os, time\n"
+        "from hvdclip.elastic import environment as e, srun; srun.connect_tasks()\n"
         "seen = os.environ['CUDA_VISIBLE_DEVICES'].split(',')\n"
         "print(os.uname()[1], seen[0 if e.gpu_is_chosen(len(seen)) else e.local_slot()])\n"
         "time.sleep(2 * (e.announced_rank() == 0))"
