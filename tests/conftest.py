@@ -3,6 +3,8 @@ import signal
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HVDCLIP_STORAGE_TIMEOUT"] = "10"
+# On a loaded machine some workers really are slow, which only the tests of that may notice.
+os.environ["HVDCLIP_SLOW_SECONDS"] = "1e6"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every worker compiles hvdclip anew.
 if os.environ.get("TEST_DEVICE") != "cuda":  # The others start more workers than there are GPUs.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

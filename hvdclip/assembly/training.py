@@ -36,6 +36,7 @@ from hvdclip.training.plan import Planner, TrainingPlan
 from hvdclip.training.resume.identity import Identity, identify
 from hvdclip.training.resume.opening import check_before_joining, open_run
 from hvdclip.training.run_directory import RunDirectory
+from hvdclip.training.slow_workers import SharePolicy
 from hvdclip.training.state import TrainState
 from hvdclip.training.step import TrainStep
 from hvdclip.training.trainer import Trainer
@@ -145,6 +146,9 @@ def _trainer(
         validator=Validator(workload.evaluators, state, checkpointer),
         bad_sample_limit=BadSampleLimit(
             config.reading.max_bad_fraction, len(workload.data.dataset)
+        ),
+        share_policy=SharePolicy.from_config(
+            config.batch, config.gradients, step.objective, depends_on_cuts=workload.depends_on_cuts
         ),
         callbacks=[*_monitors(setup, workload, step.compute), *callbacks],
     )

@@ -36,6 +36,10 @@ class BatchConfig:
         "dropout and batch norm do not depend on the number of workers.",
         trajectory=True,
     )
+    balance_shares: bool = flag(
+        True,
+        "Give a worker that stays slow fewer rows of each batch, which changes only the rounding.",
+    )
     seed: int = flag(
         0,
         "The seed of the initial weights, the order of the samples, augmentation and dropout.",

@@ -80,6 +80,9 @@ class RunWriter:
             content = replace(content, state=trees.copy_to_cpu(content.state))
             self._saving = self._background.submit(self._write_checkpoint, step, content)
 
+    def is_saving(self) -> bool:
+        return self._saving is not None and not self._saving.done()
+
     def finish_saving(self) -> None:
         saving, self._saving = self._saving, None
         if saving is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,7 +10,8 @@ import numpy as np
 
 from hvdclip.distributed.group import Group
 from hvdclip.elastic.data_outage import stop_or_regroup
-from hvdclip.errors import DataUnavailable
+from hvdclip.errors import DataUnavailable, JobStop
+from hvdclip.training.balancer import Report
 from hvdclip.training.objectives.base import Objective
 from hvdclip.training.prefetcher import MicroBatch, Prefetcher
 
@@ -23,10 +24,17 @@ class BatchStats:
     """The divisor of the per-sample term."""
     bad: list[dict[str, Any]]
     save_is_due: bool
+    reports: list[Report]
 
 
 def gather_batch_stats(
-    group: Group, batches: Prefetcher, objective: Objective, *, save_is_due: bool
+    group: Group,
+    batches: Prefetcher,
+    objective: Objective,
+    report: Callable[[int], Report],
+    *,
+    total: int,
+    save_is_due: bool,
 ) -> tuple[Sequence[MicroBatch], BatchStats]:
     """With this worker's micro-batches. Every worker must call it.
 
@@ -40,13 +48,29 @@ def gather_batch_stats(
     bad = [asdict(record) for micro_batch in micro_batches for record in micro_batch.bad]
     count = sum(objective.count(x.batch) for x in micro_batches if x.ids)
     mine = [len(ids), _digest(ids), count, len(bad), int(save_is_due), outage is not None]
-    answers = group.gather_integers(mine, "batch_stats")
-    samples, digest, count, any_bad, due, outages = map(sum, zip(*answers, strict=True))
+    rows = [micro_batches[0].start if micro_batches else 0, len(ids) + len(bad)]
+    answers = group.gather_integers([*rows, *mine, *report(batches.first_open_step)], "batch_stats")
+    end = len(rows) + len(mine)
+    sums = map(sum, zip(*(x[len(rows) : end] for x in answers), strict=True))
+    samples, digest, count, any_bad, due, outages = sums
     if outages:
         stop_or_regroup(group, outage)
+    _require_partition([x[: len(rows)] for x in answers], total)
     if any_bad:
         bad = [record for part in group.gather_values(bad, "batch_stats.bad") for record in part]
-    return micro_batches, BatchStats(samples, f"{digest % 2**64:016x}", count, bad, due > 0)
+    reports = [Report(*x[end:]) for x in answers]
+    stats = BatchStats(samples, f"{digest % 2**64:016x}", count, bad, due > 0, reports)
+    return micro_batches, stats
+
+
+def _require_partition(shares: list[list[int]], total: int) -> None:
+    """Each worker works its share out by itself, and a disagreement would train on wrong rows."""
+    starts, ends = ([start + n * k for start, n in shares if n] for k in (0, 1))
+    if [0, *ends] != [*starts, total]:
+        raise JobStop(
+            f"the workers' shares do not make up the batch of {total}: their first rows and "
+            f"lengths are {shares}. Give every host the same version of hvdclip and the same flags."
+        )
 
 
 def _digest(ids: list[int]) -> int:

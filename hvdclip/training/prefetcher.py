@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
@@ -10,7 +12,6 @@ from hvdclip.data.batch import BatchLoader, LoadedBatch
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.io.retries import SECONDS_WHILE_STOPPING
 from hvdclip.data.sample import BadRecord
-from hvdclip.distributed.group import Group
 from hvdclip.elastic.lifecycle import lifecycle
 from hvdclip.errors import DataUnavailable
 from hvdclip.models.compute import Compute
@@ -29,6 +30,8 @@ class MicroBatch:
     bad: list[BadRecord]
     batch: Batch
     """Empty if every sample was bad."""
+    seconds: float = 0.0
+    """How long the loaders took for it, once they had finished the one before."""
 
 
 @dataclass(frozen=True)
@@ -48,30 +51,33 @@ class Prefetcher:
         objective: Objective,
         compute: Compute,
         plan: TrainingPlan,
-        group: Group,
+        rows_at: Callable[[int], range],
         first_step: int,
     ) -> None:
+        """`rows_at` gives this worker's rows of a step, and is asked as that step is ordered."""
         self._loader, self._objective, self._compute = data.loader, objective, compute
-        total, batch, self._plan = plan.global_batch_size, plan.batch, plan
-        self._rows = micro_batches(
-            total, batch.batch_size, group.rank, group.size, fixed=batch.fixed_micro_batches
-        )
-        self._steps = iter(range(first_step, plan.end))
-        self._steps_ahead = max(_STEPS_AHEAD, -(-data.batches_ahead // max(1, len(self._rows))))
+        self._plan, self._rows_at, self._batches_ahead = plan, rows_at, data.batches_ahead
+        self.first_open_step = first_step
+        """The first step that has not been ordered."""
+        self.waited = 0.0
+        """The seconds that the last `next` took."""
+        self._last_collated = 0.0
         self._collator = ThreadPoolExecutor(1, "collate")
         self._ahead: deque[list[tuple[Future[LoadedBatch], Future[MicroBatch]]]] = deque()
         self._order_next()
 
     def next(self) -> list[MicroBatch]:
         """Raises `DataUnavailable`, also if the job must stop and the data is late."""
+        start = time.perf_counter()
         futures = [collated for _, collated in self._ahead[0]]
         while wait(futures, SECONDS_WHILE_STOPPING).not_done:
             if lifecycle.must_stop:
                 raise DataUnavailable("the data did not come before the stop.")
         ready = [collated.result() for collated in futures]
         self._ahead.popleft()
-        while len(self._ahead) < self._steps_ahead and self._order_next():
+        while self._has_room() and self._order_next():
             pass
+        self.waited = time.perf_counter() - start
         return ready
 
     def close(self) -> None:
@@ -80,20 +86,27 @@ class Prefetcher:
                 loading.cancel()
         self._collator.shutdown(cancel_futures=True)
 
+    def _has_room(self) -> bool:
+        batches = sum(max(1, len(futures)) for futures in self._ahead)
+        return len(self._ahead) < _STEPS_AHEAD or batches < self._batches_ahead
+
     def _order_next(self) -> bool:
-        if (step := next(self._steps, None)) is None:
+        if (step := self.first_open_step) >= self._plan.end:
             return False
+        self.first_open_step += 1
         sampler, seed = self._plan.sampler, self._plan.batch.seed
         epoch, epoch_step = self._plan.place_of(step)
         ids = sampler.batch(epoch, epoch_step)
         self._ahead.append([])
-        for rows in self._rows:
+        for rows in micro_batches(self._rows_at(step), self._plan.batch.batch_size):
+            ordered = time.perf_counter()
             loading = self._loader.submit(ids[rows.start : rows.stop], seed=seed, epoch=epoch)
-            collating = self._collator.submit(self._collate, rows.start, loading)
+            collating = self._collator.submit(self._collate, rows.start, ordered, loading)
             self._ahead[-1].append((loading, collating))
         return True
 
-    def _collate(self, start: int, loading: Future[LoadedBatch]) -> MicroBatch:
+    def _collate(self, start: int, ordered: float, loading: Future[LoadedBatch]) -> MicroBatch:
         rows, objective = loading.result(), self._objective
         batch = objective.pin(objective.collate(rows), self._compute) if rows.ids else {}
-        return MicroBatch(start, rows.ids, rows.bad, batch)
+        began, self._last_collated = max(ordered, self._last_collated), time.perf_counter()
+        return MicroBatch(start, rows.ids, rows.bad, batch, self._last_collated - began)

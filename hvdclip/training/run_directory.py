@@ -23,6 +23,9 @@ _RENEWING_RANKS = 4
 class RunDirectory:
     """Every worker must call each method that takes a group."""
 
+    processes: Sequence[dict[str, Any]] = ()
+    """Those of the group that took the lease last, by rank."""
+
     def __init__(
         self,
         path: Path,
@@ -40,7 +43,7 @@ class RunDirectory:
         self._writer: RunWriter | None = None
 
     def take_lease(self, group: Group, processes: Sequence[dict[str, Any]]) -> None:
-        path, job = self.path, self._state.job
+        path, job, self.processes = self.path, self._state.job, processes
 
         def take() -> int:
             if self._exists or self._state.progress.identity is not None:
@@ -78,6 +81,14 @@ class RunDirectory:
     def write_records(self) -> None:
         if self._writer is not None:
             self._writer.flush_journal()
+
+    def note(self, record: layout.Record) -> None:
+        if self._writer is not None:
+            self._writer.note(record)
+
+    def is_saving(self) -> bool:
+        """Whether this worker is writing a checkpoint in the background."""
+        return self._writer is not None and self._writer.is_saving()
 
     def write_checkpoint(self, content: checkpoints.Content, *, wait: bool, as_best: bool) -> None:
         """On the worker that writes."""
@@ -153,7 +164,7 @@ class NoRunDirectory(RunDirectory):
         self._identity = identity
 
     def take_lease(self, group: Group, processes: Sequence[dict[str, Any]]) -> None:
-        pass
+        self.processes = processes
 
     def open(self, group: Group) -> Opening:
         return Opening(self._identity)

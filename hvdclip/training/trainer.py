@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 from hvdclip.distributed.group import Group
@@ -19,6 +19,7 @@ from hvdclip.training.non_finite import explain_non_finite
 from hvdclip.training.plan import TrainingPlan
 from hvdclip.training.prefetcher import MicroBatch, Prefetcher, TrainData
 from hvdclip.training.run_directory import RunDirectory
+from hvdclip.training.slow_workers import SharePolicy, SlowWorkers
 from hvdclip.training.state import TrainState
 from hvdclip.training.step import NonFinite, StepOutput, TrainStep
 from hvdclip.training.stopwatch import Stopwatch
@@ -34,32 +35,37 @@ class Trainer:
     checkpointer: Checkpointer
     validator: Validator
     bad_sample_limit: BadSampleLimit
+    share_policy: SharePolicy = field(default_factory=SharePolicy)
     callbacks: Sequence[Callback] = ()
 
     def fit(self, group: Group, plan: TrainingPlan) -> None:
         """Every worker must call it, again after each reset. It goes on from the last commit."""
         cursor = self.state.cursor
-        with self._prefetching(group, plan) as batches, self._callbacks_running(group, plan):
+        slow = SlowWorkers(self.share_policy, group, plan, self.directory)
+        with self._prefetching(plan, slow) as batches, self._callbacks_running(group, plan):
             while cursor.step < plan.end:
                 self.checkpointer.save_if_due(group)
                 self._validate(group, last=False)
-                record, stats = self._step(group, plan, batches)
+                record, stats = self._step(group, plan, batches, slow)
                 self._commit(group, record, lambda callback: callback.on_step)
                 self._stop_if_too_many_are_bad(group, plan, stats)
             self.checkpointer.save(group)
             self._validate(group, last=cursor.step == plan.steps)
 
     def _step(
-        self, group: Group, plan: TrainingPlan, batches: Prefetcher
+        self, group: Group, plan: TrainingPlan, batches: Prefetcher, slow: SlowWorkers
     ) -> tuple[Record, BatchStats]:
-        cursor, watch = self.state.cursor, Stopwatch()
+        cursor, watch = self.state.cursor, Stopwatch(self.train_step.compute.device)
         self.state.attempted = cursor.step + 1
         micro_batches, stats = gather_batch_stats(
             group,
             batches,
             self.train_step.objective,
+            slow.report,
+            total=plan.global_batch_size,
             save_is_due=self.checkpointer.timer_has_run_out(),
         )
+        slow.observe(cursor.step, stats.reports)
         watch.lap("data")
         lr, key, output = (
             plan.schedule.lr(cursor.step),
@@ -73,6 +79,8 @@ class Trainer:
                 )
         except NonFinite as error:
             self._stop_on_non_finite(group, plan, micro_batches, error)
+        loading = sum(x.seconds for x in micro_batches)
+        slow.measure(cursor.step, watch, waited=batches.waited, loading=loading)
         record = self._describe_step(group, output, lr, stats, watch)
         cursor.advance(plan.sampler.steps_per_epoch)
         self._account_for(group, record, stats)
@@ -142,10 +150,12 @@ class Trainer:
         saved = self.directory.describe_saved()
         raise NonFinite(f"at step {cursor.step + 1} {error}. {saved} {advice}") from error
 
-    def _prefetching(self, group: Group, plan: TrainingPlan) -> contextlib.closing[Prefetcher]:
+    def _prefetching(self, plan: TrainingPlan, slow: SlowWorkers) -> contextlib.closing[Prefetcher]:
         objective, compute = self.train_step.objective, self.train_step.compute
         first = self.state.cursor.step
-        return contextlib.closing(Prefetcher(self.data, objective, compute, plan, group, first))
+        return contextlib.closing(
+            Prefetcher(self.data, objective, compute, plan, slow.rows_at, first)
+        )
 
     @contextlib.contextmanager
     def _callbacks_running(self, group: Group, plan: TrainingPlan) -> Iterator[None]:

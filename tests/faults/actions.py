@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 
@@ -84,6 +85,35 @@ def lose_the_storage(_):
 
 def run_out_of_descriptors(_):
     raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+
+def encode_slowly(arguments):
+    """At `TrainStep.step`. From now on the file `rows` gets each step's share of this worker."""
+    train_step = type(arguments[0])
+    step, encode = train_step.step, train_step._encode
+
+    def note_and_step(self, group, micro_batches, **options):
+        with Path(os.environ["TEST_FAULTS"], "rows").open("a") as file:
+            print(options["key"][1] + 1, sum(len(x.ids) for x in micro_batches), file=file)
+        return step(self, group, micro_batches, **options)
+
+    def sleep_and_encode(self, micro_batch, key):
+        time.sleep(0.015 * len(micro_batch.ids))
+        return encode(self, micro_batch, key)
+
+    train_step.step, train_step._encode = note_and_step, sleep_and_encode
+
+
+def load_slowly(_):
+    from hvdclip.data.loader import _Load
+
+    load = _Load.__call__
+
+    def sleep_and_load(self, ids, *rest):
+        time.sleep(0.02 * len(ids))
+        return load(self, ids, *rest)
+
+    _Load.__call__ = sleep_and_load
 
 
 def exit_with_0(_):

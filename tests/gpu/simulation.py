@@ -8,6 +8,7 @@ rounding. It uses torch's private hooks and cannot be undone, so `start` it in a
 
 import collections
 import sys
+import time
 import types
 
 import torch
@@ -51,6 +52,7 @@ _IN_32_BITS = {
 waits = collections.Counter()
 """By the file and line of hvdclip that caused them."""
 operations = collections.Counter()
+_all_waits = [0]  # Tests clear `waits`.
 
 
 class OnDevice(torch.Tensor):
@@ -119,6 +121,7 @@ def _dispatch(function, args, kwargs):
     operations[function] += 1
     if _waits(function, args, kwargs):
         waits[_calling_line()] += 1
+        _all_waits[0] += 1
     if target is not None:
         kwargs = kwargs | {"device": torch.device("cpu")}
     if kwargs.get("pin_memory"):
@@ -242,6 +245,21 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
     return aten._scaled_dot_product_attention_math(*arguments, **options)[0]
 
 
+class _Event:
+    """As on a GPU, its time is known only once the host has waited for the device."""
+
+    def __init__(self, enable_timing=False):
+        self._is_timed = enable_timing
+
+    def record(self):
+        self._time, self._waits = time.perf_counter(), _all_waits[0]
+
+    def elapsed_time(self, end):
+        if not (self._is_timed and end._is_timed and _all_waits[0] > end._waits):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        return 1000 * (end._time - self._time)
+
+
 def start():
     """From here on, torch sees one H100 on this thread."""
     card = types.SimpleNamespace(major=9, minor=0, name="Simulated H100", total_memory=80 << 30)
@@ -260,6 +278,7 @@ def start():
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.cuda.graphs.is_current_stream_capturing = torch.cuda.is_current_stream_capturing
+    torch.cuda.Event = _Event
     torch.cuda.get_rng_state = lambda *_, **__: torch.get_rng_state()
     torch.Tensor.pin_memory = lambda self: self
     run_backward = torch.autograd._engine_run_backward

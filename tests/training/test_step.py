@@ -26,7 +26,7 @@ from hvdclip.training.objectives.trace import trace_objective
 from hvdclip.training.optimizer import trained_parameters
 from hvdclip.training.prefetcher import MicroBatch
 from hvdclip.training.schedule import Schedule
-from hvdclip.training.shares import micro_batches
+from hvdclip.training.shares import even_shares, micro_batches, own_rows
 from hvdclip.training.step import TrainStep
 from hvdclip.training.stopwatch import Stopwatch
 from tests.datasets import write_model
@@ -129,13 +129,14 @@ def test_gradients_are_those_of_one_dense_pass(training, tmp_path, case):
 
 @given(st.integers(1, 200), st.integers(1, 40), st.integers(1, 9), st.booleans())
 def test_plans_cover_the_batch_once_and_evenly(total, limit, size, fixed):
-    plans = [micro_batches(total, limit, rank, size, fixed=fixed) for rank in range(size)]
+    shares = even_shares(total, size, limit if fixed else 1)
+    plans = [micro_batches(own_rows(shares, rank), limit) for rank in range(size)]
     pieces = [piece for plan in plans for piece in plan]
     assert [row for piece in pieces for row in piece] == list(range(total))
     assert all(0 < len(piece) <= limit for piece in pieces)
     loads = [len(plan) if fixed else sum(map(len, plan)) for plan in plans]
     assert max(loads) - min(loads) <= 1
-    assert not fixed or pieces == micro_batches(total, limit, 0, 1, fixed=True)
+    assert not fixed or pieces == micro_batches(range(total), limit)
 
 
 def rates(steps=12, **settings):
