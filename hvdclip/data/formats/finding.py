@@ -15,7 +15,7 @@ from hvdclip.data.formats.companions import read_list
 from hvdclip.data.formats.hub import configs_in
 from hvdclip.data.formats.registry import formats_under
 from hvdclip.data.formats.shards import is_shard
-from hvdclip.data.index.spot_checks import map_waiting
+from hvdclip.data.index.many_files import look_up
 from hvdclip.data.index.stats import natural_key
 from hvdclip.data.io.names import is_litter
 from hvdclip.data.io.retries import NoSuchData, is_lasting
@@ -87,7 +87,7 @@ def _stat_all(storage: Storage, paths: Sequence[str]) -> list[File]:
                 )
             raise NoSuchData(f"there is no file or folder {path}. {remedy}") from None
 
-    return map_waiting(stat, paths, storage.remote)
+    return look_up(storage, paths, stat)
 
 
 def _list(storage: Storage, folder: str) -> tuple[list[str], list[str]]:

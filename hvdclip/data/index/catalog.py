@@ -27,7 +27,7 @@ from hvdclip.data.index.cache import (
 )
 from hvdclip.data.index.stats import DatasetStats
 from hvdclip.data.io.retries import Changed, readable, retry
-from hvdclip.data.io.storage import File, Storage
+from hvdclip.data.io.storage import OPEN_FILES, File, Storage
 from hvdclip.data.modalities.registry import WithModalities, users_suffixes
 from hvdclip.errors import UserError
 from hvdclip.outages import Result
@@ -176,7 +176,7 @@ class _Indexer:
         return index.summary if index else None
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=OPEN_FILES)
 def _open_part(indexer: _Indexer, file: File, digest: str) -> Index:
     try:
         index = indexer.build(file, wait=True)  # The cache may have been emptied since the start.
@@ -184,6 +184,7 @@ def _open_part(indexer: _Indexer, file: File, digest: str) -> Index:
         raise Changed(str(error).rstrip(".")) from None
     if index is None or index.summary["digest"] != digest:
         raise Changed
+    index.summary = {}  # Thousands stay open, and each may count thousands of labels.
     return index
 
 

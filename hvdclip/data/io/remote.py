@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,21 +11,28 @@ from typing import Any
 import fsspec
 
 from hvdclip.data.io.names import is_litter
-from hvdclip.data.io.retries import is_lasting, retry
+from hvdclip.data.io.retries import NoSuchData, is_lasting, retry
 from hvdclip.data.io.storage import File, Storage
 from hvdclip.data.sample import check_file_size
 from hvdclip.errors import DataUnavailable, UserError
-from hvdclip.outages import Result
+from hvdclip.outages import Result, storage_timeout
 
 _WEB = ("http", "https")
 _STAMPS = ("ETag", "etag", "md5Hash", "Last-Modified", "LastModified", "mtime", "updated")
 # A server that ignores ranges sends the whole file for each read, which only a small file can bear.
 _MAX_UNRANGED_BYTES = 64 << 20
+# A credential service that is throttled looks like none at all. Where nothing has been read yet,
+# none at all is likelier, and is reported after this time.
+_SECONDS_FOR_FIRST_CREDENTIALS = 10
+_CREDENTIALS = (
+    "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or FSSPEC_S3_ANON=true for a public bucket"
+)
+_answering_schemes: set[str] = set()
 
 
 @functools.cache
 def _filesystem(scheme: str, timeout: float) -> Any:
-    options: dict[str, Any] = {"use_listings_cache": False}
+    options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
     try:
         if scheme in _WEB:
             import aiohttp
@@ -61,27 +69,39 @@ def _as_os_error(error: Exception) -> OSError:
     return error if is_lasting(error) else OSError(f"{type(error).__name__}: {error}")  # type: ignore[return-value]
 
 
+def _as_file(path: str, info: dict[str, Any]) -> File:
+    return File(path, info["size"], next((str(info[x]) for x in _STAMPS if x in info), ""))
+
+
 @dataclass(frozen=True)
 class RemoteStorage(Storage):
     scheme: str
     timeout: float
     remote = True
 
-    def _call(self, path: str, action: Callable[[Any], Result]) -> Result:
-        filesystem = _filesystem(self.scheme, self.timeout)
+    def _call(
+        self, path: str, action: Callable[[Any], Result], *, was_found: bool = False
+    ) -> Result:
+        start = time.monotonic()
 
         def attempt() -> Result:
+            filesystem = _filesystem(self.scheme, self.timeout)
             try:
-                return action(filesystem)
+                result = action(filesystem)
             except UserError:
                 raise
             except Exception as error:
-                if type(error).__name__ == "NoCredentialsError":
-                    raise UserError(
-                        f"there are no credentials for {path}. Set AWS_ACCESS_KEY_ID and "
-                        "AWS_SECRET_ACCESS_KEY, or FSSPEC_S3_ANON=true for a public bucket."
-                    ) from None
-                raise _as_os_error(error) from None
+                if type(error).__name__ != "NoCredentialsError":
+                    raise _as_os_error(error) from None
+                if filesystem is _filesystem(self.scheme, self.timeout):
+                    _filesystem.cache_clear()  # A client looks for credentials only once.
+                patience = min(_SECONDS_FOR_FIRST_CREDENTIALS, storage_timeout())
+                had_some = was_found or self.scheme in _answering_schemes
+                if had_some or time.monotonic() - start < patience:
+                    raise OSError(f"there are no credentials. {_CREDENTIALS}") from None
+                raise NoSuchData(f"there are no credentials for {path}. {_CREDENTIALS}.") from None
+            _answering_schemes.add(self.scheme)
+            return result
 
         return retry(path, attempt)
 
@@ -91,7 +111,17 @@ class RemoteStorage(Storage):
             return File(path, 0, "", is_folder=True)
         if info.get("size") is None:
             raise UserError(f"the server does not tell the size of {path}. Download the file.")
-        return File(path, info["size"], next((str(info[x]) for x in _STAMPS if x in info), ""))
+        return _as_file(path, info)
+
+    def listed_files(self, folder: str) -> dict[str, File]:
+        if self.scheme in _WEB:
+            return {}
+        try:
+            entries = self._call(folder, lambda filesystem: filesystem.ls(folder, detail=True))
+        except OSError:  # The right to read does not include the right to list.
+            return {}
+        named = {f"{folder}/{x['name'].rpartition('/')[2]}": x for x in entries}
+        return {path: _as_file(path, x) for path, x in named.items() if x["type"] == "file"}
 
     def read_range(self, file: File, offset: int, size: int) -> bytes:
         def fetch(filesystem: Any) -> bytes:
@@ -107,11 +137,11 @@ class RemoteStorage(Storage):
                 )
             return data[offset : offset + size]
 
-        return self._call(file.path, fetch) if size else b""
+        return self._call(file.path, fetch, was_found=True) if size else b""
 
     def read_file(self, path: str) -> bytes:
         try:
-            data: bytes = self._call(path, lambda filesystem: filesystem.cat_file(path))
+            data: bytes = self._call(path, lambda store: store.cat_file(path), was_found=True)
         except PermissionError as error:
             # Credentials lapse, so a refusal says nothing about the sample.
             raise DataUnavailable(

@@ -10,6 +10,7 @@ import io
 import json
 import os
 import posixpath
+import resource
 import stat
 import time
 import weakref
@@ -20,6 +21,11 @@ from typing import Any, BinaryIO, NamedTuple
 from hvdclip.data.io.names import is_litter
 from hvdclip.data.io.retries import Changed, is_lasting, retry
 from hvdclip.data.sample import check_file_size
+
+_MOST_DESCRIPTORS = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+# A worker reads at once from about as many shards as it has rows in a batch. It keeps as many
+# indexes open, which leaves half of its descriptors for everything else.
+OPEN_FILES = min(16_384, _MOST_DESCRIPTORS // 4)
 
 
 class File(NamedTuple):
@@ -55,6 +61,10 @@ class Storage(ABC):
     @abstractmethod
     def tree_stamp(self, path: str) -> str:
         """Changes when a file is added, removed or renamed anywhere below this folder."""
+
+    def listed_files(self, folder: str) -> dict[str, File]:
+        """By path. Empty unless one listing tells sizes and stamps, as an object store's does."""
+        return {}
 
     def find(self, path: str) -> File | None:
         try:
@@ -118,6 +128,9 @@ class Descriptor:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._number = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._number)
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if soft < hard and self._number > soft // 2:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         status = os.fstat(self._number)
         self.size, self.stamp = status.st_size, str(status.st_mtime_ns)
 
@@ -130,7 +143,7 @@ class Descriptor:
         return data
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=OPEN_FILES)
 def _descriptor(file: File) -> Descriptor:
     descriptor = Descriptor(file.path)
     if (descriptor.size, descriptor.stamp) != (file.size, file.stamp):
