@@ -1,11 +1,13 @@
 """Limits are read from trees laid out as the kernel's."""
 
 import os
+import threading
 
 import psutil
 import pytest
 
 from hvdclip import cgroups
+from hvdclip.runs import checkpoints, writer
 
 MB = 2**20
 
@@ -61,3 +63,16 @@ def test_version_1_in_a_container_that_sees_only_its_own_cgroup(machine):
 def test_without_cgroups_the_machine_counts(machine):
     assert cgroups.usable_cores() == 64
     assert cgroups.available_memory() == pytest.approx(psutil.virtual_memory().available, rel=0.5)
+
+
+def test_a_checkpoint_that_cannot_be_copied_is_written_at_once(training, tmp_path, monkeypatch):
+    threads, write = [], checkpoints.write
+
+    def note_and_write(*arguments):
+        threads.append(threading.current_thread())
+        write(*arguments)
+
+    monkeypatch.setattr(checkpoints, "write", note_and_write)
+    monkeypatch.setattr(writer, "available_memory", iter([2**40, 1000]).__next__)
+    training.here(tmp_path / "run", "--stop-at-step", 3, "--save-every-steps", 1)
+    assert [x is threading.main_thread() for x in threads] == [False, True, True]

@@ -101,7 +101,11 @@ class Lease:
         """False if this host does not share the folder with rank 0's."""
         waited = AwakeClock()
         while waited() < _LAPSE_SECONDS:
-            # Listing a folder makes NFS forget that a name was absent.
+            # NFS remembers that a name was absent until its folder is opened, and any folder on
+            # the way may be new.
+            for folder in reversed(self._path.absolute().parents):
+                with contextlib.suppress(OSError):
+                    os.scandir(folder).close()
             if _newest(self._path.parent) >= self.generation:
                 return True
             time.sleep(0.1)

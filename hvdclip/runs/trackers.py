@@ -2,22 +2,88 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib.util
+import json
+import logging
 import time
+from collections.abc import Container, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from hvdclip.errors import UserError, unknown_name
+from hvdclip.errors import UserError, describe_error, unknown_name
+from hvdclip.runs.background_tracker import RETRY_SECONDS, BackgroundTracker, Point
 from hvdclip.runs.layout import Record
+from hvdclip.runs.records import Journal
+
+log = logging.getLogger(__name__)
+
+Entry = tuple[str, int, str]
 
 
-class Tracker(Protocol):
-    rewinds: bool
-    """Whether it forgets all from `first_step` on, and so needs those records again."""
+class Trackers:
+    """One worker's trackers for a whole job. None of their failures reaches the caller."""
 
-    def add(self, step: int, wall_time: float, scalars: dict[str, float]) -> None: ...
+    def __init__(self, run: Path, report_to: str) -> None:
+        self._run, self._report_to = run, report_to
+        self._board: TensorBoardTracker | None = None
+        self._board_retry: float | None = None
+        self._service: BackgroundTracker | None = None
 
-    def close(self) -> None: ...
+    def begin(self, run_id: str, generation: int, journal: Journal, new: Container[str]) -> None:
+        """On rank 0 of each group. `new` holds the journal's lines that nobody had written."""
+        kinds, self._generation, self._journal = destinations(self._report_to), generation, journal
+        if TensorBoardTracker in kinds:
+            self._rewind_board()
+        if WandbTracker in kinds:
+            connect = functools.partial(WandbTracker, self._run, run_id)
+            self._service = self._service or BackgroundTracker("Weights & Biases", connect)
+            self._service.add(_points([x for x in journal.entries if x[2] in new]))
+
+    def add(self, entries: Sequence[Entry]) -> None:
+        points = _points(entries)
+        if self._service is not None:
+            self._service.add(points)
+        if self._board_retry is not None and time.monotonic() > self._board_retry:
+            self._rewind_board()
+        elif self._board is not None:
+            try:
+                for point in points:
+                    self._board.add(*point)
+            except Exception:
+                self._rewind_board()
+
+    def close(self, *, wait: bool) -> None:
+        self._close_board()
+        service, self._service, self._board_retry = self._service, None, None
+        if service is not None:
+            service.close(wait=wait)
+
+    def _rewind_board(self) -> None:
+        """A new file replaces all that earlier ones hold of the journal's steps."""
+        self._close_board()
+        try:
+            self._board = TensorBoardTracker(self._run, self._generation, self._journal.first_step)
+            for point in _points(self._journal.entries):
+                self._board.add(*point)
+            self._board_retry = None
+        except Exception as error:
+            self._close_board()
+            if self._board_retry is None:
+                log.warning("TensorBoard failed, and training goes on: %s", describe_error(error))
+            self._board_retry = time.monotonic() + RETRY_SECONDS
+
+    def _close_board(self) -> None:
+        board, self._board = self._board, None
+        if board is not None:
+            with contextlib.suppress(OSError):
+                board.close()
+
+
+def _points(entries: Sequence[Entry]) -> list[Point]:
+    records = [(kind, step, json.loads(line)) for kind, step, line in entries]
+    return [(step, x["time"], found) for kind, step, x in records if (found := scalars_of(kind, x))]
 
 
 def scalars_of(kind: str, record: Record) -> dict[str, float]:
@@ -37,9 +103,7 @@ class TensorBoardTracker:
     """Its own small writer, because SummaryWriter names its files by host, which would put a new
     rank 0's file out of order, and keeps events in a thread that a kill takes along."""
 
-    rewinds = True
-
-    def __init__(self, run: Path, generation: int, first_step: int, run_id: str) -> None:
+    def __init__(self, run: Path, generation: int, first_step: int) -> None:
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -75,9 +139,7 @@ class WandbTracker:
     It cannot take points back: steps redone after a resume appear twice, with equal values.
     """
 
-    rewinds = False
-
-    def __init__(self, run: Path, generation: int, first_step: int, run_id: str) -> None:
+    def __init__(self, run: Path, run_id: str) -> None:
         import wandb
 
         settings = wandb.Settings(console="off", silent=True)

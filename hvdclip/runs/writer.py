@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import shutil
 import threading
@@ -16,9 +15,10 @@ from pathlib import Path
 from hvdclip.atomic import atomic_path, flush_to_disk
 from hvdclip.cgroups import available_memory
 from hvdclip.distributed import trees
-from hvdclip.runs import checkpoints, layout, records, trackers
+from hvdclip.runs import checkpoints, layout, records
 from hvdclip.runs.files import retry_on_outage
 from hvdclip.runs.lease import Lease, Superseded
+from hvdclip.runs.trackers import Trackers
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +30,16 @@ class RunWriter:
         run_id: str,
         lease: Lease,
         journal: records.Journal,
+        trackers: Trackers,
         *,
-        report_to: str,
         keep_checkpoints: int,
     ) -> None:
         self._run, self._run_id = run, run_id
-        self._report_to, self._keep_checkpoints = report_to, keep_checkpoints
+        self._trackers, self._keep_checkpoints = trackers, keep_checkpoints
         self._lease, self._journal = lease, journal
         self._background = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
         self._appending = threading.Lock()
-        self._trackers: list[trackers.Tracker] = []
         self._last_written: tuple[str, int, str] | None = None
         self._write(run, self._clear_leftovers)
         self._write(run, self._reconcile)
@@ -57,8 +56,7 @@ class RunWriter:
             self._lease.check()
             for kind in {of for of, _, _ in fresh}:
                 self._append(kind, [line for of, _, line in fresh if of == kind])
-            for tracker in self._trackers:
-                _log_to(tracker, fresh)
+            self._trackers.add(fresh)
             self._last_written = fresh[-1]
         except OSError:  # Any part of it may have been written.
             self._write(f"the records in {self._run}", self._reconcile)
@@ -101,7 +99,6 @@ class RunWriter:
                 self.finish_saving()
         finally:
             self._background.shutdown()
-            self._close_trackers()
 
     def _write(self, what: str | Path, write: Callable[[], None]) -> None:
         def attempt() -> None:
@@ -126,17 +123,8 @@ class RunWriter:
             )
         with self._appending:
             missing = {x for kind in records.KINDS for x in records.reconcile(run, kind, journal)}
-        self._close_trackers()
-        for kind in trackers.destinations(self._report_to):
-            tracker = kind(run, self._lease.generation, journal.first_step, self._run_id)
-            self._trackers.append(tracker)
-            _log_to(tracker, [x for x in journal.entries if kind.rewinds or x[2] in missing])
+        self._trackers.begin(self._run_id, self._lease.generation, journal, missing)
         self._last_written = journal.entries[-1] if journal.entries else None
-
-    def _close_trackers(self) -> None:
-        while self._trackers:
-            with contextlib.suppress(OSError):
-                self._trackers.pop().close()
 
     def _write_checkpoint(self, step: int, content: checkpoints.Content) -> None:
         path, start = layout.checkpoint_path(self._run, step), time.monotonic()
@@ -158,10 +146,3 @@ class RunWriter:
     def _append(self, kind: str, lines: list[str]) -> None:
         with self._appending:
             records.append(self._run, kind, lines)
-
-
-def _log_to(tracker: trackers.Tracker, entries: list[tuple[str, int, str]]) -> None:
-    for kind, step, line in entries:
-        record = json.loads(line)
-        if scalars := trackers.scalars_of(kind, record):
-            tracker.add(step, record["time"], scalars)

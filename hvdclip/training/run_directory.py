@@ -13,6 +13,7 @@ from hvdclip.errors import UserError
 from hvdclip.runs import checkpoints, layout, lease
 from hvdclip.runs.files import retry_on_outage
 from hvdclip.runs.records import event
+from hvdclip.runs.trackers import Trackers
 from hvdclip.runs.writer import RunWriter
 from hvdclip.training.resume.opening import Opening, has_finished
 from hvdclip.training.state import TrainState
@@ -38,7 +39,7 @@ class RunDirectory:
     ) -> None:
         """Rank 0 calls `open_run` with the number of workers, once it has the lease."""
         self.path, self._state, self._open_run, self._exists = path, state, open_run, exists
-        self._report_to, self._keep_checkpoints = report_to, keep_checkpoints
+        self._trackers, self._keep_checkpoints = Trackers(path, report_to), keep_checkpoints
         self._lease: lease.Lease | None = None
         self._writer: RunWriter | None = None
 
@@ -76,6 +77,8 @@ class RunDirectory:
 
     def start_writing(self, group: Group, history: Sequence[layout.Record]) -> int:
         """Brings the records in line with the state. Returns the last step that is saved."""
+        if group.rank != 0:
+            self._trackers.close(wait=False)
         return group.run_on_rank0(lambda: self._start_writing(history), "run.attach")
 
     def write_records(self) -> None:
@@ -139,6 +142,7 @@ class RunDirectory:
             if self._lease is not None and job_ends and environment.speaks_for_the_job():
                 self._lease.release()
                 lease.remove_if_unused(self.path)
+            self._trackers.close(wait=True)
 
     def _start_writing(self, history: Sequence[layout.Record]) -> int:
         identity = self._state.progress.identity
@@ -148,7 +152,7 @@ class RunDirectory:
             identity["id"],
             self._lease,
             self._state.journal,
-            report_to=self._report_to,
+            self._trackers,
             keep_checkpoints=self._keep_checkpoints,
         )
         for record in history:
@@ -161,7 +165,7 @@ class NoRunDirectory(RunDirectory):
 
     def __init__(self, state: TrainState, identity: dict[str, Any]) -> None:
         self.path, self._state, self._lease, self._writer = Path(), state, None, None
-        self._identity = identity
+        self._identity, self._trackers = identity, Trackers(self.path, "none")
 
     def take_lease(self, group: Group, processes: Sequence[dict[str, Any]]) -> None:
         self.processes = processes
