@@ -10,6 +10,8 @@ x-common: &common
     context: ..
     dockerfile: docker/cpu.Dockerfile
   stop_grace_period: 2m
+  environment:
+    HVDCLIP_CACHE: /work/.cache/hvdclip
   volumes:
     - ${WORK:-../work}:/work
     - ssh:/home/hvdclip/.ssh
@@ -26,6 +28,7 @@ services:
   host:
     <<: *common
     command: [/opt/hvdclip/docker/host.sh]
+    restart: on-failure
     deploy:
       replicas: 3
     depends_on:

@@ -12,7 +12,8 @@ RUN apt-get update \
 
 COPY --chown=hvdclip . /opt/hvdclip
 USER 1000
-RUN PIP_NO_CACHE_DIR=1 /opt/hvdclip/launch/setup.sh --no-nccl
+ARG EXTRAS=s3
+RUN EXTRAS="$EXTRAS" PIP_NO_CACHE_DIR=1 /opt/hvdclip/launch/setup.sh --no-nccl
 ENV PATH=/opt/hvdclip/.venv/bin:$PATH
 WORKDIR /work
 ENTRYPOINT ["tini", "--"]

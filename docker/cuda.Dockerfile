@@ -13,7 +13,8 @@ RUN apt-get update \
 
 COPY --chown=hvdclip . /opt/hvdclip
 USER 1000
-RUN PIP_NO_CACHE_DIR=1 /opt/hvdclip/launch/setup.sh --nccl
+ARG EXTRAS=s3
+RUN EXTRAS="$EXTRAS" PIP_NO_CACHE_DIR=1 /opt/hvdclip/launch/setup.sh --nccl
 ENV PATH=/opt/hvdclip/.venv/bin:$PATH
 WORKDIR /work
 ENTRYPOINT ["tini", "--"]

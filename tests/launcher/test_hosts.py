@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 
+import psutil
 import pytest
 
 from hvdclip.errors import UserError
@@ -13,10 +14,11 @@ from hvdclip.launcher.hosts import parse_hosts
 from hvdclip.textfiles import read_text
 from tests.faults import Faults, fault
 from tests.jobs import HVDCLIP, ROOT, Job, require
-from tests.runs import assert_same_run, records
+from tests.runs import assert_same_run, records, worker_pids
 
 # Of a documentation range, on a bridge that has no way out of its namespace.
 LAUNCHER, *HOSTS = (f"192.0.2.{n}" for n in (1, 11, 12, 13))
+AWKWARD = "two words, 'quotes', \"$HOME\", `id`, \\ and\na second line"
 
 
 def sh(command):
@@ -51,10 +53,11 @@ def network(tmp_path):
                 "SSH_ADDRESS": host,
                 "SSH_AUTHORIZED_KEYS": tmp_path / "key.pub",
                 "TMPDIR": tmp_path,
+                "OF_THE_HOST": f"{spaces[host]} {AWKWARD}",
+                "OF_BOTH": "the host's",
             }
-            sshd = cleanup.enter_context(
-                Job("ip", "netns", "exec", spaces[host], ROOT / "docker/host.sh", env=env)
-            )
+            command = ["ip", "netns", "exec", spaces[host], ROOT / "docker/host.sh"]
+            sshd = cleanup.enter_context(Job(*command, env=env, fresh=True))
             sshd.wait_until(lambda host=host: sh(f"ip netns exec {spaces[host]} ss -Htln"))
         yield spaces
 
@@ -91,9 +94,14 @@ def test_a_job_outlives_a_partition_and_a_lost_host(training, tmp_path, network)
         return [x["world_size"] for x in records(folder)]
 
     inside = ["ip", "netns", "exec", network[LAUNCHER]]
-    with Job(*inside, *launch, *training.words(folder), env=faults.env, fresh=True) as job:
+    env = faults.env | {"OF_BOTH": "the launcher's"}
+    with Job(*inside, *launch, *training.words(folder), env=env, fresh=True) as job:
         job.wait_until(lambda: faults.fired(0))
         assert {namespace_of_rank(rank) for rank in range(3)} == {network[x] for x in HOSTS}
+        for rank, pid in enumerate(worker_pids(folder)):
+            variables = psutil.Process(pid).environ()
+            assert variables["OF_THE_HOST"] == f"{namespace_of_rank(rank)} {AWKWARD}"
+            assert variables["OF_BOTH"] == "the launcher's"
         (listener,) = sh(f"{shlex.join(inside)} ss -Htln").splitlines()
         assert f" {LAUNCHER}:" in listener
         cut_off = f"ip netns exec {namespace_of_rank(0)} nft"
