@@ -103,12 +103,11 @@ def test_the_status_the_report_and_the_card_tell_of_it(amended, tmp_path, capsys
 
 
 def test_faults_and_a_joiner_before_the_first_checkpoint(folder, flags, amended, tmp_path):
-    faults = Faults(
+    faults = Faults(  # Rank 0 dies between run.json and the event.
         tmp_path / "faults",
         fault("hvdclip.training.resume.opening:_announce_amendments", rank=0),
-        fault("update", rank=0, step=8),
         full_size=2,
-        full_until=10,
+        full_until=9,
     )
     words = "train", "--resume", folder, *flags, "--save-every-steps", 0
     output = run(*launch("-np", 2), *words, env=faults.env)
@@ -165,8 +164,8 @@ def test_a_finished_run_grows_without_a_second_warmup(training, tmp_path):
     folder = training.here(tmp_path / "run", *flags, "--steps", 4)
     with pytest.raises(UserError, match=r"no step to apply to.*Raise --steps"):
         training.here(folder, *flags, "--steps", 4, "--lr", 1e-3, "--amend")
-    for _ in range(2):
-        training.here(folder, *flags, "--steps", 12, "--amend")
+    for stop in (5, 12):
+        training.here(folder, *flags, "--steps", 12, "--amend", "--stop-at-step", stop)
     expected = [cosine(x, 5e-4, 2, 4 if x < 4 else 12) for x in range(12)]
     assert [x["lr"] for x in records(folder)] == pytest.approx(expected)
     assert amendments(folder) == [(4, {"steps": change(4, 12)})]

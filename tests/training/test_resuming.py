@@ -58,7 +58,8 @@ def test_mistakes_get_one_message(project, monkeypatch):
             command("train", "--resume", *words)
     monkeypatch.chdir(project.parent)
     (project / "data").rename("moved")
-    with pytest.raises(UserError, match=r"not in this working folder.*add --train-data"):
+    shutil.copytree("moved", "data")  # It only has the same name.
+    with pytest.raises(UserError, match=f"which is not in {project}. Add --train-data"):
         command("train", "--resume", "project/logs/sweep/a")
     again = hvdclip.train(resume="project/logs/sweep/a", train_data="moved/pairs.csv")
     assert again.step == 30

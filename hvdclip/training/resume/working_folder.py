@@ -33,12 +33,13 @@ def find_working_folder(
     fitting = [x for x in (*recorded, here, *around) if (x / place).resolve() == run.resolve()]
     spec = str(stored["train_data"])
     must_see_data = needs_data and not environment.job_has_begun()  # Later it may only be away.
-    for folder in (*fitting, here, *recorded):
+    folders = fitting or [here, *recorded]
+    for folder in folders:
         if folder.is_dir() and (not must_see_data or _holds(folder, spec)):
             return None if folder.samefile(here) else folder
     raise UserError(
-        f"{run} trains on {spec}, which is not in this working folder. Change to the folder that "
-        "holds it, or add --train-data with its path."
+        f"{run} trains on {spec}, which is not in {folders[0]}. Add --train-data with the path "
+        "that it has now."
     )
 
 
