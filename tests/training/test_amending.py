@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import sys
 
 import pytest
 import torch
@@ -112,6 +113,25 @@ def test_faults_and_a_joiner_before_the_first_checkpoint(folder, flags, amended,
     words = "train", "--resume", folder, *flags, "--save-every-steps", 0
     output = run(*launch("-np", 2), *words, env=faults.env)
     assert not faults.unfired() and "The next learning rate was 0.00025, and is" in output
+    assert records(folder)[-1]["world_size"] == 2
+    assert_same_run(folder, amended)
+    assert amendments(folder) == amendments(amended)
+
+
+def test_a_joiner_passes_through_a_call_that_its_script_has_amended(
+    folder, flags, amended, tmp_path
+):
+    faults = Faults(
+        tmp_path / "faults", fault("update", rank=0, step=8), full_size=2, full_until=10
+    )
+    first = {"config": str(shutil.copy(folder / "config.yaml", tmp_path)), "logs": str(tmp_path)}
+    second = {"amend": True, "lr": 1e-3, "epochs": 5, "train_data": str(flags[-1])}
+    (tmp_path / "script.py").write_text(
+        f"import hvdclip\nhvdclip.train(**{first})\n"
+        f"hvdclip.train(**{first | second}, stop_at_step=15, save_every_steps=0)"
+    )
+    output = run(*launch("-np", 2), sys.executable, tmp_path / "script.py", env=faults.env)
+    assert not faults.unfired() and "cannot join" not in output
     assert records(folder)[-1]["world_size"] == 2
     assert_same_run(folder, amended)
     assert amendments(folder) == amendments(amended)

@@ -49,18 +49,21 @@ def check_before_joining(
     nearest = next(x for x in (run, *run.absolute().parents) if x.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(f"cannot write the run folder {run}. Choose another --logs.")
-    if origin is not None:
-        # A job that has taken a step has made its amendment, so any difference is this worker's.
-        is_settled = environment.job_has_begun() and origin.path == run
-        if not (is_settled and _is_of_earlier_stage(origin.identity, identity)):
-            amend = config.run.amend and not is_settled
-            continue_from(origin, identity, planner, config.batch.global_batch_size, amend=amend)
+    if origin is None or (origin.path == run and _is_of_earlier_stage(origin.identity, identity)):
+        return
+    # A job that has taken a step has made its amendment, so any difference is this worker's.
+    amend = config.run.amend and not (environment.job_has_begun() and origin.path == run)
+    continue_from(origin, identity, planner, config.batch.global_batch_size, amend=amend)
 
 
 def _is_of_earlier_stage(stored: Identity, identity: Identity) -> bool:
-    """A worker that joins a script passes through the calls that a later one has amended."""
-    flags = identity["amendable_flags"]
-    return any(x["before"]["amendable_flags"] == flags for x in amendments_of(stored))
+    """A worker that joins a script passes through the calls that a later one has amended. If the
+    whole job makes such a call, `open_run` refuses it."""
+    return any(
+        stage["amendable_flags"] == identity["amendable_flags"]
+        and not data_differs(stage, identity)
+        for stage in (x["before"] for x in amendments_of(stored))
+    )
 
 
 def open_run(
