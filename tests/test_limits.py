@@ -40,6 +40,8 @@ def flags_of(command):
 
 def refusal(command, flag, value):
     words = [value] if flag.metadata["positional"] else [flag.spelling, value]
+    if command == "scale":
+        words = [value, "1"] if flag.name == "run" else ["run", "--", value]
     with pytest.raises(UserError) as caught:
         main([command, *words, *(["--", "train"] if command in ("launch", "drill") else [])])
     assert caught.value.exit_code == 2 and len(str(caught.value)) < 400

@@ -15,9 +15,15 @@ HEARTBEAT_TIMEOUT = 8
 
 
 @pytest.fixture(scope="module")
-def slurm(tmp_path_factory):
-    with slurm_cluster(tmp_path_factory.mktemp("slurm")) as cluster:
-        yield cluster
+def cluster(tmp_path_factory):
+    with slurm_cluster(tmp_path_factory.mktemp("slurm")) as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def slurm(cluster):
+    yield cluster
+    cluster("scancel --full --signal=KILL --user=root", code=None)
 
 
 def test_a_kill_a_lost_node_a_lent_one_a_suspension_the_time_limit_and_preemption(
@@ -29,12 +35,12 @@ def test_a_kill_a_lost_node_a_lent_one_a_suspension_the_time_limit_and_preemptio
     plan.append(fault("encode", rank=1, step=3))
     faults = Faults(tmp_path / "faults", *plan, full_size=3, full_until=16)
     env = faults.env | {"VENV": sys.prefix}
-    env["LAUNCH_FLAGS"] = f"--heartbeat-timeout {HEARTBEAT_TIMEOUT}"
+    env["LAUNCH_FLAGS"] = f"--slots 1 --heartbeat-timeout {HEARTBEAT_TIMEOUT}"
     sbatch = f"sbatch --parsable -N3 --gpus-per-node=1 --time=60 --output={output}"
     job = slurm(sbatch, "launch/slurm/train.sbatch", *training.words(folder)[1:], env=env)
 
     def wait_until(condition):
-        deadline = time.monotonic() + 150
+        deadline = time.monotonic() + 120
         while not condition():
             assert time.monotonic() < deadline, output.read_text() + slurm("squeue")
             time.sleep(0.2)
@@ -71,7 +77,7 @@ def test_a_kill_a_lost_node_a_lent_one_a_suspension_the_time_limit_and_preemptio
 
     reach(20)
     assert worker_pids(folder) == pids and not records(folder, "events", "resumed")
-    slurm(f"scontrol update job={job} TimeLimit=5 NumNodes=2")  # Within the script's warning time.
+    slurm(f"scontrol update job={job} TimeLimit=5")  # Within the script's warning time.
     wait_until(lambda: "Saving and stopping" in output.read_text())
     gates[20].touch()
     wait_until(lambda: state() != "RUNNING")
