@@ -26,14 +26,14 @@ def slurm(cluster):
     cluster("scancel --full --signal=KILL --user=root", code=None)
 
 
-def test_a_kill_a_lost_node_a_lent_one_a_suspension_the_time_limit_and_preemption(
+def test_a_kill_the_time_limit_a_lost_node_a_lent_one_a_suspension_and_preemption(
     slurm, training, tmp_path
 ):
     folder, output = tmp_path / "run", tmp_path / "slurm.out"
-    gates = {step: tmp_path / f"gate{step}" for step in (8, 16, 20, 25)}
+    gates = {step: tmp_path / f"gate{step}" for step in (8, 12, 20, 25)}
     plan = [fault("update", gate, rank=0, step=step) for step, gate in gates.items()]
     plan.append(fault("encode", rank=1, step=3))
-    faults = Faults(tmp_path / "faults", *plan, full_size=3, full_until=16)
+    faults = Faults(tmp_path / "faults", *plan, full_size=3, full_until=20)
     env = faults.env | {"VENV": sys.prefix}
     env["LAUNCH_FLAGS"] = f"--slots 1 --heartbeat-timeout {HEARTBEAT_TIMEOUT}"
     sbatch = f"sbatch --parsable -N3 --gpus-per-node=1 --time=60 --output={output}"
@@ -51,48 +51,44 @@ def test_a_kill_a_lost_node_a_lent_one_a_suspension_the_time_limit_and_preemptio
     def state():
         return slurm(f"squeue -h -t all -j {job} -o %T")
 
-    def restart():
-        wait_until(lambda: state() == "PENDING")
-        slurm(f"scontrol update job={job} TimeLimit=60 StartTime=now")
-
     reach(8)
-    assert sorted(worker_hosts(folder)) == ["n1", "n2", "n3"]
     assert len(records(folder, "events", "recovered")) == 1, "the kill"
-    slurm("scontrol update node=n3 state=down reason=test")
+    slurm(f"scontrol update job={job} TimeLimit=5")  # That is within the script's warning time.
+    wait_until(lambda: "Saving and stopping" in output.read_text())
     gates[8].touch()
+    wait_until(lambda: state() == "PENDING")
+    slurm(f"scontrol update job={job} TimeLimit=60 StartTime=now")
+
+    reach(12)
+    assert sorted(worker_hosts(folder)) == ["n1", "n2", "n3"]
+    slurm("scontrol update node=n3 state=down reason=test")
+    gates[12].touch()
     wait_until(lambda: sorted(worker_hosts(folder)) == ["n1", "n2"])
     slurm("scontrol update node=n3 state=resume")
     lend = f"sbatch --parsable -w n3 --gpus-per-node=1 -J hvdclip-{job} -o /dev/null"
     lender = slurm(lend, "--wrap", "sleep infinity")
 
-    reach(16)
+    reach(20)
     assert sorted(worker_hosts(folder)) == ["n1", "n2", "n3"]
     assert slurm(f"squeue -h -s -j {lender} -o %j").split().count("hvdclip") == 1
     pids = worker_pids(folder)
     slurm(f"scontrol suspend {job},{lender}")
     wait_until(lambda: all(psutil.Process(x).status() == psutil.STATUS_STOPPED for x in pids))
-    gates[16].touch()
+    gates[20].touch()
     time.sleep(HEARTBEAT_TIMEOUT + 1)
     slurm(f"scontrol resume {job},{lender}")
 
-    reach(20)
-    assert worker_pids(folder) == pids and not records(folder, "events", "resumed")
-    slurm(f"scontrol update job={job} TimeLimit=5")  # Within the script's warning time.
-    wait_until(lambda: "Saving and stopping" in output.read_text())
-    gates[20].touch()
-    wait_until(lambda: state() != "RUNNING")
-    slurm(f"scancel {lender}")
-    restart()
-
     reach(25)
+    assert worker_pids(folder) == pids
     slurm("sbatch -p urgent -N3 --exclusive -o /dev/null --wrap true")
     wait_until(lambda: output.read_text().count("Saving and stopping") == 2)
     gates[25].touch()
-    restart()
+    wait_until(lambda: state() == "PENDING")
+    slurm(f"scancel {lender}")
     wait_until(lambda: state() == "COMPLETED")
 
     resumed = records(folder, "events", "resumed")
-    assert [(x["step"], x["steps_redone"]) for x in resumed] == [(20, 0), (25, 0)]
+    assert [(x["step"], x["steps_redone"]) for x in resumed] == [(8, 0), (25, 0)]
     assert not faults.unfired()
     assert_same_run(folder, training.reference())
 
