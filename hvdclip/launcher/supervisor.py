@@ -50,7 +50,7 @@ class Launcher:
         self._logs = logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         self.min_np = config.min_np
         self.roster = Roster(beat_seconds=min(2, config.heartbeat_timeout / 5))
-        self.roster.run, self._most = run, config.max_np or config.num_proc
+        self.roster.run, self.max_np = run, config.max_np or config.num_proc
         self._signals = 0
         self._stop: JobStop | None = None
         self._ends_at: float | None = None
@@ -151,9 +151,9 @@ class Launcher:
             reason = f"workers keep failing at the same point. The first: {failures.first_error}"
             self._begin_stopping(JobStop(reason))
             return
-        self._pool.fill(slots, self._most or len(slots))
+        self._pool.fill(slots, self.max_np or len(slots))
         workers = self.roster.workers.values()
-        self._backend.want(self._most, {x.slot for x in workers})
+        self._backend.want(self.max_np, {x.slot for x in workers})
         heard = [x for x in workers if x.link.is_ready or not self._backend.is_remote(x.slot[0])]
         if len(heard) >= self.min_np:
             self._short_since = None
@@ -199,7 +199,7 @@ class Launcher:
         self._idle_since = self._idle_since or self.roster.now()
         if self.roster.now() - self._idle_since > self._config.start_timeout:
             return False
-        ready, wanted = len(self.roster.asking), min(self._config.num_proc or 0, self._most or 0)
+        ready, wanted = len(self.roster.asking), min(self._config.num_proc or 0, self.max_np or 0)
         unlisted = self.roster.generation == 0 and len(slots) < wanted
         return ready < (wanted or math.inf) and (ready < len(self.roster.workers) or unlisted)
 
@@ -219,13 +219,13 @@ class Launcher:
                     f"the job was started with {limit}. Stay within that, or restart it."
                 )
             log.info("Going to %d worker(s), on request.", request.workers)
-            self._most = request.workers
-            self._backend.want(self._most, {x.slot for x in self.roster.workers.values()})
-            if (slots := len(self._pool.slots())) < self._most:
+            self.max_np = request.workers
+            self._backend.want(self.max_np, {x.slot for x in self.roster.workers.values()})
+            if (slots := len(self._pool.slots())) < self.max_np:
                 return (
-                    f"The job has {slots} slot(s) now, and grows to {self._most} as it gets more."
+                    f"The job has {slots} slot(s) now, and grows to {self.max_np} as it gets more."
                 )
-            return f"The job is going to {self._most} worker(s)."
+            return f"The job is going to {self.max_np} worker(s)."
 
     def _begin_stopping(self, stop: JobStop) -> None:
         """Members save at their next step boundary, and exit."""

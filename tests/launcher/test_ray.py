@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 import sys
 import tempfile
 from pathlib import Path
@@ -16,6 +17,7 @@ from tests.runs import assert_same_run, records, worker_hosts, worker_pids
 
 RAY = Path(sys.executable).with_name("ray")
 ENV = {"RAY_USAGE_STATS_ENABLED": 0, "RAY_ADDRESS": f"{HUB}:6379"}
+ENV |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 # Ray's own default takes a minute to give a node up.
 HEALTH = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000}
 HEALTH |= {"health_check_timeout_ms": 3000, "health_check_failure_threshold": 3}

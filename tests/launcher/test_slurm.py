@@ -1,5 +1,6 @@
 """Jobs under a real Slurm. Each must end as the unbroken run."""
 
+import shlex
 import sys
 import time
 
@@ -9,7 +10,7 @@ import pytest
 from tests.faults import Faults, fault
 from tests.jobs import HVDCLIP
 from tests.launcher.slurm_cluster import slurm_cluster
-from tests.runs import assert_same_run, records, worker_hosts, worker_pids
+from tests.runs import assert_same_run, last_checkpoint, records, worker_hosts, worker_pids
 
 HEARTBEAT_TIMEOUT = 8
 
@@ -91,6 +92,28 @@ def test_a_kill_the_time_limit_a_lost_node_a_lent_one_a_suspension_and_preemptio
     assert [(x["step"], x["steps_redone"]) for x in resumed] == [(8, 0), (25, 0)]
     assert not faults.unfired()
     assert_same_run(folder, training.reference())
+
+
+def test_a_job_saves_when_every_one_of_its_processes_is_signalled(slurm, training, tmp_path):
+    """The backend is chosen by itself here, and has a worker for each GPU."""
+    folder, gate = tmp_path / "run", tmp_path / "gate"
+    faults = Faults(tmp_path / "faults", fault("update", gate, rank=0, step=3))
+    command = shlex.join([*HVDCLIP, "launch", "--", *training.words(folder)])
+    sbatch = ["sbatch", "--wait", "-N2", "--gpus=3", "-o", tmp_path / "slurm.out"]
+    with slurm.job(*sbatch, "--wrap", f"exec {command}", env=faults.env) as job:
+        job.wait_until(lambda: faults.fired(0))
+        assert sorted(worker_hosts(folder)) == ["n1", "n1", "n2"]
+        launcher = psutil.Process(worker_pids(folder)[worker_hosts(folder).index("n1")]).parents()[
+            1
+        ]
+        processes = [launcher, *launcher.children(recursive=True)]
+        assert "srun" in [x.name() for x in processes]
+        for process in processes:
+            process.terminate()
+        job.wait_until(lambda: "on n2 was" in (tmp_path / "slurm.out").read_text())
+        gate.touch()
+        job.finish(143)
+    assert last_checkpoint(folder).name == "step_00000003"
 
 
 @pytest.mark.parametrize("flags", ["-N2 -n3 --mpi=none", "-N1 -n2 --mpi=pmi2"])

@@ -71,6 +71,11 @@ class SlurmBackend(Backend):
     def connect(self, host: str) -> Connection:
         """One step on each node, so that Slurm can end that of a lost node alone."""
         node = self._nodes[host]
+        is_here = (node.job, host) == (self._job, os.environ.get("SLURMD_NODENAME"))
+        if is_here and "SLURM_STEP_ID" not in os.environ:
+            # A batch script has all of its node. And srun answers SIGTERM by killing its step, so
+            # when every process is signalled, these workers are the ones that live to save.
+            return ProcessConnection(BOOT)
         step = f"--jobid={node.job} --nodelist={host} --nodes=1 --ntasks=1 --job-name=hvdclip"
         # All that the job has on the node, whatever other steps use.
         whole = "--overlap --whole --mem=0 --cpu-bind=none"
