@@ -41,6 +41,7 @@ class Roster:
     """Hold `changed` to touch anything here."""
 
     def __init__(self, beat_seconds: float) -> None:
+        """`beat_seconds` is the longest that a heartbeat is held."""
         self.changed = threading.Condition()
         self.now = AwakeClock(longest_gap=0.25)
         self.workers: dict[str, Worker] = {}
@@ -84,7 +85,8 @@ class Roster:
             self.progress = max(self.progress, progress)
             self.changed.wait_for(
                 lambda: name not in self.workers or self._news_for(worker)["edition"] != seen,
-                self._beat_seconds,
+                # The more workers there are, the less often each needs to be heard.
+                min(self._beat_seconds, max(2, len(self.workers) / 8)),
             )
             return self._news_for(worker)
 

@@ -49,7 +49,7 @@ class Launcher:
         self._config, self._arguments, self._env = config, arguments, env or {}
         self._logs = logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         self.min_np = config.min_np
-        self.roster = Roster(beat_seconds=min(2, config.heartbeat_timeout / 5))
+        self.roster = Roster(beat_seconds=config.heartbeat_timeout / 5)
         self.roster.run, self.max_np = run, config.max_np or config.num_proc
         self._signals = 0
         self._stop: JobStop | None = None
