@@ -6,6 +6,7 @@ from setuptools import find_packages, setup
 S3 = ["s3fs>=2025.2"]
 CAPTIONS = ["pycocoevalcap"]
 VIDEO = ["av>=14.1"]
+RAY = ["ray>=2.40"]
 
 setup(
     name="hvdclip",
@@ -62,11 +63,13 @@ setup(
         "video": VIDEO,
         "captions": CAPTIONS,
         "wandb": ["wandb"],
+        "ray": RAY,
         "dev": [
             "wandb",
             *S3,
             *VIDEO,
             *CAPTIONS,
+            *RAY,
             "moto[s3]",
             "flask",
             "flask-cors",

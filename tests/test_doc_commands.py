@@ -22,8 +22,8 @@ from tests.multitask.corpus import write_coca
 from tests.test_docs import PAGES, RECIPES, blocks
 from tests.text.encoders import write_encoder, write_tables
 
-# These take minutes, and the tests under `launcher` run them.
-ELSEWHERE = ("install-horovod", "doctor", "demo", "drill")
+# These take minutes, or need a running job or a cluster. The tests under `launcher` run them.
+ELSEWHERE = ("install-horovod", "doctor", "demo", "drill", "scale")
 MODELS = {
     "ViT-B-32(-quickgelu)?": "local-dir:vit",
     "coca_ViT-B-32": "local-dir:coca",
@@ -103,7 +103,7 @@ def commands_in(text):
     for line in text.replace("\\\n", " ").splitlines():
         if found := re.search(rf"\bhvdclip ((?:{'|'.join(COMMANDS)})\b.*)", line):
             words = shlex.split(found[1], comments=True)
-            if words[0] not in ELSEWHERE:
+            if words[0] not in ELSEWHERE and "--backend" not in words:
                 yield words
 
 

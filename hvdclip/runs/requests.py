@@ -80,10 +80,12 @@ class RequestWatcher:
         self, run: Callable[[], Path | None], answer: Callable[[Request], str | None]
     ) -> None:
         self._run, self._answer, self._closed = run, answer, threading.Event()
-        threading.Thread(target=self._watch, name="requests", daemon=True).start()
+        self._thread = threading.Thread(target=self._watch, name="requests", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
         self._closed.set()
+        self._thread.join(_POLL_SECONDS)  # No longer: it may be stuck on the storage.
 
     def _watch(self) -> None:
         while not self._closed.wait(_POLL_SECONDS):

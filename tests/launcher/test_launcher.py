@@ -204,6 +204,13 @@ def test_a_stuck_worker_is_killed_though_its_heart_beats(training, tmp_path):
         ("--hostfile nowhere -- TRAIN", "cannot read the host file"),
         ("--host-discovery-script false -- TRAIN", "failed with exit code 1"),
         ("-np 1 --network-interface nothing -- TRAIN", "unknown --network-interface"),
+        ("-- TRAIN", "give the number of workers"),
+        ("--backend ssh -np 2 -- TRAIN", "needs -H"),
+        ("--backend slurm -H a -- TRAIN", "takes no list of hosts"),
+        ("--backend slurm -- TRAIN", "runs within a Slurm job"),
+        ("--backend ray -- TRAIN", "with -np or --max-np"),
+        ("-np 2 --ray-resources GPU=2 -- TRAIN", "uses one GPU"),
+        ("-np 2 --ray-resources GPU -- TRAIN", "Write NAME=AMOUNT"),
         ("-np 2 -- TRAIN --lrr 1", "Did you mean --lr"),
     ],
 )

@@ -1,0 +1,33 @@
+"""Run by each worker: a state goes to some of them, in several chunks."""
+
+import horovod.torch as hvd
+import torch
+
+import hvdclip
+from hvdclip.distributed import transfer
+from hvdclip.distributed.horovod.group import HorovodGroup
+
+
+class Counting(HorovodGroup):
+    received = 0
+
+    def send_receive(self, *arguments):
+        data = super().send_receive(*arguments)
+        self.received += len(data)
+        return data
+
+
+hvdclip.init()
+transfer._CHUNK_BYTES = 1000
+tree = {"a": torch.arange(700.0), "b": [torch.ones(3, 5, dtype=torch.bfloat16), "text"]}
+for root, receivers in [(0, [4]), (3, [4, 1]), (1, [0, 2, 3])]:
+    group = Counting()
+    got = transfer.send_tree(group, tree if group.rank == root else None, root, receivers)
+    if group.rank in receivers:
+        assert torch.equal(got["a"], tree["a"]) and torch.equal(got["b"][0], tree["b"][0])
+        assert got["b"][1] == "text"
+    else:
+        assert got is None
+    if len(receivers) < 3:  # A majority gets it by a broadcast.
+        assert group.received == 2830 * (group.rank in receivers), group.received
+print(f"rank {hvd.rank()} holds")
