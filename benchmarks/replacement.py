@@ -2,7 +2,7 @@
 
     python benchmarks/replacement.py [ROUNDS]
 
-One job of two workers trains `tiny` on Fashion-MNIST shards, and the launcher replaces the killed
+One job of two workers trains `tiny` on shards of small JPEGs, and the launcher replaces the killed
 ones as it would anywhere. Minutes without a kill, with one, and with four take turns, so that a
 drift of the machine's speed affects all alike. Each kill strikes rank 0 or rank 1 in turn.
 """

@@ -35,7 +35,7 @@ def findings() -> Iterator[tuple[str, str]]:
     if not build.has_current_patches():
         yield (
             "Note",
-            "this build lacks the patches for lost workers. Run `hvdclip install-horovod`.",
+            "this build lacks some of hvdclip's patches. Run `hvdclip install-horovod`.",
         )
     if gpus and not hvd.nccl_built():
         yield "Note", "training on these GPUs needs `hvdclip install-horovod --nccl`"
