@@ -25,9 +25,10 @@ from training import shards
 from hvdclip.runs.layout import read_records
 
 FLAGS = "--model tiny --global-batch-size 512 --steps 100000 --device cpu --save-frequency 0"
-PERIOD = 0.004
+PERIOD = 0.008  # With a shorter one, stopping and continuing cost the worker time of their own.
 TIMED_STEPS = 6
 PATIENCE = 120
+LAST_ROUND_BEGINS = 170  # Seconds, so that a busy machine does fewer rounds.
 
 
 class Job:
@@ -80,6 +81,7 @@ def slowed(pid: int, speed: float):
     done = threading.Event()
 
     def cycle() -> None:
+        os.sched_setaffinity(0, os.sched_getaffinity(pid))  # Not on the healthy worker's core.
         with contextlib.suppress(PermissionError):  # Otherwise it may wake late on a busy core.
             os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
         while not done.is_set():
@@ -120,6 +122,7 @@ def main() -> None:
     parser.add_argument("--speed", type=float, default=0.25)
     parser.add_argument("--rounds", type=int, default=3)
     options, flags = parser.parse_known_args()
+    start = time.monotonic()
     with contextlib.ExitStack() as stack:
         jobs = {}
         for name, more in {"even shares": ["--no-balance-shares"], "balanced": []}.items():
@@ -130,6 +133,8 @@ def main() -> None:
         for _ in range(options.rounds):
             for name, job in jobs.items():
                 turns[name].append(take_turn(job, options.speed, balances=name == "balanced"))
+            if time.monotonic() - start > LAST_ROUND_BEGINS:
+                break
         named = [x for event in jobs["balanced"].events("slow_workers") for x in event["workers"]]
     healthy = statistics.median(x for times in turns.values() for x, _ in times)
     print(f"{' '.join([FLAGS, *flags])}; rank 1 runs for {options.speed:.0%} of the time")
