@@ -67,7 +67,7 @@ def test_slow_workers_are_shown_until_they_recover_or_regroup(training, tmp_path
     ]:
         add(folder, "events", event=event, step=step, workers=workers)
         assert StatusReader(folder).read()["slow_workers"] == expected
-    add(folder, "events", event="stopped", step=30)
+    add(folder, "events", event="of a later release", step=30)
     command("status", folder)
     assert "rank 1 on n2 (pid 123) runs at 26%" in capsys.readouterr().out
     command("report", folder)

@@ -36,7 +36,7 @@ class HostLink:
         self.ended = threading.Event()
         self._processes: dict[str, WorkerProcess] = {}
         self._errors: list[str] = []
-        self._unanswered_since: float | None = None
+        self._unanswered_since: float | None = now()
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         inherited = {k: x for k, x in os.environ.items() if not _OF_THIS_HOST.fullmatch(k)}
         self._send(arguments=list(arguments), env=inherited | dict(env), folder=os.getcwd())
@@ -54,10 +54,12 @@ class HostLink:
         process = self._processes.get(name)
         if process is not None and process.exit_code is None:
             process.on_killed()
-            self._unanswered_since = self._unanswered_since or self._now()
+            if self._unanswered_since is None:
+                self._unanswered_since = self._now()
             self._send(order="kill", worker=name)
 
     def seconds_unanswered(self) -> float:
+        """Since the agent was started, or was ordered to kill."""
         since = self._unanswered_since
         return 0 if since is None else self._now() - since
 

@@ -41,6 +41,7 @@ class WorkerSpec:
     rendezvous: tuple[str, int]
     interface: str | None
     heartbeat_timeout: float
+    start_timeout: float
     logs: Path
 
 
@@ -87,6 +88,8 @@ class Pool:
         others_give_up = max(waits, default=0) > max(limit, collective_timeout())
         for worker in roster.workers.values():
             allowed = limit
+            if not worker.link.is_ready:
+                worker.heard = now
             if worker.member and now - self._last_pause < limit:
                 allowed *= environment.PAUSED_HOST_FACTOR
             elif not worker.member and worker.asking_since is None:
@@ -97,8 +100,9 @@ class Pool:
                 worker.kill_reason = f"kept the others waiting for {max(waits):.0f} s"
             if worker.kill_reason:
                 worker.link.kill(worker.name)
+        to_import = max(self._spec.start_timeout, _SILENCE_WHILE_STARTING)
         for link in self._links.values():
-            if link.seconds_unanswered() > (limit if link.is_ready else _SILENCE_WHILE_STARTING):
+            if link.seconds_unanswered() > (limit if link.is_ready else to_import):
                 link.abort()
 
     def dismiss(self, worker: Worker) -> list[str]:

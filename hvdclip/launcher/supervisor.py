@@ -95,6 +95,7 @@ class Launcher:
             rendezvous=(address, self._driver.port),
             interface=config.network_interface,
             heartbeat_timeout=config.heartbeat_timeout,
+            start_timeout=config.start_timeout,
             logs=self._logs,
         )
         self._pool = Pool(spec, backend, self.roster)

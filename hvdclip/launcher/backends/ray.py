@@ -199,8 +199,11 @@ def _read_resources(words: tuple[str, ...]) -> dict[str, float]:
 def _connect_to_cluster() -> Any:
     if importlib.util.find_spec("ray") is None:
         raise UserError("--backend ray needs Ray. Install hvdclip with its `ray` extra.")
+    # Or a relay's last call, after the shutdown, would connect again. Ray reads it on import.
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
     import ray
 
+    del os.environ["RAY_ENABLE_AUTO_CONNECT"]
     try:
         ray.init(address="auto", log_to_driver=False, logging_level=logging.ERROR)
     except ConnectionError:
