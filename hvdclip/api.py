@@ -26,6 +26,7 @@ from hvdclip.elastic.environment import announced_rank
 from hvdclip.elastic.job import as_worker
 from hvdclip.elastic.stderr_logging import log_to_stderr
 from hvdclip.errors import UserError
+from hvdclip.runs.amendments import digest_of_command
 from hvdclip.training.resume.stored_flags import complete_command
 from hvdclip.training.resume.working_folder import working_in
 
@@ -82,7 +83,7 @@ def train(
     is_own_module = "model" in own or names_plugin(given.get("model", ""))
     val_data, held_out = split_val_data(val_data, for_own_module=is_own_module)
     given |= read_keywords(TrainConfig, {"val_data": val_data})
-    command = complete_command(given)
+    command, digest = complete_command(given), digest_of_command(given)
     with working_in(command.working_folder):
         given = command.flags
         name = build(TrainConfig, given).run.name
@@ -101,7 +102,7 @@ def train(
         given = precision_of(objects.model) | given
         drill = DrillOrders.from_environment()
         with naming or contextlib.nullcontext():
-            path, step = training.train(given | drill.flags, objects, drill.callbacks())
+            path, step = training.train(given | drill.flags, objects, drill.callbacks(), digest)
     drill.end_script()
     return Run(path, step, checkpoint_path(path, step), announced_rank())
 

@@ -23,7 +23,7 @@ from tests.test_docs import PAGES, RECIPES, blocks
 from tests.text.encoders import write_encoder, write_tables
 
 # These take minutes, or need a running job or a cluster. The tests under `launcher` run them.
-ELSEWHERE = ("install-horovod", "doctor", "demo", "drill", "scale")
+ELSEWHERE = ("install-horovod", "doctor", "demo", "drill", "scale", "stop")
 MODELS = {
     "ViT-B-32(-quickgelu)?": "local-dir:vit",
     "coca_ViT-B-32": "local-dir:coca",

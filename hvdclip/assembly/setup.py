@@ -10,6 +10,7 @@ from typing import Any
 from hvdclip.config.parsing import build, flags_of, flat_values
 from hvdclip.config.training import TrainConfig
 from hvdclip.errors import UserError
+from hvdclip.runs.amendments import was_amended_by
 from hvdclip.training.defaults import current_defaults, defaults_of
 from hvdclip.training.resume.identity import run_folder, with_defaults
 from hvdclip.training.resume.origin import Origin, find_origin
@@ -27,7 +28,8 @@ class RunSetup:
     """Those that the run began with."""
 
     @classmethod
-    def find(cls, given: Mapping[str, Any]) -> RunSetup:
+    def find(cls, given: Mapping[str, Any], command: str | None) -> RunSetup:
+        """`command` is the digest of one that amends."""
         path = run_folder(given)
         run = build(TrainConfig, given).run
         origin = find_origin(path, run.resume)
@@ -38,6 +40,8 @@ class RunSetup:
                 "with --resume RUN --amend and only the flags that change, or leave out --amend "
                 "to start a new one."
             )
+        if origin and was_amended_by(origin.identity, command):
+            given = {**given, "amend": False}
         defaults = defaults_of(origin.identity) if origin else current_defaults()
         return cls(path, origin, with_defaults(given, defaults), set(given), defaults)
 

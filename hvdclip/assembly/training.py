@@ -46,13 +46,17 @@ log = logging.getLogger(__name__)
 
 
 def train(
-    given: Mapping[str, Any], objects: CustomObjects, callbacks: Sequence[Callback] = ()
+    given: Mapping[str, Any],
+    objects: CustomObjects,
+    callbacks: Sequence[Callback],
+    command: str | None,
 ) -> tuple[Path, int]:
     """Returns the run's folder, and the step that it has reached. Every worker must call it.
 
-    All that is slow, or that can be refused, comes before this worker joins the job.
+    All that is slow, or that can be refused, comes before this worker joins the job. `command`
+    is the digest of one that amends.
     """
-    setup = RunSetup.find(given)
+    setup = RunSetup.find(given, command)
     compute = Compute.claim(setup.config.compute)
     objects = objects.with_plugins(setup.config)
     callbacks = [*callbacks, *map(CustomCallback, objects.callbacks)]
@@ -62,6 +66,7 @@ def train(
         check_best_metric(setup.config.checkpoints.best_metric, workload.evaluators)
         setup, optimizer = build_optimizer(setup, workload, objects.optimizer)
         identity = identify(setup.config, workload.data.dataset, setup.defaults) | workload.identity
+        identity |= {"command": command} if command else {}
         if objects.optimizer is not None:
             identity["optimizer"] = describe_optimizer(optimizer)
             identity["set_by_optimizer"] = [x for x in ("lr", "wd") if x not in setup.given]

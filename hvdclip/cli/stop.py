@@ -22,11 +22,7 @@ _SECONDS_TO_SAVE = 3600
 
 def main(words: Sequence[str]) -> int:
     run = Path(parse("stop", __doc__, StopConfig, words).run)
-    try:
-        requests.ask(run, requests.Request())
-    except requests.NoJob:
-        print(f"No job is running {run}.")
-        return 0
+    requests.ask(run, requests.Request())
     print("The job saves and stops after its current step.", flush=True)
     deadline = time.monotonic() + _SECONDS_TO_SAVE
     while lease.is_held(run):

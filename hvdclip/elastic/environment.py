@@ -81,6 +81,11 @@ def job_has_begun() -> bool:
     return _first([FURTHEST_STEP], 0) > position.start_of_call
 
 
+def job_is_past_this_call() -> bool:
+    """Then this worker only takes the call's result from the others."""
+    return _first([FURTHEST_STEP], 0) >= position.end_of_call
+
+
 def run_is_known_to_exist() -> bool:
     """The launcher looks for the run folder of a `train` command, which is a single call."""
     return job_has_begun() or RUN_EXISTS in os.environ

@@ -21,6 +21,10 @@ class Position:
         return self.call * _STEPS_IN_A_CALL
 
     @property
+    def end_of_call(self) -> int:
+        return self.start_of_call + _STEPS_IN_A_CALL
+
+    @property
     def progress(self) -> int:
         """It rises through all calls. By it the launcher tells bad luck from a crash loop."""
         return self.start_of_call + self.step

@@ -9,6 +9,7 @@ import contextlib
 import importlib.util
 import os
 import re
+import shutil
 import socket
 import time
 
@@ -53,10 +54,12 @@ def connect_tasks() -> None:
 
 
 def _is_an_unconnected_task() -> bool:
+    # In a container without Slurm's commands, the tasks can still find each other through MPI.
+    started_by, can_ask_slurm = environment.starter(), shutil.which("scontrol") is not None
     return (
         os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
         and "SLURM_STEP_NODELIST" in os.environ
-        and environment.starter() in (Starter.NONE, Starter.MPI)
+        and (started_by is Starter.NONE or (started_by.uses_mpi and can_ask_slurm))
         and not _OF_ANOTHER_STARTER & os.environ.keys()
         and not horovod_is_running()
         and importlib.util.find_spec("horovod") is not None
@@ -65,9 +68,9 @@ def _is_an_unconnected_task() -> bool:
 
 def _store_address(rank: int) -> str:
     """Rank 0 is on the step's first node."""
-    nodes = slurm.node_names(os.environ["SLURM_STEP_NODELIST"])
-    if len(nodes) == 1:
+    if os.environ["SLURM_STEP_NUM_NODES"] == "1":
         return "127.0.0.1"
+    nodes = slurm.node_names(os.environ["SLURM_STEP_NODELIST"])
     is_first = os.environ["SLURM_NODEID"] == "0"
     if rank == 0 and not is_first:
         raise UserError("task 0 must run on the step's first node. Use another --distribution.")

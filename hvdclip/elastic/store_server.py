@@ -14,7 +14,9 @@ from typing import Any
 from horovod.runner.elastic.rendezvous import PUT_WORKER_ADDRESSES
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
+from hvdclip.clock import AwakeClock
 from hvdclip.distributed.horovod.internals import StoreHooks
+from hvdclip.distributed.timeouts import collective_timeout
 from hvdclip.elastic.rendezvous import ADDRESSES, ARRIVALS
 
 _LARGEST_VALUE = 16 << 20
@@ -60,7 +62,10 @@ class Meeting:
     def addresses_for(self, name: str) -> bytes | None:
         """Each other worker's address for this one, by rank."""
         with self._changed:
-            self._changed.wait_for(lambda: self._is_off or len(self._addresses) == len(self._ranks))
+            waited = AwakeClock(longest_gap=2)
+            while not self._is_off and len(self._addresses) < len(self._ranks):
+                self._changed.wait(1)
+                self._is_off |= waited() > collective_timeout()  # Under srun, nobody else would.
             if self._is_off:
                 return None
         rank, size = self._ranks[name], len(self._ranks)

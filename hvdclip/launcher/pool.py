@@ -135,7 +135,9 @@ class Pool:
             cause, blame = f"{worker.kill_reason}, and was killed", _BLAME_FOR_A_KILL
         elif worker.process.was_lost:
             cause = f"was lost: {tail[-1]}" if tail and not worker.member else "was lost"
-            blame = 1 if roster.generation == 0 else _BLAME_FOR_A_KILL if worker.member else 0
+            fails_here = not (worker.link.is_ready or self._backend.is_remote(worker.slot[0]))
+            is_own_fault = fails_here or roster.generation == 0
+            blame = 1 if is_own_fault else _BLAME_FOR_A_KILL if worker.member else 0
         elif code < 0:
             cause = f"was ended by {signal.Signals(-code).name}"
             blame = _BLAME_FOR_A_KILL if -code in (signal.SIGKILL, signal.SIGTERM) else 1

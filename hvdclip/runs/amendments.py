@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +13,19 @@ Amendment = dict[str, Any]
 def amendments_of(identity: Mapping[str, Any]) -> list[Amendment]:
     """Oldest first. A branch has those of its checkpoint too."""
     return identity.get("amendments", [])
+
+
+def digest_of_command(given: Mapping[str, Any]) -> str | None:
+    """Of the flags as the user gave them, if they include `--amend`."""
+    text = json.dumps(dict(given), sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16] if given.get("amend") else None
+
+
+def was_amended_by(identity: Mapping[str, Any], command: str | None) -> bool:
+    """A requeued job gives its command again, and must not take changed data for a new wish."""
+    return command is not None and any(
+        x.get("command") == command for x in amendments_of(identity)[-1:]
+    )
 
 
 def summary_of(amendment: Amendment) -> dict[str, Any]:

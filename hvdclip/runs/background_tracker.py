@@ -68,7 +68,12 @@ class BackgroundTracker:
     def _send_until_closed(self, tracker: Tracker) -> None:
         while not self._closing.is_set() or self._points:
             if self._points:
-                tracker.add(*self._points.popleft())
+                point = self._points.popleft()
+                try:
+                    tracker.add(*point)
+                except Exception:
+                    self._points.appendleft(point)
+                    raise
             else:
                 self._news.wait()
                 self._news.clear()

@@ -36,10 +36,6 @@ class Request:
     """How many the job is to have. None stops it."""
 
 
-class NoJob(UserError):
-    """Nothing is at work on the run."""
-
-
 def ask(run: Path, request: Request) -> str | None:
     """The job's answer. Raises its refusal."""
     if not (run / "workers").is_dir():
@@ -68,7 +64,7 @@ def _await_answer(run: Path, path: Path) -> dict[str, Any]:
         if waited > _SECONDS_TO_ANSWER[is_held] and (path.exists() or waited > 120):
             if is_held:
                 raise JobStop(f"the job of {run} does not answer. Try again, or signal it.")
-            raise NoJob(f"no job is running {run}.")
+            raise UserError(f"no job is training {run}. If one is starting up, ask again soon.")
         time.sleep(0.1)
     return json.loads(answer.read_bytes())
 
@@ -90,8 +86,10 @@ class RequestWatcher:
     def _watch(self) -> None:
         while not self._closed.wait(_POLL_SECONDS):
             with contextlib.suppress(OSError):  # The storage may be away, or the request withdrawn.
-                for path in run.glob("requests/*.request") if (run := self._run()) else ():
-                    self._take(path.rename(path.with_suffix(".taken")))
+                run = self._run()
+                if run and run / "requests" in run.iterdir():  # Listed for NFS's sake, as above.
+                    for path in run.glob("requests/*.request"):
+                        self._take(path.rename(path.with_suffix(".taken")))
 
     def _take(self, path: Path) -> None:
         if time.time() - path.stat().st_mtime > _SECONDS_TO_LAPSE:

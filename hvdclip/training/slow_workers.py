@@ -13,6 +13,7 @@ from hvdclip.distributed.group import Group
 from hvdclip.runs.records import event
 from hvdclip.training.balancer import Balancer, Report
 from hvdclip.training.objectives.base import Objective
+from hvdclip.training.objectives.trace import running_statistics
 from hvdclip.training.plan import TrainingPlan
 from hvdclip.training.run_directory import RunDirectory
 from hvdclip.training.shares import own_rows
@@ -44,9 +45,11 @@ class SharePolicy:
             why = "Shares stay even, because --fp16-allreduce rounds each worker's own sum."
         elif not getattr(getattr(objective, "loss", None), "aggregate", True):
             why = "Shares stay even, because this loss takes negatives from a worker's own rows."
+        elif running_statistics(objective.network):
+            why = "Shares stay even, because batch norm's running statistics follow rank 0's rows."
         elif depends_on_cuts and not batch.fixed_micro_batches:
             why = (
-                "Shares stay even, because this model has dropout or batch norm. In a run with "
+                "Shares stay even, because this model has dropout. In a run with "
                 "--fixed-micro-batches the other workers could relieve it."
             )
         return cls(why, seconds_from("HVDCLIP_SLOW_SECONDS", cls.window_seconds))

@@ -36,7 +36,7 @@ def gather_workers(group: Group, state: TrainState, identity: Identity) -> list[
     for worker in workers:
         theirs = worker["identity"]
         hosts = f"{workers[0]['process']['host']} and {worker['process']['host']}"
-        if found := differences(first, theirs):
+        if found := differences(first, theirs) or _other_length(workers[0]["identity"], theirs):
             raise UserError(
                 f"workers on {hosts} have different data or settings: {found[0]}. Give every host "
                 "the same files and flags, and seed whatever a script draws to make its data."
@@ -45,6 +45,12 @@ def gather_workers(group: Group, state: TrainState, identity: Identity) -> list[
         if libraries and group.rank == 0:
             log.warning("workers on %s have different libraries: %s", hosts, libraries)
     return workers
+
+
+def _other_length(first: Identity, second: Identity) -> list[str]:
+    ours, theirs = (x.get("amendable_flags", {}) for x in (first, second))
+    names = [x for x in ("steps", "epochs") if ours.get(x) != theirs.get(x)]
+    return [f"--{x} is {ours[x]} on one and {theirs[x]} on the other" for x in names]
 
 
 def describe_reset(workers: list[Worker], step: int) -> list[Record]:

@@ -1,6 +1,7 @@
 """The agent on each host, and the choice of a backend."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -64,12 +65,30 @@ def test_replacements_fork_from_the_agent_and_a_dead_agent_is_replaced(training,
         job.wait_until(lambda: faults.fired(1))
         (agent,) = {psutil.Process(x).parent() for x in worker_pids(folder)}
         assert all(psutil.Process(x).cmdline() == agent.cmdline() for x in worker_pids(folder))
+        limits = agent.rlimit(psutil.RLIMIT_NOFILE)
+        agent.rlimit(psutil.RLIMIT_NOFILE, (agent.num_fds() - 2, limits[1]))
+        os.kill(worker_pids(folder)[1], signal.SIGKILL)
+        job.wait_until(lambda: "failed: cannot fork" in job.output)
+        assert psutil.pid_exists(worker_pids(folder)[0])
         agent.kill()
-        assert job.finish().count("was lost") == 2
+        assert "was lost" in job.finish()
     assert not faults.unfired()
     assert [x["step"] for x in records(folder, "events", "resumed")] == [5]
     assert_same_run(folder, training.reference())
     assert_all_gone(folder)
+
+
+def test_an_agent_that_can_no_longer_start_ends_the_job(training, tmp_path):
+    folder, site = tmp_path / "run", tmp_path / "site"
+    site.mkdir()
+    faults = Faults(tmp_path / "faults", fault("update", tmp_path / "never", step=2))
+    with Job(
+        *launch("-np", 1), *training.words(folder), env=faults.env | {"PYTHONPATH": site}
+    ) as job:
+        job.wait_until(lambda: faults.fired(0))
+        (site / "sitecustomize.py").write_text("raise SystemExit('a broken environment')")
+        psutil.Process(worker_pids(folder)[0]).parent().kill()
+        assert "keep failing" in (output := job.finish(3)) and "a broken environment" in output
 
 
 @pytest.mark.parametrize(

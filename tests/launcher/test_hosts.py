@@ -3,8 +3,6 @@
 import contextlib
 import os
 import shlex
-import signal
-import subprocess
 
 import psutil
 import pytest
@@ -14,40 +12,19 @@ from hvdclip.launcher.hosts import parse_hosts
 from hvdclip.textfiles import read_text
 from tests.faults import Faults, fault
 from tests.jobs import HVDCLIP, ROOT, Job, require
+from tests.launcher.namespaces import HOSTS, HUB, kill_all_in, namespaces, sh
 from tests.runs import assert_same_run, records, worker_pids
 
-# Of a documentation range, on a bridge that has no way out of its namespace.
-LAUNCHER, *HOSTS = (f"192.0.2.{n}" for n in (1, 11, 12, 13))
 AWKWARD = "two words, 'quotes', \"$HOME\", `id`, \\ and\na second line"
-
-
-def sh(command):
-    return subprocess.run(shlex.split(command), check=True, capture_output=True, text=True).stdout
 
 
 @pytest.fixture
 def network(tmp_path):
     """Yields each address's namespace."""
-    require("horovod", "ip", "nft", "ssh", "/usr/sbin/sshd")
-    if os.geteuid() != 0:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("namespaces need root")
-    spaces = {x: f"hvdclip{os.getpid()}-{n}" for n, x in enumerate([LAUNCHER, *HOSTS])}
-    hub = spaces[LAUNCHER]
-    sh(f"ssh-keygen -q -t ed25519 -N '' -f {tmp_path}/key")
-    os.makedirs("/run/sshd", exist_ok=True)
-    with contextlib.ExitStack() as cleanup:
-        for space in spaces.values():
-            sh(f"ip netns add {space}")
-            cleanup.callback(sh, f"ip netns delete {space}")
-            cleanup.callback(kill_all_in, space)
-            sh(f"ip -n {space} link set lo up")
-        sh(f"ip -n {hub} link add eth0 type bridge")
-        for n, host in enumerate(HOSTS):
-            sh(f"ip -n {hub} link add port{n} type veth peer name eth0 netns {spaces[host]}")
-            sh(f"ip -n {hub} link set port{n} master eth0 up")
-        for address, space in spaces.items():
-            sh(f"ip -n {space} address add {address}/24 dev eth0")
-            sh(f"ip -n {space} link set eth0 up")
+    require("nft", "ssh", "/usr/sbin/sshd")
+    with namespaces() as spaces, contextlib.ExitStack() as cleanup:
+        sh(f"ssh-keygen -q -t ed25519 -N '' -f {tmp_path}/key")
+        os.makedirs("/run/sshd", exist_ok=True)
         for host in HOSTS:
             env = {
                 "SSH_ADDRESS": host,
@@ -60,13 +37,6 @@ def network(tmp_path):
             sshd = cleanup.enter_context(Job(*command, env=env, fresh=True))
             sshd.wait_until(lambda host=host: sh(f"ip netns exec {spaces[host]} ss -Htln"))
         yield spaces
-
-
-def kill_all_in(space):
-    """Only this test starts processes in its namespaces."""
-    for pid in sh(f"ip netns pids {space}").split():
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(int(pid), signal.SIGKILL)
 
 
 def test_a_job_outlives_a_partition_and_a_lost_host(training, tmp_path, network):
@@ -93,7 +63,7 @@ def test_a_job_outlives_a_partition_and_a_lost_host(training, tmp_path, network)
     def sizes():
         return [x["world_size"] for x in records(folder)]
 
-    inside = ["ip", "netns", "exec", network[LAUNCHER]]
+    inside = ["ip", "netns", "exec", network[HUB]]
     env = faults.env | {"OF_BOTH": "the launcher's"}
     with Job(*inside, *launch, *training.words(folder), env=env, fresh=True) as job:
         job.wait_until(lambda: faults.fired(0))
@@ -103,7 +73,7 @@ def test_a_job_outlives_a_partition_and_a_lost_host(training, tmp_path, network)
             assert variables["OF_THE_HOST"] == f"{namespace_of_rank(rank)} {AWKWARD}"
             assert variables["OF_BOTH"] == "the launcher's"
         (listener,) = sh(f"{shlex.join(inside)} ss -Htln").splitlines()
-        assert f" {LAUNCHER}:" in listener
+        assert f" {HUB}:" in listener
         cut_off = f"ip netns exec {namespace_of_rank(0)} nft"
         sh(f"{cut_off} add table inet cut")
         for hook in ("input", "output"):

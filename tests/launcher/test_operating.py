@@ -50,9 +50,10 @@ def test_other_jobs_stop_but_keep_their_size(training, tmp_path):
     assert_same_run(training.here(folder), training.reference())
 
 
-def test_a_request_without_a_job_stops_no_later_one(training, tmp_path, capsys):
+def test_a_request_without_a_job_stops_no_later_one(training, tmp_path):
     folder = training.here(tmp_path / "run", "--stop-at-step", 2)
-    assert main(["stop", str(folder)]) == 0 and "No job is running" in capsys.readouterr().out
+    with pytest.raises(UserError, match="no job is training"):
+        main(["stop", str(folder)])
     with pytest.raises(UserError, match="is not a run folder"):
         main(["scale", str(tmp_path), "2"])
     (folder / "requests").mkdir()  # As a maker that was killed long ago has left it.

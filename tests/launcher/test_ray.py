@@ -13,7 +13,8 @@ import pytest
 from tests.faults import Faults, fault
 from tests.jobs import HVDCLIP, Job, require, run
 from tests.launcher.namespaces import HOSTS, HUB, inside, kill_all_in, namespaces
-from tests.runs import assert_same_run, records, worker_hosts, worker_pids
+from tests.launcher.test_launcher import assert_all_gone
+from tests.runs import assert_same_run, last_checkpoint, records, worker_hosts, worker_pids
 
 RAY = Path(sys.executable).with_name("ray")
 ENV = {"RAY_USAGE_STATS_ENABLED": 0, "RAY_ADDRESS": f"{HUB}:6379"}
@@ -90,3 +91,17 @@ def test_a_kill_a_node_that_goes_and_one_that_comes(cluster, training, tmp_path)
     assert len(records(folder, "events", "recovered")) == 2
     assert not records(folder, "events", "resumed")
     assert_same_run(folder, training.reference())
+
+    folder, gate = tmp_path / "orphaned", tmp_path / "gate"
+    faults = Faults(tmp_path / "more faults", fault("update", gate, rank=0, step=3))
+    launch = [*cluster.head, *HVDCLIP, "launch", "-np", 1, "--"]
+    submitted = {"RAY_JOB_CONFIG_JSON_ENV_VAR": "{}"}  # As `ray job submit` sets it.
+    with Job(*launch, *training.words(folder), env=ENV | faults.env | submitted, fresh=True) as job:
+        job.wait_until(lambda: faults.fired(0))
+        shell = psutil.Process(worker_pids(folder)[0]).parents()[1]
+        relay = shell.parent()
+        job.process.kill()
+        assert not psutil.wait_procs([relay], 60)[1], "Ray ends the launcher's actors"
+        gate.touch()
+    assert_all_gone(folder)
+    assert last_checkpoint(folder).name == "step_00000003", "its worker has saved"

@@ -153,8 +153,28 @@ def test_a_fallback_refuses_earlier_data_that_has_changed(training, tmp_path):
     write_pairs(tmp_path / "data", 120)
     command("train", "--resume", folder, "--amend", "--stop-at-step", 5)
     damage_after(folder, 3)
+    with pytest.raises(UserError, match="fallen back to step 3, before its amendment at step 4"):
+        command("train", "--resume", folder, "--amend", "--steps", 20)
     with pytest.raises(UserError, match=r"need the earlier data, .* but it has changed"):
         command("train", "--resume", folder)
+
+
+def test_a_repeated_command_does_not_take_changed_data_for_an_amendment(training, tmp_path):
+    data = write_pairs(tmp_path / "data", 110)
+    folder = training.here(tmp_path / "run", *BEGUN, "--train-data", data, "--stop-at-step", 2)
+    before = (folder / "config.yaml").read_text()
+    words = "train", "--resume", folder, "--amend", "--lr", 1e-3, "--stop-at-step", 3
+    command(*words)
+    (folder / "config.yaml").write_text(before)  # As a job that died before rewriting it leaves it.
+    command("train", "--resume", folder, "--stop-at-step", 4)
+    write_pairs(tmp_path / "data", 120)
+    with pytest.raises(UserError, match=r"data has changed.*made its amendment already"):
+        command(*words)
+    command(*words, "--train-data", data)
+    assert [list(changes) for _, changes in amendments(folder)] == [
+        ["lr"],
+        ["train_data", "samples"],
+    ]
 
 
 def test_branches_of_and_with_amendments(begun, flags, amended, tmp_path):

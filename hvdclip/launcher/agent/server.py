@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import selectors
@@ -124,13 +125,23 @@ class Server:
             x.is_doomed and not x.has_ended() for x in self._children.values()
         ):
             time.sleep(0.01)
-        pipes = [os.pipe(), os.pipe()]
+        pipes: list[tuple[int, int]] = []
         # Or a signal for the fork could reach the agent through the pipe that they still share.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        pid = os.fork()
-        if pid == 0:
-            self._detach(pipes)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        try:
+            pipes.extend(os.pipe() for _ in range(2))
+            pid = os.fork()
+        except OSError as error:  # The workers that are there must not die of it.
+            for descriptor in itertools.chain(*pipes):
+                os.close(descriptor)
+            self._report("output", worker=name, stream=2, bytes=f"cannot fork: {error.strerror}\n")
+            self._report("exited", worker=name, code=1)
+            return False
+        else:
+            if pid == 0:
+                self._detach(pipes)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if pid == 0:
             return True
         for number, (outlet, inlet) in enumerate(pipes, 1):

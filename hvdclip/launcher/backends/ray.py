@@ -26,11 +26,13 @@ log = logging.getLogger(__name__)
 
 # A worker sees all of a node's GPUs, as NCCL's direct paths need, and takes its own by number.
 _ALL_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+_THREADS = "OMP_NUM_THREADS"  # Ray sets it in each actor, by that actor's own CPUs.
 
 
 def is_the_plain_choice() -> bool:
     """This process was started by `ray job submit`."""
-    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    return _JOB_CONFIG in os.environ
 
 
 class _Placeholder:
@@ -50,8 +52,9 @@ class _Placeholder:
 
 class _Relay(ProcessConnection):
     def __init__(self) -> None:
-        # Ray sets it by the actor's own CPUs, of which this one has none.
-        super().__init__(BOOT, {k: x for k, x in os.environ.items() if k != "OMP_NUM_THREADS"})
+        # Ray kills an actor's children with it. Behind a shell, the agent lives to let workers save.
+        command = ["sh", "-c", '"$@"; exit $?', "-", *BOOT]
+        super().__init__(command, {k: x for k, x in os.environ.items() if k != _THREADS})
 
 
 @dataclass(eq=False)
@@ -67,6 +70,8 @@ class RayBackend(Backend):
         if not (wanted := config.max_np or config.num_proc):
             raise UserError("give the number of workers to ask Ray for with -np or --max-np.")
         given = _read_resources(config.ray_resources)
+        if is_the_plain_choice() and _THREADS not in os.environ[_JOB_CONFIG]:
+            os.environ.pop(_THREADS, None)  # It is that of the actor that runs a submitted job.
         self._ray = ray = _connect_to_cluster()
         self._resources = given or {"GPU" if ray.cluster_resources().get("GPU") else "CPU": 1}
         described = " ".join(f"{name}={x:g}" for name, x in self._resources.items())

@@ -11,7 +11,7 @@ from hvdclip.config.parsing import flags_of, read_settings
 from hvdclip.config.training import TrainConfig
 from hvdclip.errors import UserError
 from hvdclip.runs import layout
-from hvdclip.runs.amendments import Amendment, amendments_of
+from hvdclip.runs.amendments import Amendment, amendments_of, was_amended_by
 from hvdclip.training.defaults import defaults_of
 from hvdclip.training.plan import Planner, TrainingPlan
 from hvdclip.training.resume.amendable import (
@@ -58,6 +58,11 @@ def continue_from(
     may_grow = not (amend or plan.schedule.depends_on_total) and plan.steps >= origin.step
     if plan.steps != stored["steps"] and not may_grow:
         changes.append(f"the step count was {stored['steps']}, and is {plan.steps} now")
+    if changes and was_amended_by(stored, identity.get("command")):
+        remedy = "This command has made its amendment already. Undo that, or amend again with "
+        raise _refusal(
+            origin, changes, f"{remedy}other flags, such as with or without --train-data"
+        )
     if changes and not amend:
         raise _refusal(origin, changes, "Undo that, add --amend to change it on purpose")
     if changes:
@@ -96,6 +101,12 @@ def _with_relative_rates(optimizer: str) -> str:
 
 def _amend(origin: Origin, current: Identity, plan: TrainingPlan) -> tuple[Amendment, TrainingPlan]:
     step, stored = origin.step, _completed(origin, current, plan)
+    if not (pending := stage_at(stored, step)).is_last:
+        raise UserError(
+            f"{origin.path} has fallen back to step {step:,}, before its amendment at step "
+            f"{pending.end:,}. Continue it up to there with --stop-at-step before you amend it "
+            "again, or amend a branch from one of its checkpoints."
+        )
     stage = stage_at(stored, step - 1)  # That of the last update in the checkpoint.
     old, same_batches = stage.schedule(), stage.has_batches_of(current)
     carryover = stage.carryover if same_batches else Carryover(step, origin.epochs_begun)
@@ -113,6 +124,7 @@ def _amend(origin: Origin, current: Identity, plan: TrainingPlan) -> tuple[Amend
         "changes": changes,
         "lr_before": old.lr(step),
         "lr_after": plan.schedule.lr(step),
+        "command": current.get("command"),
         "carryover": asdict(plan.schedule.carryover),
         "before": {name: stored[name] for name in _OF_A_STAGE if name in stored},
     }, plan

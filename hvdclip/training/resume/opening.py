@@ -49,15 +49,18 @@ def check_before_joining(
     nearest = next(x for x in (run, *run.absolute().parents) if x.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(f"cannot write the run folder {run}. Choose another --logs.")
-    if origin is None or (origin.path == run and _is_of_earlier_stage(origin.identity, identity)):
+    if origin is None or environment.job_is_past_this_call():
+        return
+    has_begun = environment.job_has_begun() and origin.path == run
+    if origin.path == run and not has_begun and _is_of_earlier_stage(origin.identity, identity):
         return
     # A job that has taken a step has made its amendment, so any difference is this worker's.
-    amend = config.run.amend and not (environment.job_has_begun() and origin.path == run)
+    amend = config.run.amend and not has_begun
     continue_from(origin, identity, planner, config.batch.global_batch_size, amend=amend)
 
 
 def _is_of_earlier_stage(stored: Identity, identity: Identity) -> bool:
-    """A worker that joins a script passes through the calls that a later one has amended. If the
+    """A late worker of a script passes through the calls that a later one has amended. If the
     whole job makes such a call, `open_run` refuses it."""
     return any(
         stage["amendable_flags"] == identity["amendable_flags"]

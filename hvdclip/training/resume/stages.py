@@ -53,12 +53,10 @@ def data_differs(stored: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
 
 def stage_at(identity: Mapping[str, Any], step: float) -> Stage:
     """That of the update which follows `step` finished ones."""
-    amendments, carryover = amendments_of(identity), Carryover()
-    for number, amendment in enumerate(amendments):
-        # After a fallback, a later amendment may have an earlier step. It overrides the others.
-        end = min(x["step"] for x in amendments[number:])
-        if step < end:
-            return Stage(amendment["before"], carryover, end)
+    carryover = Carryover()
+    for amendment in amendments_of(identity):
+        if step < amendment["step"]:
+            return Stage(amendment["before"], carryover, amendment["step"])
         carryover = Carryover(**amendment["carryover"])
     return Stage(identity, carryover, math.inf)
 

@@ -17,7 +17,7 @@ from hvdclip.config.yaml_files import read_yaml
 from hvdclip.elastic import environment
 from hvdclip.errors import UserError
 from hvdclip.runs import layout
-from hvdclip.runs.amendments import flags_replaced_since
+from hvdclip.runs.amendments import amendments_of, flags_replaced_since
 from hvdclip.runs.files import retry_on_outage
 from hvdclip.training.resume.working_folder import find_working_folder, with_absolute_paths
 
@@ -94,7 +94,8 @@ def _read_run(run: Path, resume: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     stored = read_yaml(run / layout.CONFIG, "the run's settings")
     if not isinstance(stored, dict) or not {"train_data", "logs", "name"} <= stored.keys():
         raise UserError(f"{run / layout.CONFIG} is damaged. Give the run's full command again.")
-    return identity, stored
+    # A job may have died between recording an amendment and rewriting the settings.
+    return identity, stored | (identity["amendable_flags"] if amendments_of(identity) else {})
 
 
 def _identity_in(checkpoint: Path) -> dict[str, Any]:
