@@ -4,6 +4,7 @@ import socket
 import types
 
 import pytest
+import torch
 
 from hvdclip import ClipLoss
 from hvdclip.config.training import BatchConfig, GradientConfig
@@ -80,13 +81,14 @@ def test_under_dropout_with_free_cuts_shares_stay_even(training, tmp_path, dropo
         ({"balance_shares": False}, {}, {}, "--no-balance-shares"),
         ({}, {"fp16_allreduce": True}, {}, "--fp16-allreduce"),
         ({}, {}, {"aggregate": False}, "own rows"),
+        ({}, {}, {}, "batch norm"),
     ],
 )
 def test_what_depends_on_the_shares_keeps_them_even_with_fixed_cuts(batch, gradients, loss, reason):
     policy = SharePolicy.from_config(
         BatchConfig(fixed_micro_batches=True, **batch),
         GradientConfig(**gradients),
-        types.SimpleNamespace(loss=ClipLoss(**loss)),
+        types.SimpleNamespace(loss=ClipLoss(**loss), network=torch.nn.BatchNorm1d(2)),
         depends_on_cuts=False,
     )
     assert reason in policy.why_even

@@ -52,7 +52,7 @@ class _Placeholder:
 
 class _Relay(ProcessConnection):
     def __init__(self) -> None:
-        # Ray kills an actor's children with it. Behind a shell, the agent lives to let workers save.
+        # Ray kills an actor's children with it. Behind a shell, the workers live to save.
         command = ["sh", "-c", '"$@"; exit $?', "-", *BOOT]
         super().__init__(command, {k: x for k, x in os.environ.items() if k != _THREADS})
 
