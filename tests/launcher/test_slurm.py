@@ -43,7 +43,7 @@ def test_a_kill_the_time_limit_a_lost_node_a_lent_one_a_suspension_and_preemptio
     def wait_until(condition):
         deadline = time.monotonic() + 120
         while not condition():
-            assert time.monotonic() < deadline, output.read_text() + slurm("squeue")
+            assert time.monotonic() < deadline, output.read_text() + slurm("scontrol show job")
             time.sleep(0.2)
 
     def reach(step):
@@ -58,7 +58,7 @@ def test_a_kill_the_time_limit_a_lost_node_a_lent_one_a_suspension_and_preemptio
     wait_until(lambda: "Saving and stopping" in output.read_text())
     gates[8].touch()
     wait_until(lambda: state() == "PENDING")
-    slurm(f"scontrol update job={job} TimeLimit=60 StartTime=now")
+    slurm(f"scontrol update job={job} TimeLimit=60")
 
     reach(12)
     assert sorted(worker_hosts(folder)) == ["n1", "n2", "n3"]
