@@ -5,6 +5,7 @@ import json
 import secrets
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -102,6 +103,7 @@ def test_a_kill_a_node_that_goes_and_one_that_comes(cluster, training, tmp_path)
         relay = shell.parent()
         job.process.kill()
         assert not psutil.wait_procs([relay], 60)[1], "Ray ends the launcher's actors"
+        time.sleep(1)
         gate.touch()
     assert_all_gone(folder)
     assert last_checkpoint(folder).name == "step_00000003", "its worker has saved"
