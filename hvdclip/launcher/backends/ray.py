@@ -155,11 +155,14 @@ class RayBackend(Backend):
             reservation.pending = reservation.actor.hold.remote()
 
     def _host_of(self, node_id: str) -> str:
-        """With a part of the id, since a machine that comes back is a new node."""
-        if all(x["NodeID"] != node_id for x in self._nodes.values()):
-            nodes = self._ray.nodes()
-            self._nodes |= {f"{x['NodeManagerAddress']}/{x['NodeID'][:6]}": x for x in nodes}
-        return next(host for host, x in self._nodes.items() if x["NodeID"] == node_id)
+        """With a number, since a machine that comes back is a new node."""
+        for host, node in self._nodes.items():
+            if node["NodeID"] == node_id:
+                return host
+        (node,) = (x for x in self._ray.nodes() if x["NodeID"] == node_id)
+        host = f"{node['NodeManagerAddress']} (node {len(self._nodes) + 1})"
+        self._nodes[host] = node
+        return host
 
     def _give_up(self, reservation: _Reservation) -> None:
         self._reservations = [x for x in self._reservations if x is not reservation]
