@@ -3,10 +3,7 @@
 It prints how long recoveries and joins took, memory and descriptors over time, and the distance
 from the weights of an unbroken run in one process. It exits with 1 if those differ.
 
-    python benchmarks/soak.py [FAULTS [FOLDER]] [--forks]
-
-With --forks, workers skip their imports as the tests' do. Replacements then come several times
-sooner, so the soak is shorter and more of its faults strike a full group.
+    python benchmarks/soak.py [FAULTS [FOLDER]]
 """
 
 import itertools
@@ -115,22 +112,15 @@ def report(run: Path, faults: list[dict]) -> None:
 
 
 def main() -> None:
-    words = [word for word in sys.argv[1:] if word != "--forks"]
+    words = sys.argv[1:]
     count = int(words[0]) if words else 100
     folder = Path(words[1] if len(words) > 1 else tempfile.mkdtemp())
-    env = dict(os.environ)
-    if "--forks" in sys.argv:
-        sys.path.insert(0, str(Path(__file__).parents[1]))
-        from tests.jobs import job_environment
-
-        os.environ["OMP_NUM_THREADS"] = "1"
-        env = job_environment({}, fresh=False)
     write_digits(folder / "data")
     train = ["train", *SETTINGS.split(), "--train-data", f"{folder}/data/train.csv"]
     train += ["--logs", str(folder), "--name"]
     launch = [*HVDCLIP, "launch", "-np", "3", "--heartbeat-timeout", "4", "--"]
     with (folder / "soak.log").open("w") as log:
-        job = subprocess.Popen([*launch, *train, "soak"], env=env, stdout=log, stderr=log)
+        job = subprocess.Popen([*launch, *train, "soak"], stdout=log, stderr=log)
         try:
             faults = strike(job, folder / "soak", count)
         finally:

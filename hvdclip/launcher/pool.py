@@ -62,10 +62,10 @@ class Pool:
         return [slot for slot in self._backend.slots() if self._can_reach(slot[0])]
 
     def fill(self, slots: list[Slot], most: int) -> None:
-        """Also drains the workers whose slots are no longer listed, and those beyond `most`."""
-        workers, places = self._roster.workers.values(), {x: n for n, x in enumerate(slots)}
-        staying = [x for x in workers if x.slot in places and not x.leaving]
-        staying = sorted(staying, key=lambda x: (not x.member, places[x.slot]))[:most]
+        """Also drains the workers whose slots are no longer listed, and the newest beyond `most`."""
+        workers, listed = self._roster.workers.values(), set(slots)
+        staying = [x for x in workers if x.slot in listed and not x.leaving]
+        staying = sorted(staying, key=lambda x: not x.member)[:most]
         for worker in set(workers).difference(staying):
             if worker.member:
                 worker.leaving = True
