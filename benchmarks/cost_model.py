@@ -26,7 +26,8 @@ from hvdclip.losses.tiles import CPU_TILING, GPU_TILING
 TOWER_OPERATIONS, LOSS_OPERATIONS, LINK_BYTES = 200e12, 40e12, 25e9
 # And of TCP: its bytes a second, the seconds of one message, and those of a request to the store.
 TCP_BYTES, MESSAGE_SECONDS, REQUEST_SECONDS = 2e9, 25e-6, 0.5e-3
-# How often a step waits for a collective, and a worker's requests for a regroup (see regroup.py).
+# How often a step waits for a collective, which is twice more on CPUs for the embedding table, and
+# a worker's requests for a regroup, as regroup.py counts them.
 WAITS, REQUESTS = 9, 7
 
 

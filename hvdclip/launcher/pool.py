@@ -62,7 +62,7 @@ class Pool:
         return [slot for slot in self._backend.slots() if self._can_reach(slot[0])]
 
     def fill(self, slots: list[Slot], most: int) -> None:
-        """Also drains the workers whose slots are no longer listed, and the newest beyond `most`."""
+        """Also drains the workers in slots that have gone, and the newest beyond `most`."""
         workers, listed = self._roster.workers.values(), set(slots)
         staying = [x for x in workers if x.slot in listed and not x.leaving]
         staying = sorted(staying, key=lambda x: not x.member)[:most]

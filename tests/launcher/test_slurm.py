@@ -72,6 +72,8 @@ def test_a_kill_the_time_limit_a_lost_node_a_lent_one_a_suspension_and_preemptio
     reach(20)
     assert sorted(worker_hosts(folder)) == ["n1", "n2", "n3"]
     assert slurm(f"squeue -h -s -j {lender} -o %j").split().count("hvdclip") == 1
+    of_the_job = {"SLURM_JOB_ID": job, "TMPDIR": tmp_path}
+    assert slurm(f"launch/discovery/slurm.sh hvdclip-{job}", env=of_the_job) == "n1\nn2\nn3"
     pids = worker_pids(folder)
     slurm(f"scontrol suspend {job},{lender}")
     wait_until(lambda: all(psutil.Process(x).status() == psutil.STATUS_STOPPED for x in pids))
