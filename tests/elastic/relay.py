@@ -5,6 +5,7 @@ import torch
 
 import hvdclip
 from hvdclip.distributed import transfer
+from hvdclip.distributed.group import Group
 from hvdclip.distributed.horovod.group import HorovodGroup
 
 
@@ -15,6 +16,12 @@ class Counting(HorovodGroup):
         data = super().send_receive(*arguments)
         self.received += len(data)
         return data
+
+
+class Gathering(HorovodGroup):
+    """As a group of torch.distributed does it."""
+
+    send_receive = Group.send_receive
 
 
 hvdclip.init()
@@ -30,4 +37,6 @@ for root, receivers in [(0, [4]), (3, [4, 1]), (1, [0, 2, 3])]:
         assert got is None
     if len(receivers) < 3:  # A majority gets it by a broadcast.
         assert group.received == 2830 * (group.rank in receivers), group.received
+got = transfer.send_tree(Gathering(), tree if hvd.rank() == 3 else None, 3, [4, 1])
+assert torch.equal(got["a"], tree["a"]) if hvd.rank() in (1, 4) else got is None
 print(f"rank {hvd.rank()} holds")

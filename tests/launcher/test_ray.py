@@ -33,10 +33,10 @@ class Cluster:
         head = f"--head --include-dashboard=false --temp-dir={folder} --num-cpus=0".split()
         self._start(HUB, "head", *head, f"--system-config={json.dumps(HEALTH)}")
 
-    def add(self, number, env=None):
+    def add(self, number):
         """A node with one pretended GPU."""
         words = [f"--address={ENV['RAY_ADDRESS']}", "--num-cpus=1", "--num-gpus=1"]
-        self._start(HOSTS[number - 1], f"n{number}", *words, env=env)
+        self._start(HOSTS[number - 1], f"n{number}", *words)
 
     def remove(self, number):
         kill_all_in(self.spaces[HOSTS[number - 1]])
@@ -44,10 +44,10 @@ class Cluster:
     def status(self):
         return " ".join(run(*self.head, RAY, "status", env=ENV, fresh=True).split())
 
-    def _start(self, address, name, *words, env=None):
+    def _start(self, address, name, *words):
         start = f"start --block --disable-usage-stats --node-ip-address={address}".split()
         command = [*inside(self.spaces[address], name), RAY, *start, *words]
-        env = ENV | {"PYTHONUNBUFFERED": 1, "CUDA_VISIBLE_DEVICES": "7"} | (env or {})
+        env = ENV | {"PYTHONUNBUFFERED": 1, "CUDA_VISIBLE_DEVICES": "7"}
         node = self._stack.enter_context(
             Job(*command, "--object-store-memory=80000000", env=env, fresh=True)
         )
