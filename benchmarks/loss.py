@@ -4,23 +4,26 @@
     python benchmarks/loss.py --batch 65536 --only hvdclip --repeats 1
 
 Each contestant runs in a new process, in turn. Memory is the peak above the process after its
-imports, so it includes the features and their gradients.
+imports, so it includes the features and their gradients. The products take whichever size of tile
+is fastest for them, and compiled open_clip is timed on its second call.
 """
 
 import argparse
 import multiprocessing
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from peak_memory import PeakMemory
 from turns import speed_up
 
-CONTESTANTS = ["hvdclip", "products", "open_clip"]
+CONTESTANTS = ["hvdclip", "products", "open_clip", "compiled_open_clip"]
+SIDES = [512, 1024, 2048, 4096]
 
 
 def products(a, b, scale):
-    """The loss's matrix products on its own tiles, and nothing else."""
+    """The loss's matrix products, and nothing else."""
     from hvdclip.losses.tiles import Block
 
     block = Block(a.detach(), b.detach(), scale.detach())
@@ -29,19 +32,30 @@ def products(a, b, scale):
     block.pull_back(block.sweep(), 1.0)
 
 
-def load(name):
+def load(name, side):
+    if name == "products":
+        from hvdclip.losses import tiles
+
+        tiles.CPU_TILING = tiles.Tiling(side, tiles.CPU_TILING.kept_cells)
+        return products
     if name == "hvdclip":
         from hvdclip import ClipLoss
-    elif name == "open_clip":
-        from open_clip.loss import ClipLoss
     else:
-        return products
-    return ClipLoss()
+        from open_clip.loss import ClipLoss
+    return torch.compile(ClipLoss()) if name == "compiled_open_clip" else ClipLoss()
 
 
-def measure(name, options):
+def measure(name, options, side):
     torch.set_num_threads(options.threads)
-    loss_of, memory = load(name), PeakMemory()
+    loss_of = load(name, side)
+    if name == "compiled_open_clip":
+        call(loss_of, options)
+    memory = PeakMemory()
+    seconds, loss = call(loss_of, options)
+    return seconds, memory.megabytes(), loss
+
+
+def call(loss_of, options):
     torch.manual_seed(0)
     a, b = (torch.randn(options.batch, options.width) for _ in "ab")
     for x in (a, b.add_(a, alpha=options.likeness)):
@@ -51,7 +65,20 @@ def measure(name, options):
     if (loss := loss_of(a, b, scale)) is not None:
         loss.backward()
         loss = loss.item()
-    return time.perf_counter() - start, memory.megabytes(), loss
+    return time.perf_counter() - start, loss
+
+
+def in_new_process(*arguments):
+    # A pool's daemons could not start the compiler's own processes.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, *arguments).result()
+
+
+def best_side(options):
+    seconds = [[in_new_process("products", options, x)[0] for x in SIDES] for _ in range(2)]
+    side = min(zip(map(min, *seconds), SIDES, strict=True))[1]
+    print(f"The products are fastest in tiles of side {side}.")
+    return side
 
 
 def main():
@@ -64,20 +91,21 @@ def main():
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=CONTESTANTS)
     options = parser.parse_args()
+    side = best_side(options) if "products" in options.only else None
     runs = {name: [] for name in options.only}
     for name in options.only * options.repeats:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            runs[name].append(pool.apply(measure, (name, options)))
-    seconds = {name: statistics.median(run[0] for run in runs[name]) for name in runs}
+        runs[name].append(in_new_process(name, options, side))
+    seconds = {name: [run[0] for run in runs[name]] for name in runs}
     for name, results in runs.items():
         peak, loss = max(run[1] for run in results), results[0][2]
-        print(
-            f"{name:<10} {seconds[name]:6.2f} s {peak:6.0f} MB", f"loss {loss:.6f}" if loss else ""
-        )
-    if len(runs) == len(CONTESTANTS):
-        ours, products, theirs = ([run[0] for run in runs[name]] for name in CONTESTANTS)
-        print(f"{speed_up(ours, theirs)} open_clip's speed")
-        print(f"{speed_up(products, ours)} the time of its matrix products")
+        figures = f"{name:<18} {statistics.median(seconds[name]):6.2f} s {peak:6.0f} MB"
+        print(figures, f"loss {loss:.6f}" if loss else "")
+    if ours := seconds.pop("hvdclip", None):
+        for name, theirs in seconds.items():
+            if name == "products":
+                print(f"{speed_up(theirs, ours)} the time of its matrix products")
+            else:
+                print(f"{speed_up(ours, theirs)} the speed of {name}")
 
 
 if __name__ == "__main__":

@@ -6,12 +6,13 @@ With rᵢ and cⱼ the log-sum-exps of row i and column j of S, and weights u an
     2B · dL/dSᵢⱼ = uᵢ exp(Sᵢⱼ − rᵢ) + vⱼ exp(Sᵢⱼ − cⱼ) − [i = j] (uᵢ + vᵢ)
 
 so a worker needs only its own rows of S: one sweep for r and its part of c, one for the gradient.
+The sweeps sum only the negatives, and Sᵢᵢ is added afterwards. A small loss and its gradient are
+then no difference of two nearly equal numbers.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -23,9 +24,10 @@ from hvdclip.distributed.group import SingleProcess
 from hvdclip.errors import UserError
 from hvdclip.losses import foreign
 from hvdclip.losses.base import Loss, LossSignature
+from hvdclip.losses.fused.choice import negatives_of
 from hvdclip.losses.gradients import Gradients, attach
 from hvdclip.losses.shares import Shares, agree, scalar_mistake
-from hvdclip.losses.tiles import Block, Tile, merge_logsumexp
+from hvdclip.losses.tiles import merge_logsumexp
 
 _IGNORED = ("local_loss", "gather_with_grad", "cache_labels", "rank", "world_size", "use_horovod")
 
@@ -125,32 +127,23 @@ def _cross_entropies(
 ) -> tuple[Tensor, Gradients]:
     group, own = shares.group, shares.own
     all_b = group.gather(shares.working(b), "ClipLoss.b")
-    block = Block(shares.working(a), all_b, shares.scalar(scale, a.device))
-    r, c = torch.full_like(log_u, -math.inf), torch.full_like(log_v, -math.inf)
-    positives = torch.zeros_like(log_v)
-    for tile in block.sweep(keep=shares.wants_gradients):
-        block.add_logsumexp(tile, 1, r[tile.rows])
-        block.add_logsumexp(tile, 0, c[tile.columns])
-        rows, cells = tile.pairs(own.start)
-        positives[own][rows] = cells
+    negatives = negatives_of(shares.working(a), all_b, shares.scalar(scale, a.device), own.start)
+    by_row, by_column, positives = negatives.logsumexps(keep=shares.wants_gradients)
     u, v = log_u.exp(), log_v.exp()
-    # Each positive is sent: a difference of two sums would lose a small loss in float32.
-    row_terms = (u * (r - positives[own])).sum()
-    c, sums = merge_logsumexp(group, c, torch.cat([positives, row_terms[None]]), "ClipLoss")
-    weight = 1 / (2 * max(shares.total, 1))
-    value = (sums[-1] + (v * (c - sums[:-1])).sum()) * weight
+    sums = log_v.new_zeros(shares.total + 1)
+    sums[own], sums[-1] = positives, (u * _surprise(by_row, positives)).sum()
+    by_column, sums = merge_logsumexp(group, by_column, sums, "ClipLoss")
+    all_positives, weight = sums[:-1], 1 / (2 * max(shares.total, 1))
+    value = (sums[-1] + (v * _surprise(by_column, all_positives)).sum()) * weight
     if not shares.wants_gradients:
         return value, []
-
-    def tile_grads() -> Iterator[Tile]:
-        row_levels, column_levels, targets = r - log_u, c - log_v, u + v[own]
-        for tile in block.sweep():
-            by_row = block.exp_above(tile, row_levels[tile.rows, None], block.spare(tile))
-            block.exp_above(tile, column_levels[tile.columns], tile.values).add_(by_row)
-            rows, cells = tile.pairs(own.start)
-            cells.sub_(targets[rows])
-            yield tile
-
-    da, db, dscale = block.pull_back(tile_grads(), weight)
+    r, c = by_row.logaddexp(positives), by_column.logaddexp(all_positives)
+    diagonal = -u * (by_row - r).exp() - (v * (by_column - c).exp())[own]
+    da, db, dscale = negatives.pull_back(r - log_u, c - log_v, diagonal, weight)
     db = group.reduce_scatter(db, shares.counts, "ClipLoss.db")
     return value, [(a, da), (b, db), (scale, dscale)]
+
+
+def _surprise(negatives: Tensor, positives: Tensor) -> Tensor:
+    """rᵢ − Sᵢᵢ, from the log-sum-exp of the negatives. An infinite positive makes it NaN."""
+    return torch.logaddexp(negatives - positives, positives - positives)

@@ -113,11 +113,17 @@ class InfoNCELoss(Loss):
 
     def _split(
         self, anchors: Tensor, negatives: Tensor, given: Integers | None
-    ) -> tuple[list[int], str | None]:
-        """Each anchor's number of negatives where that matters, and any mistake."""
+    ) -> tuple[Any, str | None]:
+        """Each anchor's number of negatives where that matters, and any mistake.
+
+        Counts on a GPU stay there unchecked, unless the host needs them for `hard_negatives`.
+        """
         n, m = len(anchors), len(negatives)
         if negatives.ndim != 2 or negatives.shape[1:] != anchors.shape[1:]:
             return [], f"negatives has shape {list(negatives.shape)}. Pass one flat [m, d] matrix."
+        stays = isinstance(given, Tensor) and given.device.type != "cpu" and given.shape == (n,)
+        if stays and n and self.hard_negatives is None:
+            return given, None
         if given is not None:
             counts = _listed(given)
             if len(counts) != n or sum(counts) != m or min(counts, default=0) < 0:
@@ -131,10 +137,11 @@ class InfoNCELoss(Loss):
         return counts, None
 
     def _against_own(
-        self, shares: Shares, a: Tensor, candidates: Tensor, ids: Tensor | None, counts: list[int]
+        self, shares: Shares, a: Tensor, candidates: Tensor, ids: Tensor | None, counts: Integers
     ) -> Tensor:
-        n = len(a)
-        owners = _on(a.device, [row for row, count in enumerate(counts) for _ in range(count)])
+        n, sizes = len(a), _on(a.device, counts)
+        places = torch.arange(len(candidates) - n, device=a.device)
+        owners = torch.searchsorted(sizes.cumsum(0), places, right=True).clamp_(max=n - 1)
         gaps = (a[owners] * candidates[n:]).sum(1) - (a * candidates[:n]).sum(1)[owners]
         logits = gaps / self.temperature
         if self.mask_fake_negatives:
@@ -144,7 +151,9 @@ class InfoNCELoss(Loss):
         # Logits are relative to the positive's, which is therefore 0.
         top = a.new_zeros(n).scatter_reduce(0, owners, logits.detach(), "amax")
         sums = (-top).exp().index_add(0, owners, (logits - top[owners]).exp())
-        return global_mean(shares.group, (sums.log() + top).sum(), n, "InfoNCELoss")
+        is_split = (sizes.sum() == len(places)) & (sizes >= 0).all()
+        total = (sums.log() + top).sum().where(is_split, math.nan)
+        return global_mean(shares.group, total, n, "InfoNCELoss")
 
     def _against_all(
         self, shares: Shares, anchors: Tensor, candidates: Tensor, ids: Tensor | None

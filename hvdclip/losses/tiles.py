@@ -51,7 +51,7 @@ class Block:
         self.floor = 0.6 * math.log(torch.finfo(a.dtype).tiny)
         tiling = CPU_TILING if a.device.type == "cpu" else GPU_TILING
         self._side = tiling.side
-        self._fits = len(a) * len(b) <= tiling.kept_cells
+        self.keeps = len(a) * len(b) <= tiling.kept_cells
         self._kept: list[Tile] = []
         self._spare = a.new_empty(min(len(a), self._side) * min(len(b), self._side))
 
@@ -61,7 +61,7 @@ class Block:
             tiles, self._kept = self._kept, []
             yield from tiles
             return
-        keep = keep and self._fits
+        keep = keep and self.keeps
         memory = None if keep else torch.empty_like(self._spare)
         for rows in self._cuts(len(self.a)):
             scaled = self.a[rows] * self.scale

@@ -53,6 +53,45 @@ def test_two_tower_losses_at_any_tile_edge(rows, width, tiling, scale, seed):
             assert_same(ours, theirs, [a, b, scale, bias])
 
 
+@given(
+    st.sampled_from([torch.float32, torch.float64]),
+    st.sampled_from([-100, 1, 30, 70, 100, 600, 1e4]),
+    st.sampled_from([0, 0.01]),
+    tilings,
+    seeds,
+)
+def test_clip_with_logits_of_any_range(dtype, scale, kappa, tiling, seed):
+    """The first row and the last column lie far below the others, whose lengths differ."""
+    a, b = (dense.unit_rows(12, 3, seed + x).detach() + 1 for x in (0, 1))
+    a[0] *= -1
+    b[-1] *= -0.5
+    # With so few digits, the logits are exact in float32.
+    a, b = ((x * 4).round().div(8).to(dtype).requires_grad_() for x in (a, b))
+    wide = a.double(), b.double()
+    weights = [dense.kappa_weights(x, kappa) for x in wide[::-1]] if kappa else []
+    with mock.patch.object(tiles, "CPU_TILING", tiling):
+        ours = hvdclip.ClipLoss(weight_loss_kappa=kappa)(a, b, scale)
+    tolerance = 1e-10 if dtype == torch.float64 else 1e-6 * max(abs(scale), 20)
+    assert_same(ours, dense.clip(*wide, scale, *weights), [a, b], tolerance)
+
+
+@pytest.mark.parametrize("scale", [30, 80])
+def test_a_tiny_clip_loss_keeps_its_digits_in_float32(scale):
+    a = dense.unit_rows(20, 16 if scale == 30 else 12, 0, torch.float32)
+    ours, theirs = hvdclip.ClipLoss()(a, a, scale), dense.clip(a.double(), a.double(), scale)
+    assert theirs < 1e-5
+    assert_same(ours / theirs.item(), theirs / theirs.item(), [a], 1e-4)
+
+
+@pytest.mark.parametrize(("scale", "powers"), [(14, 2), (1000, 4)])
+def test_rows_and_columns_share_their_powers_where_the_range_allows(scale, powers):
+    a, b = (dense.unit_rows(64, 4, seed, torch.float32) for seed in (0, 1))
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as trace:
+        hvdclip.ClipLoss()(a, b, scale)
+    shapes = [x.input_shapes[0] for x in trace.events() if x.name.startswith("aten::exp")]
+    assert shapes.count([64, 64]) == powers
+
+
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=9), tilings, st.randoms(), seeds)
 def test_infonce_in_every_mode(counts, tiling, random, seed):
     sizes = [len(counts), len(counts), sum(counts)]
@@ -104,6 +143,8 @@ def test_a_non_finite_feature_shows_in_the_loss(bad):
     a, b = dense.unit_rows(5, 4, 0).detach(), dense.unit_rows(5, 4, 1)
     a[2, 1] = bad
     assert not hvdclip.ClipLoss()(a, b, 10).isfinite()
+    assert not hvdclip.ClipLoss()(a[2:3], b[2:3], 10).isfinite()
+    assert not hvdclip.ClipLoss()(a[2:3], -b[2:3], 10).isfinite()
     assert not hvdclip.SigLipLoss()(a, b, 10, 0).isfinite()
     assert not hvdclip.InfoNCELoss(mask_fake_negatives=True)(a, b).isfinite()
 
@@ -140,6 +181,8 @@ def test_no_loss_reads_a_number_back_from_its_device():
             (hvdclip.SigLipLoss(group), a, a, scale, -10),
             (hvdclip.InfoNCELoss(1, True, True, group=group), a, a, a, None, labels, labels),
             (hvdclip.InfoNCELoss(1, False, True, group=group), a, a, a[:0]),
+            (hvdclip.InfoNCELoss(1, True, group=group), a, a, a, labels),
+            (hvdclip.InfoNCELoss(1, False, group=group), a, a, a, labels),
             (hvdclip.get_loss("online_contrastive", group=group), a, a, labels),
             (hvdclip.get_loss("loss_scale", group=group), a[None], labels[None]),
             (hvdclip.LPLoss("bce", group=group), a, labels),
