@@ -32,6 +32,7 @@ setup(
         "scipy",
         "scikit-learn",
         "pillow",
+        "simplejpeg>=1.8",
         "soundfile",
         "soxr",
         "pyarrow",

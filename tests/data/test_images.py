@@ -1,12 +1,21 @@
 import struct
 import zlib
+from dataclasses import replace
 from random import Random
+from unittest import mock
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from hvdclip.data.modalities.image import Augmentation, ImageTransform, decode_image
+from hvdclip.data.modalities import fast_images
+from hvdclip.data.modalities.image import (
+    Augmentation,
+    ImageTransform,
+    decode_image,
+    with_fast_resize,
+)
+from hvdclip.data.modalities.video import VideoTransform
 from hvdclip.data.sample import BadSample
 from hvdclip.errors import UserError
 from tests.data.files import encode, noise
@@ -68,6 +77,10 @@ def test_pictures_are_turned_upright(orientation, kind):
     # The JPEG is decoded at an eighth of its size, and must show the same crop.
     prepare = ImageTransform((24, 24), augmentation=Augmentation(scale=(0.5, 1)))
     assert distance(prepare(content, Random(3)), prepare.transform(upright, Random(3))) < 3
+    for side in (24, 250):
+        usual = replace(prepare, size=(side, side))
+        found = with_fast_resize(usual)(content, Random(3))
+        assert distance(found, usual.transform(upright, Random(3))) < 3
 
 
 def test_every_mode_gives_what_a_person_sees():
@@ -91,7 +104,59 @@ def test_every_mode_gives_what_a_person_sees():
     for name, (content, expected) in cases.items():
         found = ImageTransform((40, 48))(content, None)
         assert distance(found, expected.convert("RGB")) < 9, name
-        assert ImageTransform((8, 9))(content, Random(0)).shape == (8, 9, 3)
+        for size in [(8, 9), (30, 50)]:
+            usual, fast = (ImageTransform(size, fast=x)(content, Random(0)) for x in (False, True))
+            assert usual.shape == fast.shape == (*size, 3) and distance(usual, fast) < 6, name
+
+
+@pytest.mark.parametrize("interpolation", ["bicubic", "bilinear", "lanczos"])
+def test_the_fast_resize_gives_pillows_image(interpolation):
+    for shape in [(256, 256), (300, 90), (40, 50), (1, 1), (2, 700)]:
+        content = encode(smooth(shape), quality=95)
+        usual = ImageTransform((224, 160), interpolation)
+        with mock.patch.object(Augmentation, "crop", return_value=(0, 0, *shape)):
+            ours, theirs = (x(content, Random(0)) for x in (with_fast_resize(usual), usual))
+        assert np.abs(ours.astype(int) - theirs).max() <= 2 and distance(ours, theirs) < 0.3
+
+
+def test_the_fast_resize_does_not_shift_the_crop_of_a_reduced_jpeg():
+    noise = np.random.default_rng(0).integers(0, 256, (60, 80, 3), np.uint8)
+    content = encode(Image.fromarray(noise).resize((640, 480), Image.Resampling.NEAREST))
+    usual = ImageTransform((64, 64))
+    for seed in range(20):
+        ours, theirs = (x(content, Random(seed)) for x in (with_fast_resize(usual), usual))
+        assert distance(ours, theirs) < 0.5
+
+
+def test_the_fast_resize_reaches_videos_and_keys_no_cache():
+    usual = VideoTransform(ImageTransform((8, 8)))
+    assert (fast := with_fast_resize(usual)).frame.fast and repr(fast) == repr(usual)
+    assert "fast" not in repr(fast)
+
+
+def test_the_fast_decoder_agrees_with_pillow_on_damaged_files_too():
+    def outcome(transform, content):
+        try:
+            return transform(content, Random(0)).tobytes()
+        except BadSample as defect:
+            return str(defect)
+
+    def refuse(*_, **__):
+        raise ValueError
+
+    random, kinds = Random(0), set()
+    for options in [{}, {"progressive": True}, {"subsampling": 0}, {"comment": "a"}]:
+        intact = encode(smooth((67, 45)), **options)
+        assert np.array_equal(fast_images.decode_jpeg(intact, 67, 45), decode_image(intact))
+        for side in (8, 40) * 100:
+            content, at = bytearray(intact), random.randrange(len(intact))
+            content[at : at + random.choice([0, 1, 1, 1, 10**6])] = random.randbytes(1)
+            transform = ImageTransform((side, side), fast=True)
+            found = outcome(transform, bytes(content))
+            with mock.patch.object(fast_images.simplejpeg, "decode_jpeg", refuse):
+                assert found == outcome(transform, bytes(content))
+            kinds.add(type(found))
+    assert kinds == {bytes, str}
 
 
 def claiming(width, height):
@@ -113,8 +178,9 @@ def test_broken_pictures_are_bad_samples(random):
         (claiming(13_000, 13_000), "over 150,000,000 pixels"),
         (claiming(100_000, 100_000), "over 150,000,000 pixels"),
     ]:
-        with pytest.raises(BadSample, match=reason):
-            ImageTransform((16, 16))(content, random)
+        for transform in (ImageTransform((16, 16)), ImageTransform((160, 160), fast=True)):
+            with pytest.raises(BadSample, match=reason):
+                transform(content, random)
 
 
 def test_a_long_strip_is_cropped_before_it_is_scaled():
@@ -123,13 +189,13 @@ def test_a_long_strip_is_cropped_before_it_is_scaled():
     assert (ImageTransform((224, 224))(encode(strip, "PNG"), None) == 200).all()
 
 
-def test_colour_augmentation():
+@pytest.mark.parametrize("fast", [False, True])
+def test_colour_augmentation(fast):
     content, words = encode(smooth((40, 40))), ["scale=(1, 1)", "ratio=(1,", "1)"]
 
     def draw(*more):
-        return ImageTransform((40, 40), augmentation=Augmentation.parse([*words, *more]))(
-            content, Random(1)
-        )
+        augmentation = Augmentation.parse([*words, *more])
+        return ImageTransform((40, 40), augmentation=augmentation, fast=fast)(content, Random(1))
 
     assert (draw() == np.asarray(decode_image(content))).all()
     assert np.ptp(draw("gray_scale_prob=1"), axis=2).max() == 0

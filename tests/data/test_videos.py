@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from hvdclip.data.loader import Loader
 from hvdclip.data.modalities.image import Augmentation, ImageTransform
 from hvdclip.data.modalities.video import VideoTransform
 from hvdclip.data.sample import BadSample
@@ -40,6 +41,14 @@ def test_views_take_evenly_spaced_frames(form):
     assert clips.dtype == np.uint8
     assert np.array_equal(clips, played[np.array([[3, 15, 27, 39], [9, 21, 33, 45]])])
     assert np.array_equal(VideoTransform(FRAME, frames=48)(content, None)[0], played)
+
+
+def test_a_loader_forked_after_this_process_has_decoded_does_not_hang(tmp_path):
+    content = video([frame.resize((640, 480)) for frame in counter(4)])
+    write_files(tmp_path, {"0.mp4": content, "0.txt": "a"})
+    expected = (transform := VideoTransform(FRAME, frames=2))(content, None)
+    with Loader(opened(tmp_path), transform, workers=1) as loader:
+        assert np.array_equal(loader.submit([0]).result(timeout=60).inputs[0], expected)
 
 
 def test_training_draws_a_frame_from_each_segment():

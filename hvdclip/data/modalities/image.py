@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from random import Random
 from typing import Any
 
@@ -13,6 +13,13 @@ from PIL import ExifTags, Image
 
 from hvdclip.data.batch import Transform
 from hvdclip.data.modalities.base import Draw, Modality
+from hvdclip.data.modalities.fast_images import (
+    FAST_FILTERS,
+    bare_jpeg_size,
+    decode_jpeg,
+    is_whole,
+    resize_crop,
+)
 from hvdclip.data.modalities.image_augmentation import Augmentation, Box
 from hvdclip.data.sample import BadSample, Content, decoding
 from hvdclip.errors import unknown_name
@@ -94,6 +101,8 @@ class ImageTransform:
     resize_mode: str = "shortest"
     fill: int = 0
     augmentation: Augmentation = field(default_factory=Augmentation)
+    fast: bool = field(default=False, repr=False, kw_only=True)
+    """Whether torch scales a random crop. Evaluation is the same, so it keys no cache."""
 
     def __post_init__(self) -> None:
         if self.interpolation not in _FILTERS:
@@ -105,18 +114,25 @@ class ImageTransform:
         assert isinstance(content, bytes)
         if random is None:
             return self.transform(decode_image(content), None)
+        if self._is_fast and (pixels := self._decode_if_bare(content)) is not None:
+            crop = self.augmentation.crop(pixels.shape[1], pixels.shape[0], random)
+            return self._augment_pixels(pixels, crop, random)
         with decoding("image", content):
             image, orientation = _open(content)
             width, height = image.size[::-1] if orientation >= 5 else image.size
             left, top, right, bottom = self.augmentation.crop(width, height, random)
             spare = min((right - left) / self.size[1], (bottom - top) / self.size[0])
             scale = _decode_smaller(image, spare)
+            box = left * scale, top * scale, right * scale, bottom * scale
+            is_usual = (image.format, image.mode, orientation) == ("JPEG", "RGB", 1)
+            is_fast = self._is_fast and is_usual and is_whole(box)
+            if is_fast and (pixels := decode_jpeg(content, *image.size)) is not None:
+                return self._augment_pixels(pixels, box, random)
             image = as_seen(image, orientation)
         # A reduced JPEG ends in a partial pixel, which mirroring brings to the front.
         x = image.width - width * scale if orientation in (2, 3, 6, 7) else 0
         y = image.height - height * scale if orientation in (3, 4, 7, 8) else 0
-        box = x + left * scale, y + top * scale, x + right * scale, y + bottom * scale
-        return self._augment(image, box, random)
+        return self._augment(image, (x + box[0], y + box[1], x + box[2], y + box[3]), random)
 
     def transform(self, image: Image.Image, random: Random | None) -> np.ndarray:
         """The same for an image that is already decoded, in mode RGB or L."""
@@ -124,7 +140,26 @@ class ImageTransform:
             return _pixels(self._fit(image))
         return self._augment(image, self.augmentation.crop(*image.size, random), random)
 
+    @property
+    def _is_fast(self) -> bool:
+        return self.fast and self.interpolation in FAST_FILTERS
+
+    def _decode_if_bare(self, content: bytes) -> np.ndarray | None:
+        """Unless it is large enough to be decoded at a smaller size."""
+        if (size := bare_jpeg_size(content)) is None or size[0] * size[1] > MAX_PIXELS:
+            return None
+        is_large = size[0] >= 2 * self.size[1] and size[1] >= 2 * self.size[0]
+        return None if is_large else decode_jpeg(content, *size)
+
+    def _augment_pixels(self, pixels: np.ndarray, box: Box, random: Random) -> np.ndarray:
+        pixels = resize_crop(pixels, box, self.size, self.interpolation)
+        if not self.augmentation.changes_colours:
+            return pixels
+        return _pixels(self.augmentation.recolour(Image.fromarray(pixels), random))
+
     def _augment(self, image: Image.Image, box: Box, random: Random) -> np.ndarray:
+        if self._is_fast and is_whole(box):
+            return self._augment_pixels(_pixels(image), box, random)
         image = image.resize(self.size[::-1], _FILTERS[self.interpolation], box)
         return _pixels(self.augmentation.recolour(_rgb(image), random))
 
@@ -155,6 +190,17 @@ class ImageTransform:
             return (width, int(width * h / w)) if w <= h else (int(width * w / h), height)
         ratio = (max if self.resize_mode == "longest" else min)(h / height, w / width)
         return max(1, round(w / ratio)), max(1, round(h / ratio))
+
+
+def with_fast_resize(transform: Any) -> Any:
+    """The transform with `fast` set, also where it holds one for images, as a video's does."""
+    if isinstance(transform, ImageTransform):
+        return replace(transform, fast=True)
+    if not is_dataclass(transform) or isinstance(transform, type):
+        return transform
+    parts = {x.name: getattr(transform, x.name) for x in fields(transform) if x.init}
+    changed = {name: new for name, x in parts.items() if (new := with_fast_resize(x)) is not x}
+    return replace(transform, **changed) if changed else transform
 
 
 def decode_image(content: bytes) -> Image.Image:

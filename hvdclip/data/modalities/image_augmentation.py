@@ -68,6 +68,10 @@ class Augmentation:
         left, top = (width - w) // 2, (height - h) // 2
         return left, top, left + w, top + h
 
+    @property
+    def changes_colours(self) -> bool:
+        return bool(self.color_jitter_prob or self.gray_scale_prob)
+
     def recolour(self, image: Image.Image, random: Random) -> Image.Image:
         if self.color_jitter_prob and random.random() < self.color_jitter_prob:
             for which in sorted(range(4), key=lambda _: random.random()):

@@ -126,11 +126,11 @@ class _FrameList:
 class _VideoFile:
     """Counts frames without decoding, then decodes only from the key frame before each one used."""
 
-    def __init__(self, container: Any) -> None:
+    def __init__(self, container: Any, scaler: Any) -> None:
         if not container.streams.video:
             raise BadSample("the file holds no video track. Remove the sample.")
         self._container, self._stream = container, container.streams.video[0]
-        self._stream.thread_count = 1
+        self._stream.thread_count, self._scaler = 1, scaler
         check_pixels(self._stream.width, self._stream.height)
         self._packets = [x for x in container.demux(self._stream) if x.size]
         if any(x.is_corrupt for x in self._packets) or len(self._packets) < self._declared():
@@ -151,7 +151,7 @@ class _VideoFile:
         for number, frame in frames:
             if number in pending:
                 pending.remove(number)
-                yield number, _upright(frame)
+                yield number, _upright(frame, self._scaler)
                 if not pending:
                     return
         raise BadSample(f"frame {min(pending)} of the video cannot be decoded. Encode it again.")
@@ -178,10 +178,10 @@ class _VideoFile:
                 position += 1
 
 
-def _upright(frame: Any) -> Image.Image:
+def _upright(frame: Any, scaler: Any) -> Image.Image:
     """Phones store a portrait video on its side."""
     check_pixels(frame.width, frame.height)
-    image = Image.fromarray(frame.to_ndarray(format="rgb24"))
+    image = Image.fromarray(scaler.reformat(frame, format="rgb24").to_ndarray())
     return image.rotate(frame.rotation, expand=True) if frame.rotation else image
 
 
@@ -193,10 +193,12 @@ def _frames_of(content: bytes | tuple[bytes, ...]) -> Iterator[_FrameList | _Vid
     if importlib.util.find_spec("av") is None:
         raise UserError("video files need PyAV. Run: pip install 'hvdclip[video]'")
     import av
+    from av.video.reformatter import VideoReformatter
 
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
     with (
         decoding("video", content),
         av.open(io.BytesIO(content), "r", options=options, metadata_errors="ignore") as container,
     ):
-        yield _VideoFile(container)
+        # PyAV's own scaler outlives the file, and in a fork would wait for threads that are gone.
+        yield _VideoFile(container, VideoReformatter())
