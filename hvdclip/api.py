@@ -102,7 +102,8 @@ def train(
         given = precision_of(objects.model) | given
         drill = DrillOrders.from_environment()
         with naming or contextlib.nullcontext():
-            path, step = training.train(given | drill.flags, objects, drill.callbacks(), digest)
+            given = drill.defaults | given | drill.flags
+            path, step = training.train(given, objects, drill.callbacks(), digest)
     drill.end_script()
     return Run(path, step, checkpoint_path(path, step), announced_rank())
 

@@ -184,6 +184,9 @@ def test_long_texts_keep_their_tokens_and_cost_little(tmp_path):
     ours, theirs = model.b.tokenizer, SimpleTokenizer()
     for text in (text for length in (65, 66, 200, 900) for text in long_texts(length)):
         assert ours.encode(text) == theirs.encode(text), text
+    plain = [" A  Dog's <b>3km</b>, <end_of_text> ", "".join(map(chr, range(39, 127))), ""]
+    for text in [*plain, "a\tb\x1b[0m", "cafÃ© &amp; ﬁsh", *plain]:
+        assert ours.encode(text, True) == theirs.encode(text, True), text
     letters, *_, escapes = long_texts(99_000)
     ours.bpe_ranks = Rationed(ours.bpe_ranks, looks=20 * len(letters))
     with mock.patch("ftfy.fix_text", wraps=ftfy.fix_text) as fix_text:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from hvdclip.assembly.custom_data import held_out_datasets, start_loader, start_training_loader
+from hvdclip.assembly.custom_data import held_out_datasets, open_loader, start_training_loader
 from hvdclip.assembly.labelled_data import caption_training_data, check_prompt_files
 from hvdclip.assembly.objects import CustomObjects
 from hvdclip.assembly.setup import RunSetup
@@ -18,6 +18,8 @@ from hvdclip.data.custom.dataset import CustomDataset
 from hvdclip.data.custom.loader import Decode
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.loader import Loader
+from hvdclip.data.loader_count import count_loaders
+from hvdclip.data.modalities.image import with_fast_resize
 from hvdclip.data.opening import open_training_dataset
 from hvdclip.elastic import environment
 from hvdclip.errors import UserError
@@ -27,10 +29,11 @@ from hvdclip.models.compute import Compute
 from hvdclip.models.modalities import other_modalities, reader_of
 from hvdclip.models.registry import build_model
 from hvdclip.training.file_counts import TRAINING, FileCounts
+from hvdclip.training.objectives.base import Objective
 from hvdclip.training.objectives.choice import build_objective
 from hvdclip.training.objectives.trace import depends_on_cuts
-from hvdclip.training.prefetcher import TrainData
 from hvdclip.training.resume.origin import Origin, find_origin, identify_model_files
+from hvdclip.training.train_data import TrainData
 
 
 def build_workload(
@@ -54,7 +57,7 @@ def build_workload(
     evaluators = []
     for name, held_out in held_out_datasets(config, objects, dataset.info.modality).items():
         load = Decode(reader.a.transform())
-        loader = start_loader(held_out, load, config.reading.workers, cleanup)
+        loader = open_loader(held_out, load, config, compute, cleanup)
         evaluators += custom_evaluators(config.validation, name, loader, objective, compute)
     evaluators += build_evaluators(
         config.validation,
@@ -66,15 +69,14 @@ def build_workload(
         own_sets=objects.val_data,
     )
     check_prompt_files(config, opened, evaluators)
-    data, digests = _start_loading(config, dataset, reader, compute, cleanup)
+    data, digests = _start_loading(config, dataset, reader, objective, compute, cleanup)
 
     def open_other_data(other: TrainConfig) -> TrainData:
         files = _open_training_data(
             other, CustomObjects(), model, FileCounts({}, allow_missing=None)
         )
-        return _start_loading(other, caption_training_data(other, files), reader, compute, cleanup)[
-            0
-        ]
+        captioned = caption_training_data(other, files)
+        return _start_loading(other, captioned, reader, objective, compute, cleanup)[0]
 
     identity = {"model_files": identify_model_files(origin, config), "files": file_counts.counts}
     return Workload(
@@ -116,17 +118,16 @@ def _start_loading(
     config: TrainConfig,
     dataset: Dataset,
     reader: TwoTowerModel,
+    objective: Objective,
     compute: Compute,
     cleanup: contextlib.ExitStack,
 ) -> tuple[TrainData, dict[str, str]]:
     transform = reader.a.transform(config.data.aug_cfg)
+    if config.data.image_resize == "torch":
+        transform = with_fast_resize(transform)
     if isinstance(dataset, CustomDataset):
-        return start_training_loader(dataset, Decode(transform), config, cleanup)
-    loader = Loader(
-        dataset,
-        transform,
-        workers=config.reading.workers,
-        processes=compute.device.type == "cuda",
-        hard_negatives=config.loss.hard_negatives,
-    )
-    return TrainData(dataset, cleanup.enter_context(loader)), {}
+        own = open_loader(dataset, Decode(transform), config, compute, cleanup)
+        return start_training_loader(own, config, objective, compute)
+    workers = count_loaders(config.reading.workers, model_on_cpu=compute.device.type == "cpu")
+    loader = Loader(dataset, transform, workers=workers, hard_negatives=config.loss.hard_negatives)
+    return TrainData.start(dataset, cleanup.enter_context(loader), objective, compute), {}

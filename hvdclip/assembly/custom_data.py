@@ -10,7 +10,10 @@ from hvdclip.config.named_values import by_name, spelled
 from hvdclip.config.training import TrainConfig
 from hvdclip.data.custom.dataset import CustomDataset
 from hvdclip.data.custom.loader import CustomLoader, Load
-from hvdclip.training.prefetcher import TrainData
+from hvdclip.data.loader_count import count_loaders
+from hvdclip.models.compute import Compute
+from hvdclip.training.objectives.base import Objective
+from hvdclip.training.train_data import TrainData
 
 _OWN_DATASET = "a dataset of your own"
 
@@ -26,17 +29,21 @@ def held_out_datasets(
     }
 
 
-def start_loader(
-    dataset: CustomDataset, load: Load, workers: int, cleanup: contextlib.ExitStack
+def open_loader(
+    dataset: CustomDataset,
+    load: Load,
+    config: TrainConfig,
+    compute: Compute,
+    cleanup: contextlib.ExitStack,
 ) -> CustomLoader:
-    return cleanup.enter_context(contextlib.closing(CustomLoader(dataset, load, workers=workers)))
+    workers = count_loaders(config.reading.workers, model_on_cpu=compute.device.type == "cpu")
+    return cleanup.enter_context(CustomLoader(dataset, load, workers=workers))
 
 
 def start_training_loader(
-    dataset: CustomDataset, load: Load, config: TrainConfig, cleanup: contextlib.ExitStack
+    loader: CustomLoader, config: TrainConfig, objective: Objective, compute: Compute
 ) -> tuple[TrainData, dict[str, str]]:
     """With the digests of some items, for the run's identity."""
-    kept = ["train_data", "train_num_samples", "shuffle_block", "aug_cfg"]
+    kept = ["train_data", "train_num_samples", "shuffle_block", "aug_cfg", "image_resize"]
     refuse_flags(config.data, but=kept, because=_OWN_DATASET)
-    loader = start_loader(dataset, load, config.reading.workers, cleanup)
-    return TrainData(dataset, loader, loader.batches_ahead), loader.digest_items()
+    return TrainData.start(loader.dataset, loader, objective, compute), loader.digest_items()

@@ -9,12 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from hvdclip.assembly.custom_data import held_out_datasets, start_loader, start_training_loader
+from hvdclip.assembly.custom_data import held_out_datasets, open_loader, start_training_loader
 from hvdclip.assembly.objects import CustomObjects
 from hvdclip.assembly.setup import RunSetup, refuse_flags
 from hvdclip.assembly.workload import Workload
 from hvdclip.config.named_values import by_name, spelled
-from hvdclip.config.training import TrainConfig
 from hvdclip.data.custom.dataset import CustomDataset
 from hvdclip.data.custom.loader import Collate
 from hvdclip.distributed.trees import copy_to_cpu
@@ -38,7 +37,7 @@ def build_workload(
 ) -> Workload:
     config, module = setup.config, objects.model
     assert module is not None
-    _refuse_what_does_not_apply(config, objects)
+    _refuse_what_does_not_apply(setup, objects)
     cleanup.enter_context(modes_restored(module))
     model = CustomModel(module, configured_loss(config.loss).takes.required)
     model.configure_training(config.towers)
@@ -50,13 +49,14 @@ def build_workload(
         return Collate(objects.collate_fn or _own_collate_fn(items) or default_collate)
 
     dataset = CustomDataset(objects.train_data, config.data.train_data, _MODALITY)
-    data, digests = start_training_loader(dataset, collate(dataset.items), config, cleanup)
+    loader = open_loader(dataset, collate(dataset.items), config, compute, cleanup)
+    data, digests = start_training_loader(loader, config, objective, compute)
     contract = ModuleContract(objective, compute, data.loader, len(dataset))
     findings = contract.check(cuts_are_fixed=config.batch.fixed_micro_batches)
     evaluators = []
     for name, held_out in held_out_datasets(config, objects, _MODALITY).items():
         load = collate(held_out.items if _own_collate_fn(held_out.items) else dataset.items)
-        loader = start_loader(held_out, load, config.reading.workers, cleanup)
+        loader = open_loader(held_out, load, config, compute, cleanup)
         evaluators += custom_evaluators(config.validation, name, loader, objective, compute)
     start: dict[str, Tensor] = copy_to_cpu(module.state_dict())
     return Workload(
@@ -104,7 +104,10 @@ def _describe_shapes(module: nn.Module) -> dict[str, str]:
     }
 
 
-def _refuse_what_does_not_apply(config: TrainConfig, objects: CustomObjects) -> None:
+def _refuse_what_does_not_apply(setup: RunSetup, objects: CustomObjects) -> None:
+    config, data_flags = setup.config, ["train_data", "train_num_samples", "shuffle_block"]
+    if config.data.image_resize == setup.defaults["image_resize"]:  # An older run has another.
+        data_flags.append("image_resize")
     held_out = by_name(config.validation.val_data).items()
     for flag, spec, given in [
         ("--train-data", config.data.train_data, objects.train_data),
@@ -118,7 +121,7 @@ def _refuse_what_does_not_apply(config: TrainConfig, objects: CustomObjects) -> 
     for part, kept in [
         (config.model, ["model"]),
         (config.towers, ["torchcompile"]),
-        (config.data, ["train_data", "train_num_samples", "shuffle_block"]),
+        (config.data, data_flags),
         (config.reading, ["workers", "max_bad_fraction"]),
         (config.loss, ["loss", "loss_options", "siglip", "mlp_loss", "kappa"]),
         (config.validation, ["val_data", "val_frequency", "eval_by_steps", "eval_batch_size"]),

@@ -12,9 +12,9 @@ from hvdclip.data.sampler import Sampler
 from hvdclip.errors import UserError
 from hvdclip.training.file_counts import TRAINING
 from hvdclip.training.plan import TrainingPlan
-from hvdclip.training.prefetcher import TrainData
 from hvdclip.training.resume.identity import Identity
 from hvdclip.training.resume.stages import Stage, data_differs
+from hvdclip.training.train_data import TrainData
 
 
 class EarlierStages:

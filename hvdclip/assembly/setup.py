@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hvdclip.config.parsing import build, flags_of, flat_values
 from hvdclip.config.training import TrainConfig
 from hvdclip.errors import UserError
+from hvdclip.models.compute import Compute, default_precision
 from hvdclip.runs.amendments import was_amended_by
 from hvdclip.training.defaults import current_defaults, defaults_of
 from hvdclip.training.resume.identity import run_folder, with_defaults
@@ -44,6 +45,13 @@ class RunSetup:
             given = {**given, "amend": False}
         defaults = defaults_of(origin.identity) if origin else current_defaults()
         return cls(path, origin, with_defaults(given, defaults), set(given), defaults)
+
+    def computing_on(self, compute: Compute) -> RunSetup:
+        """A new run's default precision follows its first device, and is then the run's own."""
+        config = replace(self.config.compute, precision=compute.precision)
+        default = self.defaults["precision"] or default_precision(compute.device)
+        defaults = self.defaults | {"precision": default}
+        return replace(self, config=replace(self.config, compute=config), defaults=defaults)
 
 
 def refuse_flags(config: Any, *, but: Collection[str] = (), because: str) -> None:

@@ -17,22 +17,29 @@ from hvdclip.assembly.objects import CustomObjects
 from hvdclip.assembly.optimizers import build_optimizer
 from hvdclip.assembly.setup import RunSetup
 from hvdclip.assembly.workload import Workload
+from hvdclip.config.training import BatchConfig
+from hvdclip.data.loader_count import count_loaders
 from hvdclip.distributed.discovery import current_group
 from hvdclip.elastic.job import join, run_call
 from hvdclip.errors import UserError
-from hvdclip.models.compute import Compute
+from hvdclip.models.compute import Compute, tf32_allowed
+from hvdclip.models.memory import is_out_of_memory
 from hvdclip.training.adamw import accept_state_of
+from hvdclip.training.auto_batch_size import find_batch_size
 from hvdclip.training.bad_samples import BadSampleLimit
 from hvdclip.training.callbacks.base import Callback
 from hvdclip.training.callbacks.custom import CustomCallback
 from hvdclip.training.callbacks.display import Introduction, ProgressDisplay, describe_time
+from hvdclip.training.callbacks.loading import LoadingAdvice
 from hvdclip.training.callbacks.profiler import Profiler
 from hvdclip.training.callbacks.requests import RequestListener
 from hvdclip.training.checkpointer import Checkpointer
 from hvdclip.training.job import TrainingJob
-from hvdclip.training.objectives.trace import first_reached, trace_objective
+from hvdclip.training.micro_batch_size import MicroBatchSize, why_cuts_are_fixed
+from hvdclip.training.objectives.trace import Trace, first_reached, trace_objective
 from hvdclip.training.optimizer import describe_optimizer, peak_lr
 from hvdclip.training.plan import Planner, TrainingPlan
+from hvdclip.training.prefetcher import PrefetchBudget
 from hvdclip.training.resume.identity import Identity, identify
 from hvdclip.training.resume.opening import check_before_joining, open_run
 from hvdclip.training.run_directory import RunDirectory
@@ -58,10 +65,13 @@ def train(
     """
     setup = RunSetup.find(given, command)
     compute = Compute.claim(setup.config.compute)
+    setup = setup.computing_on(compute)
     objects = objects.with_plugins(setup.config)
     callbacks = [*callbacks, *map(CustomCallback, objects.callbacks)]
     kind = builtin_model if objects.model is None else custom_model
     with contextlib.ExitStack() as cleanup:
+        if setup.config.compute.tf32 and compute.device.type == "cuda":
+            cleanup.enter_context(tf32_allowed())
         workload = kind.build_workload(setup, objects, compute, cleanup)
         check_best_metric(setup.config.checkpoints.best_metric, workload.evaluators)
         setup, optimizer = build_optimizer(setup, workload, objects.optimizer)
@@ -73,9 +83,16 @@ def train(
         planner = _planner(setup, workload, peak_lr(optimizer))
         check_before_joining(setup.path, setup.config, planner, identity, setup.origin)
 
-        step = _join_with_step(setup, workload, compute, optimizer)
+        trace = _trace(workload, compute, optimizer)
+        budget = PrefetchBudget.on(compute.device, setup.config.batch.prefetch_mb)
+        size = _micro_batch_size(setup.config.batch, workload, trace, compute, budget)
+        join()
+        gradients = setup.config.gradients
+        step = TrainStep(
+            workload.objective, trace, compute, optimizer, gradients, overlap=workload.overlap
+        )
         cleanup.callback(step.close)
-        trainer = _trainer(setup, workload, step, planner, identity, callbacks)
+        trainer = _trainer(setup, workload, step, planner, identity, size, budget, callbacks)
         earlier = EarlierStages(setup, workload, identity)
         job = TrainingJob(trainer, planner, identity, workload.check_replicas, earlier)
         reached = _run(job, trainer, setup)
@@ -96,19 +113,33 @@ def _planner(setup: RunSetup, workload: Workload, peak: float) -> Planner:
     )
 
 
-def _join_with_step(
-    setup: RunSetup, workload: Workload, compute: Compute, optimizer: torch.optim.Optimizer
-) -> TrainStep:
+def _trace(workload: Workload, compute: Compute, optimizer: torch.optim.Optimizer) -> Trace:
     objective, data = workload.objective, workload.data
     trial = functools.partial(trace_objective, objective, compute, data.loader, len(data.dataset))
     trace = trial()
     accept_state_of(
         optimizer, lambda: first_reached(workload.model.network, workload.given_weights, trial)
     )
-    join()
-    return TrainStep(
-        objective, trace, compute, optimizer, setup.config.gradients, overlap=workload.overlap
-    )
+    return trace
+
+
+def _micro_batch_size(
+    batch: BatchConfig, workload: Workload, trace: Trace, compute: Compute, budget: PrefetchBudget
+) -> MicroBatchSize:
+    objective, cuts_matter = workload.objective, workload.depends_on_cuts
+    why_fixed = why_cuts_are_fixed(objective.network, batch, depends_on_cuts=cuts_matter)
+    if batch.batch_size != "auto":
+        limit = batch.batch_size
+    elif why_fixed:
+        raise UserError(
+            f"--batch-size auto would let the amount of memory change the result, because "
+            f"{why_fixed}. Give a number."
+        )
+    else:
+        assert batch.global_batch_size is not None
+        total = batch.global_batch_size
+        limit = find_batch_size(objective, trace, compute, workload.data, budget, total)
+    return MicroBatchSize(limit, compute.device, why_fixed=why_fixed, depends_on_cuts=cuts_matter)
 
 
 def _trainer(
@@ -117,6 +148,8 @@ def _trainer(
     step: TrainStep,
     planner: Planner,
     identity: Identity,
+    size: MicroBatchSize,
+    budget: PrefetchBudget,
     callbacks: Sequence[Callback],
 ) -> Trainer:
     config, model = setup.config, workload.model
@@ -152,19 +185,25 @@ def _trainer(
         bad_sample_limit=BadSampleLimit(
             config.reading.max_bad_fraction, len(workload.data.dataset)
         ),
+        micro_batch_size=size,
+        prefetch_budget=budget,
         share_policy=SharePolicy.from_config(
             config.batch, config.gradients, step.objective, depends_on_cuts=workload.depends_on_cuts
         ),
-        callbacks=[*_monitors(setup, workload, step.compute), *callbacks],
+        callbacks=[*_monitors(setup, workload, step.compute, budget), *callbacks],
     )
 
 
-def _monitors(setup: RunSetup, workload: Workload, compute: Compute) -> list[Callback]:
+def _monitors(
+    setup: RunSetup, workload: Workload, compute: Compute, budget: PrefetchBudget
+) -> list[Callback]:
     monitoring = setup.config.monitoring
     subject = f"{setup.config.model.model} on {len(workload.data.dataset):,} samples"
+    loaders = count_loaders(setup.config.reading.workers, model_on_cpu=compute.device.type == "cpu")
     return [
         Introduction(subject, compute, setup.path, depends_on_cuts=workload.depends_on_cuts),
         RequestListener(setup.path),
+        LoadingAdvice(loaders, budget),
         ProgressDisplay(monitoring.log_every_n_steps),
         *([Profiler(setup.path / "trace.json")] if monitoring.profile else []),
     ]
@@ -175,20 +214,15 @@ def _run(job: TrainingJob, trainer: Trainer, setup: RunSetup) -> int:
     try:
         with job.closing():
             reached = run_call(state, lambda _: job.run(current_group(sums_gradients=True)))
-    except torch.OutOfMemoryError:
-        raise UserError(_out_of_memory_advice(trainer, setup.config.batch.batch_size)) from None
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"{trainer.train_step.compute.device} ran out of memory in the loss, the optimiser or "
+            "an evaluation. Try a smaller --batch-size or --eval-batch-size."
+        ) from None
     if (identity := state.progress.identity) is not None:
         ending = "Finished" if reached == identity["steps"] else "Stopped at"
         spent = describe_time(state.progress.seconds)
         log.info(f"{ending} step {reached} of {identity['steps']}. {spent}. Run: {setup.path}")
     return reached
-
-
-def _out_of_memory_advice(trainer: Trainer, batch_size: int) -> str:
-    total = (trainer.state.progress.identity or {}).get("global_batch_size", batch_size)
-    in_use = min(batch_size, -(-total // max(1, current_group().size)))
-    return (
-        f"{trainer.train_step.compute.device} ran out of memory. Try --batch-size "
-        f"{max(1, in_use // 2)} --global-batch-size {total}, which gives the same gradients, or "
-        "--grad-checkpointing."
-    )

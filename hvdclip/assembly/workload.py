@@ -12,7 +12,7 @@ from hvdclip.config.training import TrainConfig
 from hvdclip.distributed.group import Group
 from hvdclip.models.base import TrainableModel
 from hvdclip.training.objectives.base import Objective
-from hvdclip.training.prefetcher import TrainData
+from hvdclip.training.train_data import TrainData
 from hvdclip.training.validator import Evaluator
 
 

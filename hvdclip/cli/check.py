@@ -52,6 +52,7 @@ def _examine(config: CheckConfig) -> tuple[dict[str, Any], list[tuple[str, str]]
     from hvdclip.data.check.preview import draw_preview
     from hvdclip.data.check.summary import summarize
     from hvdclip.data.description import describe, printable
+    from hvdclip.data.loader_count import count_loaders
     from hvdclip.data.modalities.image import ImageTransform
     from hvdclip.data.modalities.image_augmentation import Augmentation
     from hvdclip.data.opening import open_dataset
@@ -75,7 +76,8 @@ def _examine(config: CheckConfig) -> tuple[dict[str, Any], list[tuple[str, str]]
         )
     if config.preview:
         draw_preview(dataset, frame, config.preview)
-    found = summarize(dataset, workers=config.read.workers, limit=config.limit)
+    workers = count_loaders(config.read.workers, model_on_cpu=False)
+    found = summarize(dataset, workers=workers, limit=config.limit)
     if encoder and found["samples"]:
         from hvdclip.inference.mismatches import least_believed
 

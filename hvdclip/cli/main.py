@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from hvdclip.cli.exiting import exit_with, ignoring_a_closed_stdout
-from hvdclip.elastic import job, stopping
+from hvdclip.elastic import environment, job, stopping
 from hvdclip.elastic.stderr_logging import log_to_stderr
 from hvdclip.errors import JobStop, unknown_name
 
@@ -64,6 +64,7 @@ def run() -> NoReturn:
     gc.set_threshold(500_000)
     # Some versions of transformers read this once, on import. See `models.remote_code`.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
+    environment.shorten_spinning()
     words = sys.argv[1:]
     is_work = words and words[0] in WORKER_COMMANDS and not {"-h", "--help"} & set(words)
     with log_to_stderr(), ignoring_a_closed_stdout():

@@ -90,8 +90,12 @@ class ReadConfig:
         minimum=0,
         maximum=1,
     )
-    workers: int = flag(
-        1, "The number of background data loaders in each worker.", minimum=0, maximum=1024
+    workers: int | None = flag(
+        None,
+        "The number of loader processes in each worker; with 0 the worker loads the data itself.",
+        unset="from 1 to 16: the worker's cores less one on a GPU, and a quarter of them on a CPU",
+        minimum=0,
+        maximum=1024,
     )
     remote_cache_mb: int = flag(
         4096, "The most memory, in MB, in which each worker caches remote shards.", minimum=0
@@ -156,6 +160,13 @@ class TrainDataConfig:
     )
     aug_cfg: tuple[str, ...] = flag(
         (), "Data augmentation as KEY=VALUE, such as 'scale=(0.8, 1.0)'.", trajectory=True
+    )
+    image_resize: str = flag(
+        "torch",
+        "The library that scales the random crops of images and video frames. torch is about four "
+        "times as fast as pillow, and gives nearly the same pixels.",
+        choices=["torch", "pillow"],
+        trajectory=True,
     )
     allow_missing_files: bool = flag(
         False,

@@ -33,7 +33,8 @@ def flag(
 ) -> Any:
     """A field `some_name` that is also the flag `--some-name` and the YAML key of either spelling.
 
-    Its type may be bool, int, float, str or tuple[X, ...], each optionally `| None`. `help` is one
+    Its type may be bool, int, float, str or tuple[X, ...], each optionally `| None`. A number
+    may also take words, as `int | Literal["auto"]`. `help` is one
     sentence, and `unset` says what a default of None means. A `trajectory` field shapes the
     weights, so it cannot change when a run is continued. A field whose type is another such
     dataclass needs no `flag`: its fields join the same flat command line.

@@ -14,6 +14,11 @@ FAST_PATH_HELP = (
 )
 
 
+_PRECISIONS = ["fp32", "amp", "amp_bf16", "fp64"]
+_PRECISION_HELP = (
+    "The numerical precision: amp is mixed precision in float16 with loss scaling, amp_bf16 is "
+    "mixed precision in bfloat16, and fp64 is for checking results."
+)
 _KINDS = (
     "an open_clip name, hf-hub:NAME, local-dir:FOLDER, hf:NAME_OR_FOLDER, timm:NAME+hf:NAME, a run "
     "folder, tiny or tiny-audio"
@@ -136,16 +141,31 @@ class TowerConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ComputeConfig:
+class _Device:
     device: str = flag(
         "auto",
         "The device: auto, cpu, cuda or cuda:N. With auto, each worker takes a GPU if present.",
     )
-    precision: str = flag(
-        "fp32",
-        "The numerical precision: amp is mixed precision in float16 with a GradScaler, amp_bf16 is "
-        "mixed precision in bfloat16, and fp64 is for checking results.",
-        choices=["fp32", "amp", "amp_bf16", "fp64"],
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeConfig(_Device):
+    precision: str = flag("fp32", _PRECISION_HELP, choices=_PRECISIONS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainComputeConfig(_Device):
+    precision: str | None = flag(
+        None,
+        _PRECISION_HELP,
+        choices=_PRECISIONS,
+        unset="amp_bf16 on a GPU that has bfloat16, else fp32",
+        trajectory=True,
+    )
+    tf32: bool = flag(
+        True,
+        "On a GPU, run float32 matrix products and the loss on tensor cores, which round their "
+        "inputs to ten bits and sum in float32.",
         trajectory=True,
     )
 

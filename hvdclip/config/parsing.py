@@ -37,6 +37,8 @@ class Flag:
     optional: bool
     default: Any
     metadata: Mapping[str, Any]
+    words: tuple[str, ...] = ()
+    """What it takes besides numbers."""
 
     @property
     def spelling(self) -> str:
@@ -65,6 +67,8 @@ class Flag:
             if text.strip().lower() not in _BOOLEANS:
                 raise ValueError("true or false")
             return _BOOLEANS[text.strip().lower()]
+        if text in self.words:
+            return text
         if self.kind is str:
             return self._checked_text(text)
         return self._convert_number(text)
@@ -89,6 +93,7 @@ class Flag:
         low = -high if low is None else low
         expected = "a whole number" if self.kind is int else "a number"
         expected += f", at least {_spelled(low)} and at most {_spelled(high)}"
+        expected += "".join(f", or {word}" for word in self.words)
         try:
             number = int(text) if text.isdecimal() else float(text)
         except ValueError:
@@ -119,11 +124,14 @@ def flags_of(config_class: Any) -> Iterator[Flag]:
         if dataclasses.is_dataclass(hint):
             yield from flags_of(hint)
             continue
-        optional = isinstance(hint, types.UnionType)
-        kind = typing.get_args(hint)[0] if optional else hint
+        is_union = typing.get_origin(hint) in (types.UnionType, typing.Union)
+        kind, *others = typing.get_args(hint) if is_union else [hint]
+        optional = types.NoneType in others
+        literals = (x for x in others if typing.get_origin(x) is typing.Literal)
+        words = tuple(word for x in literals for word in typing.get_args(x))
         many = typing.get_origin(kind) is tuple
         kind = typing.get_args(kind)[0] if many else kind
-        yield Flag(field.name, kind, many, optional, field.default, field.metadata)
+        yield Flag(field.name, kind, many, optional, field.default, field.metadata, words)
 
 
 def takes_names(config_class: Any, key: str) -> bool:

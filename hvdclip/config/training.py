@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from hvdclip.config.data import ReadConfig, TrainDataConfig
 from hvdclip.config.fields import MAX_FACTOR, MAX_SEED, flag
 from hvdclip.config.loss import LossConfig
-from hvdclip.config.model import ComputeConfig, ModelConfig, TowerConfig
+from hvdclip.config.model import ModelConfig, TowerConfig, TrainComputeConfig
 from hvdclip.config.validation import ValidationConfig
 from hvdclip.errors import UserError
 
@@ -22,8 +23,17 @@ class BatchConfig:
         unset="--batch-size × --accum-freq × the workers at the first start",
         minimum=1,
     )
-    batch_size: int = flag(
-        64, "The micro-batch size: the most samples that a worker encodes at once.", minimum=1
+    batch_size: int | Literal["auto"] = flag(
+        64,
+        "The micro-batch size: the most samples that a worker encodes at once, or auto for the "
+        "largest that fits in memory.",
+        minimum=1,
+    )
+    prefetch_mb: int = flag(
+        1024,
+        "The most host memory, in MB, for micro-batches that a worker has loaded ahead.",
+        minimum=0,
+        maximum=10**9,
     )
     accum_freq: int = flag(
         1,
@@ -47,6 +57,13 @@ class BatchConfig:
         maximum=MAX_SEED,
         trajectory=True,
     )
+
+    def __post_init__(self) -> None:
+        if self.batch_size == "auto" and self.global_batch_size is None:
+            raise UserError(
+                "--batch-size auto needs --global-batch-size, which shapes the result and so must "
+                "not depend on the amount of memory."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,7 +245,7 @@ class TrainConfig:
     gradients: GradientConfig
     loss: LossConfig
     towers: TowerConfig
-    compute: ComputeConfig
+    compute: TrainComputeConfig
     validation: ValidationConfig
     run: RunConfig
     checkpoints: CheckpointConfig

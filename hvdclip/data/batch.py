@@ -10,13 +10,15 @@ from typing import Any, Protocol
 
 from hvdclip.data.sample import BadRecord, Content, Sample
 
+# The seed and the epoch. Evaluation has neither.
+Key = tuple[int | None, int | None]
+
 
 class Transform(Protocol):
     """Decodes and augments one sample's content into a NumPy array, or passes a text on.
 
     It draws from `random` alone, and is deterministic without it (evaluation). It raises
-    `BadSample`, needs no torch, and is a frozen dataclass, so that it can go to a loader process
-    and its repr can key a cache.
+    `BadSample`, touches no GPU, and is a frozen dataclass, so that its repr can key a cache.
     """
 
     def __call__(self, content: Content, random: Random | None) -> Any: ...
@@ -32,6 +34,19 @@ class LoadedBatch:
     samples: list[Sample]
     """With no `content` but a text. In training, `texts` is the one caption drawn this epoch."""
     bad: list[BadRecord]
+
+
+@dataclass(frozen=True)
+class ReadyBatch:
+    """The same, collated."""
+
+    ids: list[int]
+    bad: list[BadRecord]
+    batch: Any
+    """On the host. It is empty if every sample was bad, and its memory is free once unused."""
+    nbytes: int
+    seconds: float
+    """Its part of the time of all the loaders, were they always busy."""
 
 
 class BatchLoader(Protocol):

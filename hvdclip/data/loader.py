@@ -5,72 +5,150 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from queue import SimpleQueue
 from random import Random
+from typing import Any
 
-from hvdclip.data.batch import LoadedBatch, Transform
-from hvdclip.data.dataset import Dataset
-from hvdclip.data.io.processes import Child
-from hvdclip.data.modalities.registry import WithModalities
+import numpy as np
+
+from hvdclip.data.batch import Key, LoadedBatch, Transform
+from hvdclip.data.dataset import BLOCK, Dataset
+from hvdclip.data.forks.child import stop_if_cancelled
+from hvdclip.data.forks.pool import ForkPool
+from hvdclip.data.pooled_loader import PooledLoader
 from hvdclip.data.sample import BadRecord, BadSample, Sample
 from hvdclip.errors import DataUnavailable
 from hvdclip.losses.refill import choose_negatives
 
-_REMOTE_READERS = 16
-_CLOSE_SECONDS = 1
+_REMOTE_THREADS = 16
+_RUN_BYTES = 1 << 20
 
-Key = tuple[int, int] | None  # The seed and the epoch, in training.
+
+class Loader(PooledLoader):
+    """`hard_negatives` cuts each non-empty list of negatives to that length, or refills it from
+    itself.
+
+    Remote data is fetched by blocks, and cached in the process that fetched it. So several loaders
+    get it from as many readers, each of which has its own blocks.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        transform: Transform,
+        *,
+        workers: int,
+        hard_negatives: int | None = None,
+    ) -> None:
+        super().__init__(_Load(_Reader(dataset), transform, hard_negatives), workers)
+        readers = workers if dataset.remote and workers > 1 else 0
+        self._readers = ForkPool(_Reader(dataset, sharers=readers), readers)
+
+    def close(self) -> None:
+        super().close()
+        self._readers.close()
+
+    def _read_ahead(self, ids: list[int]) -> Sequence[Future[Any]]:
+        parts: dict[int, list[int]] = {}
+        for index in ids if len(self._readers) else ():
+            parts.setdefault(index // BLOCK % len(self._readers), []).append(index)
+        return [
+            self._readers.submit(_fetch, part, finish=lambda x: x.value, rows=len(ids), process=n)
+            for n, part in parts.items()
+        ]
+
+
+@dataclass
+class _Reader:
+    dataset: Dataset
+    sharers: int = 1
+    """How many processes are about to share the dataset's memory bound."""
+    outage: DataUnavailable | None = None
+
+    def __call__(self, ids: list[int]) -> Iterator[Sample | BadSample]:
+        if self.outage is not None:  # What was ordered ahead must not wait all over again.
+            raise self.outage
+        self.dataset.share_memory(self.sharers)
+        self.sharers = 1
+        with self._reads(ids) as reads:
+            for read in reads:
+                stop_if_cancelled()
+                try:
+                    yield read()
+                except BadSample as defect:
+                    yield defect
+                except DataUnavailable as error:
+                    self.outage = error
+                    raise
+
+    @contextlib.contextmanager
+    def _reads(self, ids: list[int]) -> Iterator[list[Callable[[], Sample]]]:
+        if not self.dataset.remote:
+            yield [functools.partial(self.dataset.read, index) for index in ids]
+            return
+        threads = ThreadPoolExecutor(_REMOTE_THREADS)
+        try:
+            yield [threads.submit(self.dataset.read, index).result for index in ids]
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _fetch(reader: _Reader, ids: list[int]) -> np.ndarray:
+    """Pickled, so that the training process passes it on without opening it."""
+    return np.frombuffer(pickle.dumps(dict(zip(ids, reader(ids), strict=True))), np.uint8)
 
 
 @dataclass
 class _Load:
     """The work on one list of ids, wherever it runs."""
 
-    dataset: Dataset
+    reader: _Reader
     transform: Transform
     hard_negatives: int | None
 
-    def __call__(self, ids: list[int], key: Key, dropped: Callable[[], bool] = bool) -> LoadedBatch:
-        rows = LoadedBatch([], [], [], [])
-        with self._readers(ids) as readers:
-            for index, read in zip(ids, readers, strict=True):
-                if dropped():
-                    raise CancelledError
-                random = None if key is None else Random(f"{key[0]}/{key[1]}/{index}")
-                try:
-                    sample = read()
-                    texts, negatives = _caption(sample, random), self._negatives(sample, random)
-                    rows.inputs.append(self.transform(sample.content, random))
-                except BadSample as defect:
-                    rows.bad.append(BadRecord(index, *self.dataset.locate(index), str(defect)))
-                    continue
-                rows.ids.append(index)
-                kept = sample.content if isinstance(sample.content, str) else b""
-                rows.samples.append(
-                    dataclasses.replace(sample, content=kept, texts=texts, negatives=negatives)
-                )
+    def __call__(self, ids: list[int], key: Key, *fetched: np.ndarray) -> LoadedBatch:
+        known = {index: x for part in fetched for index, x in pickle.loads(part.data).items()}
+        samples = [known[index] for index in ids] if fetched else _in_runs(self.reader(ids))
+        rows, (seed, epoch) = LoadedBatch([], [], [], []), key
+        for index, sample in zip(ids, samples, strict=True):
+            stop_if_cancelled()
+            random = None if epoch is None else Random(f"{seed or 0}/{epoch}/{index}")
+            try:
+                if isinstance(sample, BadSample):
+                    raise sample
+                texts, negatives = _caption(sample, random), self._negatives(sample, random)
+                rows.inputs.append(self.transform(sample.content, random))
+            except BadSample as defect:
+                rows.bad.append(BadRecord(index, *self.reader.dataset.locate(index), str(defect)))
+                continue
+            rows.ids.append(index)
+            kept = sample.content if isinstance(sample.content, str) else b""
+            rows.samples.append(
+                dataclasses.replace(sample, content=kept, texts=texts, negatives=negatives)
+            )
         return rows
-
-    @contextlib.contextmanager
-    def _readers(self, ids: list[int]) -> Iterator[list[Callable[[], Sample]]]:
-        if not self.dataset.remote:
-            yield [functools.partial(self.dataset.read, index) for index in ids]
-            return
-        threads = ThreadPoolExecutor(_REMOTE_READERS)
-        try:
-            yield [threads.submit(self.dataset.read, index).result for index in ids]
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
 
     def _negatives(self, sample: Sample, random: Random | None) -> tuple[str, ...]:
         own, wanted = sample.negatives, self.hard_negatives
         if wanted is None:
             return own
         return tuple(own[pick] for pick in choose_negatives(len(own), wanted, random))
+
+
+def _in_runs(samples: Iterator[Sample | BadSample]) -> Iterator[Sample | BadSample]:
+    """Reads small samples in a row, since decoding drives the reader's code from the caches."""
+    run, held = [], 0
+    for sample in samples:
+        run.append(sample)
+        content = sample.content if isinstance(sample, Sample) else b""
+        held += sum(map(len, content)) if isinstance(content, tuple) else len(content)
+        if held > _RUN_BYTES:
+            yield from run
+            run, held = [], 0
+    yield from run
 
 
 def _caption(sample: Sample, random: Random | None) -> tuple[str, ...]:
@@ -80,140 +158,3 @@ def _caption(sample: Sample, random: Random | None) -> tuple[str, ...]:
     # `random()` the same in every version, which it does not promise for `choice`.
     pick = int(random.random() * len(sample.texts))
     return sample.texts[pick : pick + 1]
-
-
-@dataclass
-class _ChildLoad:
-    """A `_Load` that, on arriving in its process, takes only its share of the dataset's memory."""
-
-    load: _Load
-    processes: int
-
-    def __call__(self, ids: list[int], key: Key) -> LoadedBatch:
-        self.load.dataset.share_memory(self.processes)
-        self.processes = 1
-        return self.load(ids, key)
-
-
-class _Request:
-    """Its future stays pending until the last piece is in, so that it can always be cancelled."""
-
-    def __init__(self, pieces: int, key: Key) -> None:
-        self.key = key
-        self.future: Future[LoadedBatch] = Future()
-        self._pieces: list[LoadedBatch | None] = [None] * pieces
-        self._settled = False
-        self._lock = threading.Lock()
-
-    def deliver(self, number: int, outcome: LoadedBatch | Exception) -> None:
-        with self._lock:
-            if self._settled:
-                return
-            if isinstance(outcome, LoadedBatch):
-                self._pieces[number] = outcome
-                if any(piece is None for piece in self._pieces):
-                    return
-            self._settled = True
-        if not self.future.set_running_or_notify_cancel():
-            return
-        if isinstance(outcome, Exception):
-            self.future.set_exception(outcome)
-            return
-        columns = zip(*(vars(piece).values() for piece in self._pieces), strict=True)
-        self.future.set_result(
-            LoadedBatch(*([x for piece in column for x in piece] for column in columns))
-        )
-
-
-class Loader:
-    """Splits each request evenly among `workers` threads or processes; with none, loads at once.
-
-    The result never depends on their number or kind. `hard_negatives` cuts each non-empty list of
-    negatives to that length, or refills it from itself.
-    """
-
-    def __init__(
-        self,
-        dataset: Dataset,
-        transform: Transform,
-        *,
-        workers: int,
-        processes: bool = False,
-        hard_negatives: int | None = None,
-    ) -> None:
-        self._load = _Load(dataset, transform, hard_negatives)
-        self._children = [
-            Child(WithModalities(_ChildLoad(self._load, workers)))
-            for _ in range(workers * processes)
-        ]
-        self._pending: set[Future[LoadedBatch]] = set()
-        self._closed = False
-        self._outage: DataUnavailable | None = None
-        # A queue for each, so that a place in the batch always meets the same process's cache.
-        self._queues: list[SimpleQueue[tuple[_Request, int, list[int]] | None]] = [
-            SimpleQueue() for _ in range(workers)
-        ]
-        self._threads = [
-            threading.Thread(target=self._serve, args=[n], name=f"hvdclip-loader-{n}", daemon=True)
-            for n in range(workers)
-        ]
-        for thread in self._threads:
-            thread.start()
-
-    def submit(
-        self, ids: Iterable[int], *, seed: int | None = None, epoch: int | None = None
-    ) -> Future[LoadedBatch]:
-        """With `epoch`, for training: the crop and the one caption follow (seed, epoch, id)."""
-        if self._closed:
-            raise RuntimeError("the loader is closed")
-        wanted = [int(index) for index in ids]
-        pieces = max(1, min(len(self._queues), len(wanted)))
-        request = _Request(pieces, None if epoch is None else (seed or 0, epoch))
-        if not self._queues:
-            self._run(request, 0, wanted)
-            return request.future
-        self._pending.add(request.future)
-        request.future.add_done_callback(self._pending.discard)
-        for n in range(pieces):
-            piece = wanted[len(wanted) * n // pieces : len(wanted) * (n + 1) // pieces]
-            self._queues[n].put((request, n, piece))
-        return request.future
-
-    def _serve(self, number: int) -> None:
-        while work := self._queues[number].get():
-            self._run(*work)
-
-    def _run(self, request: _Request, number: int, ids: list[int]) -> None:
-        outcome: LoadedBatch | Exception
-        try:
-            if request.future.done():
-                outcome = CancelledError()
-            elif self._outage is not None:  # What was ordered ahead must not wait all over again.
-                outcome = self._outage
-            elif self._children:
-                outcome = self._children[number](ids, request.key)
-            else:
-                outcome = self._load(ids, request.key, request.future.done)
-        except DataUnavailable as error:
-            outcome = self._outage = error
-        except Exception as error:
-            outcome = error
-        request.deliver(number, outcome)
-
-    def close(self) -> None:
-        """Cancels what is pending. A thread that is stuck in a read is left behind."""
-        self._closed = True
-        for future in list(self._pending):
-            future.cancel()
-        for queue in self._queues:
-            queue.put(None)
-        for child in self._children:
-            child.close()
-        for thread in self._threads:
-            thread.join(_CLOSE_SECONDS / len(self._threads))
-
-    def __enter__(self) -> Loader:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -48,7 +48,7 @@ def _captured(function: Any) -> Iterator[Any]:
 
 
 class UserFunction:
-    """Holds a function, and takes it to a loader process even from a script or a notebook.
+    """Holds a function, and takes it to an indexing process even from a script or a notebook.
 
     pickle would send its name alone, which only a module's function can be found by.
     """

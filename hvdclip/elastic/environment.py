@@ -6,12 +6,14 @@ import enum
 import importlib.util
 import os
 
+from hvdclip.cgroups import usable_cores
 from hvdclip.elastic.position import position
 from hvdclip.errors import UserError
 
 # Set by `hvdclip launch` for its workers.
 JOB = "HVDCLIP_JOB"
 SLOT = "HVDCLIP_SLOT"
+CORES = "HVDCLIP_CORES"
 HEARTBEAT_TIMEOUT = "HVDCLIP_HEARTBEAT_TIMEOUT"
 FURTHEST_STEP = "HVDCLIP_FURTHEST_STEP"
 RUN_EXISTS = "HVDCLIP_RUN_EXISTS"
@@ -128,6 +130,18 @@ def local_workers() -> int:
     if os.environ.get("HOROVOD_GLOO_IFACE") == "lo":  # One machine, under any number of names.
         return announced_size()
     return _first(["HOROVOD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"], 1)
+
+
+def own_cores() -> int:
+    """This worker's part of the machine's."""
+    return _first([CORES], max(1, usable_cores() // local_workers()))
+
+
+def shorten_spinning() -> None:
+    """Call it before torch is imported. Its idle threads would spin for milliseconds, on the cores
+    that the loaders need. A tenth of this count slows a large model down."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "30000")
 
 
 def _first(names: list[str], default: int) -> int:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections import deque
+import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hvdclip.data.batch import LoadedBatch
+from hvdclip.data.batch import LoadedBatch, ReadyBatch
 from hvdclip.data.custom.loader import CustomLoader
 from hvdclip.data.permutation import permute
 from hvdclip.data.randomness import seed_generators
@@ -24,6 +23,7 @@ from hvdclip.evaluation.metrics import ranking
 from hvdclip.evaluation.tasks.base import TaskOutput
 from hvdclip.evaluation.tasks.retrieval import rank_pairs
 from hvdclip.models.compute import Compute
+from hvdclip.models.transfer import segment_pin
 from hvdclip.training.modes import eval_mode
 from hvdclip.training.objectives.base import Objective
 from hvdclip.training.objectives.trace import load_some
@@ -48,6 +48,9 @@ class CustomValidation:
         # In data sorted by class, a batch of neighbours would hold only hard negatives.
         ids = permute(np.arange(count), count, 0)
         self._batches = [ids[start : start + batch_size] for start in range(0, count, batch_size)]
+        loader.collate_with(
+            lambda rows: (objective.collate(rows), _digests(rows)), segment_pin(compute.device)
+        )
         loader.digest_items()
         with (
             eval_mode(objective.network),
@@ -80,18 +83,16 @@ class CustomValidation:
         return scored
 
     def _encode_batches(self, mine: Sequence[int]) -> Iterator[dict[str, Any]]:
-        requests = (self._loader.submit(self._batches[number]) for number in mine)
-        ahead = deque(itertools.islice(requests, self._loader.batches_ahead))
-        while ahead:
-            ahead.extend(itertools.islice(requests, 1))
-            rows = ahead.popleft().result()
-            columns = self._encode(rows) if rows.ids else {}
-            yield {"columns": columns, "bad": [vars(record) for record in rows.bad]}
+        with contextlib.closing(self._loader.stream([self._batches[x] for x in mine])) as stream:
+            for rows in stream:
+                columns = self._encode(rows) if rows.ids else {}
+                yield {"columns": columns, "bad": [vars(record) for record in rows.bad]}
 
-    def _encode(self, rows: LoadedBatch) -> dict[str, torch.Tensor]:
+    def _encode(self, rows: ReadyBatch) -> dict[str, torch.Tensor]:
+        objective, (batch, digests) = self._objective, rows.batch
         self._compute.seed(seed_generators("validation", rows.ids[0]))
         with self._compute.autocast():
-            loss, features = self._objective.evaluate(rows, self._compute)
+            loss, features = objective.evaluate([objective.encode_held_out(batch, self._compute)])
         columns = {"a": features["a"], "b": features["b"]}
         if not all(x.isfinite().all() for x in columns.values()):
             raise UserError(
@@ -99,8 +100,9 @@ class CustomValidation:
                 f"begins with item {rows.ids[0]}. Check the data and the weights, or try "
                 "--precision fp32."
             )
-        columns |= {"loss": loss.repeat(len(rows.ids)), **_digests(rows)}
-        return {k: x.cpu() for k, x in columns.items()}
+        columns |= {"loss": loss.repeat(len(rows.ids)), **digests}
+        # A view would keep the whole batch's shared memory.
+        return {k: x.to("cpu", copy=True) for k, x in columns.items()}
 
 
 def _digests(rows: LoadedBatch) -> dict[str, torch.Tensor]:

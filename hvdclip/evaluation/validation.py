@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,6 @@ from hvdclip.config.data import ReadConfig
 from hvdclip.config.evaluation import HeadConfig, ProbeConfig, TaskConfig
 from hvdclip.config.named_values import UNNAMED, by_name, value_for
 from hvdclip.config.validation import ValidationConfig
-from hvdclip.data.batch import LoadedBatch
 from hvdclip.data.custom.loader import CustomLoader
 from hvdclip.data.dataset import DatasetInfo
 from hvdclip.data.permutation import permute
@@ -34,7 +34,7 @@ from hvdclip.evaluation.tasks.zeroshot import ZeroShot
 from hvdclip.models.base import TwoTowerModel
 from hvdclip.models.compute import Compute
 from hvdclip.training.file_counts import FileCounts
-from hvdclip.training.objectives.base import Objective
+from hvdclip.training.objectives.base import Encoded, Objective
 from hvdclip.training.validator import Evaluator
 
 log = logging.getLogger(__name__)
@@ -71,15 +71,17 @@ class _HeldOutPairs(SingleDatasetTask):
         shuffled = replace(
             items, dataset=Subset(items.dataset, order), rows=[items.rows[x] for x in order]
         )
-        features = self.encoder.extract(work, shuffled.dataset, Pass("objective", self._columns))
+        encode = functools.partial(self._objective.encode_held_out, compute=self.encoder.compute)
+        how = Pass("objective", self._objective.collate, encode, self._columns)
+        features = self.encoder.extract(work, shuffled.dataset, how)
         outcome = self._task.judge(work, shuffled.in_the_data(features))
         outcome.notes[:0] = items.notes
         outcome.metrics = {"val_loss": features.columns["loss"].mean().item()} | outcome.metrics
         return outcome
 
-    def _columns(self, rows: LoadedBatch) -> dict[str, Tensor]:
-        loss, features = self._objective.evaluate(rows, self.encoder.compute)
-        return {"vectors": features["a"], "loss": loss.repeat(len(rows.ids))}
+    def _columns(self, parts: list[tuple[Encoded, int]]) -> dict[str, Tensor]:
+        loss, features = self._objective.evaluate(parts)
+        return {"vectors": features["a"], "loss": loss.repeat(len(features["a"]))}
 
 
 @dataclass

@@ -28,7 +28,7 @@ def rebuild(
     given: RecordedModel,
     settings: EncoderConfig,
     *,
-    loaders: int = 0,
+    loaders: int | None = 0,
     file_counts: FileCounts | None = None,
 ) -> Encoder:
     """`origin` is the file that holds `made`."""

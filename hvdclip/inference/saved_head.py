@@ -55,7 +55,7 @@ class SavedHead:
         self,
         given: RecordedModel,
         settings: EncoderConfig,
-        loaders: int = 0,
+        loaders: int | None = 0,
         file_counts: FileCounts | None = None,
     ) -> Encoder:
         if (made := self.metadata.provenance) is None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from hvdclip.cgroups import usable_cores
-from hvdclip.config.model import ComputeConfig
+from hvdclip.config.model import ComputeConfig, TrainComputeConfig
 from hvdclip.distributed.horovod.gpu_sharing import pose_as_own_host, sharing_transport
 from hvdclip.elastic.environment import gpu_is_chosen, local_slot, local_workers
 from hvdclip.errors import UserError
+from hvdclip.losses.fused.choice import allows_tf32
+from hvdclip.models.transfer import copy_stream
 
 _AUTOCAST = {"amp": torch.float16, "amp_bf16": torch.bfloat16}
 
@@ -25,11 +29,12 @@ class Compute:
     precision: str
 
     @classmethod
-    def claim(cls, config: ComputeConfig) -> Compute:
+    def claim(cls, config: ComputeConfig | TrainComputeConfig) -> Compute:
         """Choose this worker's device, and its part of the machine's cores."""
         if "OMP_NUM_THREADS" not in os.environ and local_workers() > 1:
             torch.set_num_threads(max(1, usable_cores() // local_workers()))
-        return cls(_claim_device(config.device), config.precision)
+        device = _claim_device(config.device)
+        return cls(device, config.precision or default_precision(device))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -59,7 +64,24 @@ class Compute:
         return {name: x.pin_memory() for name, x in packed.items()} if on_gpu else packed
 
     def send(self, packed: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: x.to(self.device, non_blocking=True) for name, x in packed.items()}
+        return copy_stream(self.device).send(packed) if self.device.type == "cuda" else dict(packed)
+
+
+def default_precision(device: torch.device) -> str:
+    """For a new run. Older cards only emulate bfloat16, which is slower than float32."""
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "amp_bf16" if has_bf16 else "fp32"
+
+
+@contextlib.contextmanager
+def tf32_allowed() -> Iterator[None]:
+    """In CUDA's matrix products, which the losses follow. The setting belongs to the process."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = allows_tf32(), True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before
 
 
 def _claim_device(name: str) -> torch.device:

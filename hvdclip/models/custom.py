@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hvdclip.config.model import TowerConfig
 from hvdclip.errors import UserError
 from hvdclip.models.base import TrainableModel
+from hvdclip.models.compiling import compile_tower
 
 LIBRARY = "torch"
 LOSS_PARAMETERS = ("logit_scale", "logit_scale_t", "logit_bias")
@@ -48,7 +49,7 @@ class CustomModel(TrainableModel):
 
     def configure_training(self, config: TowerConfig) -> None:
         if config.torchcompile:
-            self.forward = torch.compile(self.network)
+            self.forward = compile_tower(self.network)
 
     def save_architecture(self, folder: Path) -> None:
         """Only the user's code can build it again, so this is for people."""

@@ -25,7 +25,7 @@ _WINDOWS_BETWEEN_TRIALS = 50
 
 
 class Report(NamedTuple):
-    """What one worker tells the others as a step begins."""
+    """What one worker tells the others in each step."""
 
     busy: int
     """Microseconds in the step before, or 0 if it had no rows."""
@@ -59,7 +59,7 @@ class Balancer:
         return self.shares if step >= self._switch else self._earlier_shares
 
     def observe(self, step: int, reports: Sequence[Report]) -> None:
-        """Call it as `step` begins, with all workers' reports by rank."""
+        """Call it during `step`, with all workers' reports by rank."""
         if step <= self._switch or any(x.is_disturbed for x in reports):
             return
         self._window.append(reports)

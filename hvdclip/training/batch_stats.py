@@ -1,8 +1,7 @@
-"""The small collective that opens each step: what did the workers really load?"""
+"""The small collective that follows a step's first pass: what did the workers really load?"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,8 +11,7 @@ from hvdclip.distributed.group import Group
 from hvdclip.elastic.data_outage import stop_or_regroup
 from hvdclip.errors import DataUnavailable, JobStop
 from hvdclip.training.balancer import Report
-from hvdclip.training.objectives.base import Objective
-from hvdclip.training.prefetcher import MicroBatch, Prefetcher
+from hvdclip.training.prefetcher import Prefetcher
 
 
 @dataclass(frozen=True)
@@ -25,42 +23,41 @@ class BatchStats:
     bad: list[dict[str, Any]]
     save_is_due: bool
     reports: list[Report]
+    halved: dict[int, int]
+    """By rank, the new micro-batch size of each worker that has run out of memory."""
 
 
 def gather_batch_stats(
     group: Group,
     batches: Prefetcher,
-    objective: Objective,
-    report: Callable[[int], Report],
+    outage: DataUnavailable | None,
+    report: Report,
     *,
-    total: int,
     save_is_due: bool,
-) -> tuple[Sequence[MicroBatch], BatchStats]:
-    """With this worker's micro-batches. Every worker must call it.
+    halved_to: int,
+) -> BatchStats:
+    """Every worker must call it.
 
-    A save is due for all if it is by any one's clock. None begins the step if one lacks its data.
+    A save is due for all if it is by any one's clock. None goes on if one has had an `outage`.
     """
-    try:
-        micro_batches, outage = batches.next(), None
-    except DataUnavailable as error:
-        micro_batches, outage = [], error
-    ids = [sample for micro_batch in micro_batches for sample in micro_batch.ids]
-    bad = [asdict(record) for micro_batch in micro_batches for record in micro_batch.bad]
-    count = sum(objective.count(x.batch) for x in micro_batches if x.ids)
+    loaded = batches.loaded()
+    ids = [sample for micro_batch in loaded for sample in micro_batch.ids]
+    bad = [asdict(record) for micro_batch in loaded for record in micro_batch.bad]
+    count = sum(x.count for x in loaded)
     mine = [len(ids), _digest(ids), count, len(bad), int(save_is_due), outage is not None]
-    rows = [micro_batches[0].start if micro_batches else 0, len(ids) + len(bad)]
-    answers = group.gather_integers([*rows, *mine, *report(batches.first_open_step)], "batch_stats")
+    rows = [batches.rows.start, len(ids) + len(bad)]
+    answers = group.gather_integers([*rows, *mine, halved_to, *report], "batch_stats")
     end = len(rows) + len(mine)
     sums = map(sum, zip(*(x[len(rows) : end] for x in answers), strict=True))
     samples, digest, count, any_bad, due, outages = sums
     if outages:
         stop_or_regroup(group, outage)
-    _require_partition([x[: len(rows)] for x in answers], total)
+    _require_partition([x[: len(rows)] for x in answers], batches.global_batch_size)
     if any_bad:
         bad = [record for part in group.gather_values(bad, "batch_stats.bad") for record in part]
-    reports = [Report(*x[end:]) for x in answers]
-    stats = BatchStats(samples, f"{digest % 2**64:016x}", count, bad, due > 0, reports)
-    return micro_batches, stats
+    reports = [Report(*x[end + 1 :]) for x in answers]
+    halved = {rank: x[end] for rank, x in enumerate(answers) if x[end]}
+    return BatchStats(samples, f"{digest % 2**64:016x}", count, bad, due > 0, reports, halved)
 
 
 def _require_partition(shares: list[list[int]], total: int) -> None:

@@ -20,6 +20,7 @@ FIRST_DEFAULTS: dict[str, Any] = {
     "train_data_upsampling_factors": None,
     "shuffle_block": None,
     "aug_cfg": [],
+    "image_resize": "pillow",
     "modality": None,
     "frames": 8,
     "global_batch_size": None,
@@ -56,6 +57,7 @@ FIRST_DEFAULTS: dict[str, Any] = {
     "lock_text": False,
     "lock_text_unlocked_layers": 0,
     "precision": "fp32",
+    "tf32": False,
 }
 
 # What None stood for in those runs, by the architecture.

@@ -20,10 +20,10 @@ from hvdclip.runs import checkpoints, layout
 from hvdclip.runs.files import retry_on_outage
 from hvdclip.runs.records import event
 from hvdclip.training.plan import Planner, TrainingPlan
-from hvdclip.training.prefetcher import TrainData
 from hvdclip.training.resume.identity import Identity
 from hvdclip.training.resume.opening import Opening
 from hvdclip.training.resume.stages import Stage, last_stage, stage_at
+from hvdclip.training.train_data import TrainData
 from hvdclip.training.trainer import Trainer
 from hvdclip.training.workers import describe_group, describe_reset, gather_workers
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ def explain_non_finite(
     objective: Objective,
     compute: Compute,
     dataset: Dataset,
-    micro_batches: Sequence[MicroBatch],
+    micro_batches: Iterable[MicroBatch],
     load: Callable[[np.ndarray], LoadedBatch],
 ) -> str:
     """The cause and the remedy, in sentences. Every worker must call it.
@@ -43,8 +43,8 @@ def explain_non_finite(
         return first_non_finite(objective.collate(rows)) if rows.ids else None
 
     with eval_mode(objective.network):
-        work = [x for x in micro_batches if x.ids]
-        spoiled = [x.ids for x in work if first_non_finite(x.batch)]
+        work = [(x.ids, first_non_finite(x.batch)) for x in micro_batches]
+        spoiled = [ids for ids, name in work if name]
         suspects = spoiled[0] if spoiled else []
         mine = [(sample, name) for sample in suspects if (name := alone(sample))]
     some_are_finite = len(mine) < len(suspects) or len(spoiled) < len(work)

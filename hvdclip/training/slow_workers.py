@@ -12,6 +12,7 @@ from hvdclip.config.training import BatchConfig, GradientConfig
 from hvdclip.distributed.group import Group
 from hvdclip.runs.records import event
 from hvdclip.training.balancer import Balancer, Report
+from hvdclip.training.micro_batch_size import MicroBatchSize
 from hvdclip.training.objectives.base import Objective
 from hvdclip.training.objectives.trace import running_statistics
 from hvdclip.training.plan import TrainingPlan
@@ -59,11 +60,16 @@ class SlowWorkers:
     """One worker's view, in one group. A reset makes a new one."""
 
     def __init__(
-        self, policy: SharePolicy, group: Group, plan: TrainingPlan, directory: RunDirectory
+        self,
+        policy: SharePolicy,
+        group: Group,
+        plan: TrainingPlan,
+        size: MicroBatchSize,
+        directory: RunDirectory,
     ) -> None:
         self._policy, self._rank, self._directory = policy, group.rank, directory
-        self._total, self._batch_size = plan.global_batch_size, plan.batch.batch_size
-        unit = self._batch_size if plan.batch.fixed_micro_batches else 1
+        self._total, self._size = plan.global_batch_size, size
+        unit = size.limit if plan.batch.fixed_micro_batches else 1
         self._balancer = Balancer(self._total, group.size, unit)
         self._busy = self._replay_cost = 0.0
         self._is_disturbed = self._was_saving = False
@@ -78,13 +84,13 @@ class SlowWorkers:
             replay_cost=round(1000 * self._replay_cost),
             is_disturbed=self._is_disturbed,
             first_open_step=first_open_step,
-            batch_size=self._batch_size,
+            batch_size=self._size.limit,
             may_move_rows=self._policy.why_even is None,
             window=round(1e6 * max(0, min(MAX_SECONDS, self._policy.window_seconds))),
         )
 
     def observe(self, step: int, reports: Sequence[Report]) -> None:
-        """Every worker must call it as `step` begins, with the same reports."""
+        """Every worker must call it in `step`, with the same reports."""
         self._was_saving = self._directory.is_saving()
         before = set(self._balancer.slow)
         if len(reports) > 1:
@@ -94,11 +100,12 @@ class SlowWorkers:
 
     def measure(self, step: int, watch: Stopwatch, *, waited: float, loading: float) -> None:
         """After `step`, for whose data this worker `waited`, and its loaders were `loading`."""
-        rows, (forward, computing) = len(self.rows_at(step)), watch.encoding_seconds()
+        rows, (first, second) = len(self.rows_at(step)), watch.encoding_seconds()
         # Loaders that only just keep up cause no wait, but could not take more rows either.
-        self._busy = max(waited + computing, loading) if rows else 0
-        replayed = forward * max(0, rows - self._batch_size) / max(1, rows)
-        self._replay_cost = forward / max(computing - replayed, forward, 1e-9)
+        self._busy = max(first + second, loading) if rows else 0
+        forward = max(0.0, first - waited)
+        replayed = forward * max(0, rows - self._size.limit) / max(1, rows)
+        self._replay_cost = forward / max(forward + second - replayed, forward, 1e-9)
         self._is_disturbed = self._was_saving
 
     def _announce(self, step: int, before: set[int]) -> None:

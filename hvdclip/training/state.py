@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from hvdclip.distributed.group import Group
@@ -18,6 +17,7 @@ from hvdclip.elastic import environment
 from hvdclip.elastic.state import PickleFreeState
 from hvdclip.elastic.values import independent_copy
 from hvdclip.runs.records import Journal
+from hvdclip.training.loss_scaler import LossScaler
 from hvdclip.training.objectives.trace import running_statistics
 
 
@@ -57,15 +57,16 @@ class TrainState(PickleFreeState):
         self,
         model: nn.Module,
         optimizer: Optimizer,
-        scaler: GradScaler,
+        scaler: LossScaler,
         initial_weights: Callable[[], dict[str, Tensor]],
         **modules: nn.Module,
     ) -> None:
         """`initial_weights` makes the model's again, should the workers' own not be trusted.
         Further `modules` are trained too, but stay out of the model's file."""
         others: dict[str, Any] = {"journal": Journal(), "progress": Progress(), **modules}
+        others["scaler"] = scaler
         others["job"] = os.environ.get(environment.JOB) or uuid.uuid4().hex
-        super().__init__(model, optimizer, scaler, load_checkpoint=self._start_over, **others)
+        super().__init__(model, optimizer, load_checkpoint=self._start_over, **others)
         self.attempted = 0
         """The last step that this worker began."""
         self.initial_weights = initial_weights

@@ -1,34 +1,37 @@
-"""One update from the exact gradient of the whole batch, however the batch is cut.
+"""One update from the exact gradient of the whole batch, summed over the workers.
 
-This is gradient caching. Every micro-batch but the largest is encoded without a graph. The global
-loss then gives each feature its true gradient, which goes back through the kept graph, and through
-each other micro-batch encoded again with the same random numbers. Gradients are summed over
-workers. A parameter that no worker's samples reach has no gradient, so the optimiser skips it.
+A parameter that no worker's samples reach has no gradient, so the optimiser skips it.
+
+A worker that runs out of memory halves its micro-batches. In the first pass it starts again by
+itself. In the second it still joins the sums, which all workers then discard, and all start again.
 """
 
 from __future__ import annotations
 
-import contextlib
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hvdclip.config.training import GradientConfig
-from hvdclip.data.randomness import seed_generators
 from hvdclip.distributed.group import Group
-from hvdclip.distributed.horovod.optimizer import GradientSum
-from hvdclip.distributed.sparse_allreduce import large_tables, sum_used_rows
-from hvdclip.errors import JobStop
+from hvdclip.distributed.horovod.names import HorovodInternalError
+from hvdclip.elastic.environment import is_elastic
+from hvdclip.errors import DataUnavailable, JobStop
 from hvdclip.models.compute import Compute
-from hvdclip.training.objectives.base import Encoded, Objective
+from hvdclip.models.memory import OutOfMemoryGuard, release_memory
+from hvdclip.training.batch_stats import BatchStats
+from hvdclip.training.gradient_cache import GradientCache, Key, put_back, seed_step
+from hvdclip.training.loss_scaler import LossScaler
+from hvdclip.training.network_gradients import NetworkGradients
+from hvdclip.training.objectives.base import Objective
 from hvdclip.training.objectives.trace import Trace, running_statistics
-from hvdclip.training.optimizer import lr_factors, trained_parameters
-from hvdclip.training.prefetcher import MicroBatch
+from hvdclip.training.optimizer import lr_factors
+from hvdclip.training.prefetcher import Prefetcher
 from hvdclip.training.stopwatch import Stopwatch
 
 _MOST_OVERFLOWS = 40  # Each halves the scale, which starts at 2¹⁶.
@@ -43,6 +46,15 @@ class StepOutput:
     loss: float | None = None
     grad_norm: float | None = None
     logit_scale: float | None = None
+
+
+@dataclass(frozen=True)
+class _Summed:
+    parameters: list[nn.Parameter]
+    norm_on_device: Tensor
+    loss: float
+    norm: float
+    logit_scale: float
 
 
 class TrainStep:
@@ -62,213 +74,146 @@ class TrainStep:
         """
         self._overlap = overlap
         self.objective, self.compute, self.optimizer = objective, compute, optimizer
-        self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.precision == "amp")
+        self.scaler = LossScaler(enabled=compute.precision == "amp")
         self._trace, self._clip = trace, config.grad_clip_norm
         self._lr_factors = lr_factors(optimizer)
         self._statistics = running_statistics(objective.network)
-        trained = trained_parameters(objective.network)
-        large = set(large_tables(objective.network))
-        self._parameters = list(trained.values())
-        self._tables = {name: x for name, x in trained.items() if x in large}
-        self._table_visits = _Visits(self._tables.values())
-        self._sum = GradientSum(
-            trained, left_out=self._tables.values(), as_float16=config.fp16_allreduce
-        )
+        self._gradients = NetworkGradients(objective.network, as_float16=config.fp16_allreduce)
 
     def reset(self) -> None:
         """Call it in each new group, since a failed step leaves gradients in flight."""
-        self._sum.drop()
+        self._gradients.drop()
 
     def close(self) -> None:
         """Takes the hooks off the model, which its owner may go on to use."""
-        self._sum.remove_hooks()
-        self._table_visits.remove_hooks()
+        self._gradients.remove_hooks()
 
     def step(
         self,
         group: Group,
-        micro_batches: Sequence[MicroBatch],
+        batches: Prefetcher,
+        gather_stats: Callable[[DataUnavailable | None], BatchStats],
         *,
         lr: float,
-        key: tuple[int, int],
-        count: int,
+        key: Key,
         watch: Stopwatch,
-    ) -> StepOutput:
-        """Every worker must call it, with or without micro-batches. `group` sums gradients.
+    ) -> tuple[StepOutput, BatchStats]:
+        """Every worker must call it, with or without rows. `group` sums gradients.
 
-        `key` is (seed, step), and `count` the sum of `Objective.count` over the global batch.
-        The weights move after the last collective, so a failure finds them intact.
+        `gather_stats` is the collective that follows the first pass. The weights move after the
+        last collective, so a failure finds them intact.
         """
-        work = [x for x in micro_batches if x.ids]
-        statistics = [x.clone() for x in self._statistics]
-        for _ in range(_MOST_OVERFLOWS):
-            loss, logit_scale = self._find_gradients(group, work, key, max(count, 1), watch)
-            parameters = self._sum_gradients(group)
-            watch.lap("allreduce")
-            self.scaler.unscale_(self.optimizer)
-            norm = torch.nn.utils.get_total_norm([x.grad for x in parameters if x.grad is not None])
-            # The step's one wait for the device. Every worker reads the same numbers.
-            numbers = torch.stack(
-                [x.reshape(()).to(norm) for x in (loss, norm, logit_scale)]
-            ).tolist()
-            if math.isfinite(numbers[0]) and math.isfinite(numbers[1]):
-                self._seed(key, "update")
-                self._update(parameters, norm, lr)
+        overflows, statistics = 0, [x.clone() for x in self._statistics]
+        while True:
+            cache, outage = self._first_pass(group, batches, key)
+            watch.lap("encode")
+            try:
+                stats = gather_stats(outage)
+            except Exception:
+                put_back(self._statistics, statistics)  # An outage is followed by a checkpoint.
+                raise
+            if not stats.samples:
+                return StepOutput(), stats
+            summed = self._find_gradients(group, batches, cache, stats.count, watch)
+            if summed and math.isfinite(summed.loss) and math.isfinite(summed.norm):
+                seed_step(self.compute, key, "update")
+                self._update(summed.parameters, summed.norm_on_device, lr)
                 watch.lap("update")
-                return StepOutput(*numbers)
-            self._sum.drop()
-            self._put_back(statistics)
-            if not (self.scaler.is_enabled() and math.isfinite(numbers[0])):
-                break
-            self.scaler.update()
-        raise NonFinite(f"the loss is {numbers[0]:.4g} and the gradient norm {numbers[1]:.4g}")
+                return StepOutput(summed.loss, summed.norm, summed.logit_scale), stats
+            self._gradients.drop()
+            put_back(self._statistics, statistics)
+            if summed:
+                overflows += 1
+                self._lower_scale(summed.loss, summed.norm, overflows)
 
-    def _sum_gradients(self, group: Group) -> list[torch.nn.Parameter]:
-        """Returns the parameters that have one, since some worker's samples reached them."""
-        mine = {x for x in self._parameters if x.grad is not None}
-        mine -= set(self._tables.values()) - self._table_visits.seen
-        reached = self._sum.synchronize(group, mine)
-        for name, table in self._tables.items():
-            if table.grad is not None:
-                sum_used_rows(group, table.grad, f"step.{name}")
-        return [x for x in self._parameters if x in reached]
+    def _first_pass(
+        self, group: Group, batches: Prefetcher, key: Key
+    ) -> tuple[GradientCache, DataUnavailable | None]:
+        parts = self.objective, self._trace, self.compute, self.scaler, self._statistics
+        while True:
+            cache = GradientCache(*parts, key)
+            try:
+                with OutOfMemoryGuard():
+                    cache.first_pass(batches)
+                    if group.size > 1:  # Among the loss's collectives, a failure would cost more.
+                        room = self._trace.loss_bytes(len(batches.rows), batches.global_batch_size)
+                        torch.empty(room, dtype=torch.uint8, device=self.compute.device)
+                    return cache, None
+            except DataUnavailable as outage:
+                return cache, outage
+            _halve(cache, batches)
 
-    def _update(self, parameters: list[torch.nn.Parameter], norm: Tensor, lr: float) -> None:
+    def _find_gradients(
+        self, group: Group, batches: Prefetcher, cache: GradientCache, count: int, watch: Stopwatch
+    ) -> _Summed | None:
+        """None on all workers, if any could not finish its passes."""
+        self._gradients.expect_passes(len(cache.order) if self._overlap else sys.maxsize)
+        with OutOfMemoryGuard() as memory:
+            loss, logit_scale = cache.global_loss(group)
+        if memory.ran_out:
+            _give_up_the_loss(group, cache, batches)
+            return None
+        watch.lap("loss")
+        sample_term = _second_pass(cache, batches, count)
+        batches.send_ahead()
+        watch.lap("encode")
+        if self._trace.has_sample_term:
+            own = (
+                loss.new_zeros(1, dtype=self.compute.dtype)
+                if sample_term is None
+                else sample_term[None]
+            )
+            loss = loss + group.reduce(own, "step.sample_term")[0]
+        parameters = self._gradients.sum(group, is_complete=sample_term is not None)
+        watch.lap("allreduce")
+        if parameters is None:
+            return None
+        gradients = [x.grad for x in parameters if x.grad is not None]
+        self.scaler.unscale(gradients)
+        norm = torch.nn.utils.get_total_norm(gradients)
+        # The step's one wait for the device. Every worker reads the same numbers.
+        numbers = torch.stack([x.reshape(()).to(norm) for x in (loss, norm, logit_scale)]).tolist()
+        return _Summed(parameters, norm, *numbers)
+
+    def _lower_scale(self, loss: float, norm: float, overflows: int) -> None:
+        if not (self.scaler.enabled and math.isfinite(loss) and overflows < _MOST_OVERFLOWS):
+            raise NonFinite(f"the loss is {loss:.4g} and the gradient norm {norm:.4g}")
+        self.scaler.note_overflow()
+
+    def _update(self, parameters: list[nn.Parameter], norm: Tensor, lr: float) -> None:
         if self._clip is not None:
             torch.nn.utils.clip_grads_with_norm_(parameters, self._clip, norm)
         for settings, factor in zip(self.optimizer.param_groups, self._lr_factors, strict=True):
             settings["lr"] = lr * factor
         self.optimizer.step()
-        # With no gradient to judge by, the scaler would refuse.
-        self.scaler.update(None if parameters else self.scaler.get_scale())
+        if parameters:
+            self.scaler.note_clean_step()
         self.objective.after_update()
-        # The C library would map so large a tensor anew in every step, a page fault at a time.
-        kept = [(x, x.grad) for x in self._tables.values() if x.grad is not None]
-        self._sum.drop()
-        for table, gradient in kept:
-            table.grad = gradient.zero_()
-
-    def _find_gradients(
-        self,
-        group: Group,
-        work: list[MicroBatch],
-        key: tuple[int, int],
-        count: int,
-        watch: Stopwatch,
-    ) -> tuple[Tensor, Tensor]:
-        """Leaves this worker's part in `.grad`. Returns the global loss and the logit scale."""
-        self._sum.expect_passes(len(work) if self._overlap else sys.maxsize)
-        self._table_visits.seen.clear()
-        kept = max(range(len(work)), key=lambda i: len(work[i].ids), default=0)
-        passes = sorted(range(len(work)), key=lambda i: i != kept)
-        loss = torch.zeros((), device=self.compute.device, dtype=self.compute.dtype)
-        self.scaler.scale(loss)  # The scaler must have scaled something, even on an empty share.
-        arguments = self.objective.arguments()
-        logit_scale = arguments.get("logit_scale", loss + math.nan).detach()
-        graphs: dict[int, Encoded] = {}
-        feature_grads: list[dict[str, Tensor]] = [{} for _ in work]
-        pending_backward: list[tuple[Tensor, Tensor]] = []
-        if self._trace.no_features:
-            with torch.no_grad():
-                features = {i: self._encode(work[i], key).features for i in passes[1:]}
-            if work:
-                graphs[kept] = self._encode(work[kept], key)
-                features[kept] = graphs[kept].features
-            watch.lap("encode")
-            in_order = [features.pop(i) for i in range(len(work))]
-            self._seed(key, "loss")
-            loss, feature_grads, pending_backward = self._global_term(group, in_order, arguments)
-            watch.lap("loss")
-        sample_term = torch.zeros_like(loss)
-        for i in passes:
-            with self._statistics_left_alone(i not in graphs and bool(self._trace.no_features)):
-                encoded = graphs.pop(i, None) or self._encode(work[i], key)
-                pending_backward += [
-                    (encoded.features[name], grad) for name, grad in feature_grads[i].items()
-                ]
-                if encoded.sample_term is not None:
-                    part = encoded.sample_term / count
-                    pending_backward.append((self.scaler.scale(part), torch.ones_like(part)))
-                    sample_term += part.detach()
-                # The arguments' gradients ride along: Horovod counts the passes of a parameter.
-                _backward(pending_backward)
-        _backward(pending_backward)
-        watch.lap("encode")
-        if self._trace.has_sample_term:
-            loss = loss + group.reduce(sample_term[None], "step.sample_term")[0]
-        return loss, logit_scale
-
-    def _global_term(
-        self, group: Group, features: list[dict[str, Tensor]], arguments: dict[str, Tensor]
-    ) -> tuple[Tensor, list[dict[str, Tensor]], list[tuple[Tensor, Tensor]]]:
-        """The loss, and its scaled gradient for each micro-batch's features and each argument."""
-        inputs = {
-            name: torch.cat([none, *(x[name].detach() for x in features)])
-            for name, none in self._trace.no_features.items()
-        } | {name: x.detach() for name, x in arguments.items()}
-        for tensor in inputs.values():
-            tensor.requires_grad_(tensor.is_floating_point())
-        loss = self.objective.global_term(inputs, group)
-        self.scaler.scale(loss).backward()
-        found = {name: x.grad for name, x in inputs.items() if x.grad is not None}
-        cut = {
-            name: found[name].split([len(x[name]) for x in features])
-            for name in found
-            if name not in arguments and features
-        }
-        feature_grads = [
-            {name: parts[i] for name, parts in cut.items()} for i in range(len(features))
-        ]
-        return (
-            loss.detach(),
-            feature_grads,
-            [(x, found[k]) for k, x in arguments.items() if k in found],
-        )
-
-    def _encode(self, micro_batch: MicroBatch, key: tuple[int, int]) -> Encoded:
-        self._seed(key, micro_batch.start)
-        batch = self.objective.to_device(micro_batch.batch, self.compute)
-        with self.compute.autocast():
-            return self.objective.encode(batch)
-
-    def _seed(self, key: tuple[int, int], place: int | str) -> None:
-        """A model, a loss or an optimiser that draws then draws alike on any worker."""
-        self.compute.seed(seed_generators(*key, place))
-
-    @contextlib.contextmanager
-    def _statistics_left_alone(self, is_replay: bool) -> Iterator[None]:
-        before = [x.clone() for x in self._statistics] if is_replay else None
-        yield
-        if before is not None:
-            self._put_back(before)
-
-    def _put_back(self, statistics: list[Tensor]) -> None:
-        for buffer, before in zip(self._statistics, statistics, strict=True):
-            buffer.copy_(before)
+        self._gradients.zero()
 
 
-class _Visits:
-    """Which tables backward has reached. `.grad` does not tell, as theirs is kept between steps."""
-
-    def __init__(self, tables: Iterable[Tensor]) -> None:
-        self.seen: set[Tensor] = set()
-        self._nodes = {x: torch.autograd.graph.get_gradient_edge(x).node for x in tables}
-        self._hooks = [
-            node.register_hook(lambda *_, table=table: self.seen.add(table))
-            for table, node in self._nodes.items()
-        ]
-
-    def remove_hooks(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        self._nodes.clear()
+def _second_pass(cache: GradientCache, batches: Prefetcher, count: int) -> Tensor | None:
+    """None if it failed. An outage shows again in the next first pass, where all hear of it."""
+    try:
+        with OutOfMemoryGuard():
+            return cache.second_pass(batches, count)
+    except DataUnavailable:
+        cache.clear()
+        return None
+    _halve(cache, batches)
+    return None
 
 
-def _backward(pending_backward: list[tuple[Tensor, Tensor]]) -> None:
-    """One pass for all (output, gradient) pairs, which it takes out of the list."""
-    pairs = [
-        pair for pair in pending_backward if pair[0].requires_grad
-    ]  # A locked tower's need none.
-    pending_backward.clear()
-    if pairs:
-        torch.autograd.backward([x for x, _ in pairs], [grad for _, grad in pairs])
+def _give_up_the_loss(group: Group, cache: GradientCache, batches: Prefetcher) -> None:
+    """The other workers wait in one of its collectives, from which only a reset frees them."""
+    if group.size > 1 and not is_elastic():
+        raise torch.OutOfMemoryError("in the loss")
+    _halve(cache, batches)
+    if group.size > 1:
+        raise HorovodInternalError("this worker ran out of memory in the loss")
+
+
+def _halve(cache: GradientCache, batches: Prefetcher) -> None:
+    cache.clear()
+    batches.halve()
+    release_memory()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ class Stopwatch:
         self._last = time.perf_counter()
         self._on_gpu = device is not None and device.type == "cuda"
         self._laps: list[tuple[str, Any]] = []
+        self.lap("data")
 
     def lap(self, phase: str) -> None:
         """Charge the time since the last lap to `phase`."""
@@ -30,16 +32,19 @@ class Stopwatch:
             mark.record()
         self._laps.append((phase, mark))
 
-    def encoding_seconds(self) -> tuple[float, float]:
-        """The device's own time in the passes before the loss, and in all passes.
+    def charge_to_data(self, seconds: float) -> None:
+        """The passes wait for their micro-batches one by one, and have been charged for that."""
+        seconds = min(seconds, self.seconds["encode"])
+        self.seconds["encode"] -= seconds
+        self.seconds["data"] += seconds
 
-        They hold no collective. Call it after the step's wait for the device.
+    def encoding_seconds(self) -> tuple[float, float]:
+        """The device's own time in the first and the second pass, with any wait for data.
+
+        They hold no collective. A step without an update has not waited for the device, and has 0.
         """
-        forward = total = 0.0
-        laps = self._laps
-        for (_, start), (phase, end), (following, _) in zip(laps, laps[1:], laps[2:], strict=False):
-            if phase == "encode":
-                seconds = start.elapsed_time(end) / 1000 if self._on_gpu else end - start
-                total += seconds
-                forward += seconds if following == "loss" else 0
-        return forward, total
+        if self._laps[-1][0] != "update":
+            return 0.0, 0.0
+        spans = [(start, end) for (_, start), (x, end) in pairwise(self._laps) if x == "encode"]
+        first, second = (x.elapsed_time(y) / 1000 if self._on_gpu else y - x for x, y in spans[-2:])
+        return first, second

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
 
 from hvdclip.distributed.group import Group
-from hvdclip.errors import UserError
+from hvdclip.errors import DataUnavailable, UserError
 from hvdclip.runs.layout import Record
+from hvdclip.runs.records import event
 from hvdclip.training.bad_samples import BadSampleLimit, record_bad_samples
 from hvdclip.training.batch_stats import BatchStats, gather_batch_stats
 from hvdclip.training.callbacks.base import Callback
 from hvdclip.training.checkpointer import Checkpointer
+from hvdclip.training.micro_batch_size import MicroBatchSize
 from hvdclip.training.non_finite import explain_non_finite
 from hvdclip.training.plan import TrainingPlan
-from hvdclip.training.prefetcher import MicroBatch, Prefetcher, TrainData
+from hvdclip.training.prefetcher import PrefetchBudget, Prefetcher
 from hvdclip.training.run_directory import RunDirectory
 from hvdclip.training.slow_workers import SharePolicy, SlowWorkers
 from hvdclip.training.state import TrainState
 from hvdclip.training.step import NonFinite, StepOutput, TrainStep
 from hvdclip.training.stopwatch import Stopwatch
+from hvdclip.training.train_data import TrainData
 from hvdclip.training.validator import Validator
 
 
@@ -35,13 +39,15 @@ class Trainer:
     checkpointer: Checkpointer
     validator: Validator
     bad_sample_limit: BadSampleLimit
+    micro_batch_size: MicroBatchSize
+    prefetch_budget: PrefetchBudget
     share_policy: SharePolicy = field(default_factory=SharePolicy)
     callbacks: Sequence[Callback] = ()
 
     def fit(self, group: Group, plan: TrainingPlan) -> None:
         """Every worker must call it, again after each reset. It goes on from the last commit."""
         cursor = self.state.cursor
-        slow = SlowWorkers(self.share_policy, group, plan, self.directory)
+        slow = SlowWorkers(self.share_policy, group, plan, self.micro_batch_size, self.directory)
         with self._prefetching(plan, slow) as batches, self._callbacks_running(group, plan):
             while cursor.step < plan.end:
                 self.checkpointer.save_if_due(group)
@@ -57,47 +63,52 @@ class Trainer:
     ) -> tuple[Record, BatchStats]:
         cursor, watch = self.state.cursor, Stopwatch(self.train_step.compute.device)
         self.state.attempted = cursor.step + 1
-        micro_batches, stats = gather_batch_stats(
-            group,
-            batches,
-            self.train_step.objective,
-            slow.report,
-            total=plan.global_batch_size,
-            save_is_due=self.checkpointer.timer_has_run_out(),
-        )
-        slow.observe(cursor.step, stats.reports)
-        watch.lap("data")
-        lr, key, output = (
-            plan.schedule.lr(cursor.step),
-            (plan.batch.seed, cursor.step),
-            StepOutput(),
-        )
+        lr, key = plan.schedule.lr(cursor.step), (plan.batch.seed, cursor.step)
+        gather_stats = functools.partial(self._gather_stats, group, batches, slow)
+        batches.begin_step()
         try:
-            if stats.samples:
-                output = self.train_step.step(
-                    group, micro_batches, lr=lr, key=key, count=stats.count, watch=watch
-                )
+            output, stats = self.train_step.step(
+                group, batches, gather_stats, lr=lr, key=key, watch=watch
+            )
         except NonFinite as error:
-            self._stop_on_non_finite(group, plan, micro_batches, error)
-        loading = sum(x.seconds for x in micro_batches)
-        slow.measure(cursor.step, watch, waited=batches.waited, loading=loading)
+            self._stop_on_non_finite(group, plan, batches, error)
+        slow.measure(cursor.step, watch, waited=batches.waited, loading=batches.loading)
+        watch.charge_to_data(batches.waited)
+        batches.end_step()
         record = self._describe_step(group, output, lr, stats, watch)
         cursor.advance(plan.sampler.steps_per_epoch)
         self._account_for(group, record, stats)
         return record, stats
+
+    def _gather_stats(
+        self, group: Group, batches: Prefetcher, slow: SlowWorkers, outage: DataUnavailable | None
+    ) -> BatchStats:
+        step = self.state.cursor.step
+        stats = gather_batch_stats(
+            group,
+            batches,
+            outage,
+            slow.report(batches.first_open_step),
+            save_is_due=self.checkpointer.timer_has_run_out(),
+            halved_to=self.micro_batch_size.take_news(),
+        )
+        slow.observe(step, stats.reports)
+        for rank, size in stats.halved.items():
+            self.directory.note(event("out_of_memory", step, rank=rank, batch_size=size))
+        return stats
 
     def _validate(self, group: Group, *, last: bool) -> None:
         for record in self.validator.run_due(group, last=last):
             self._commit(group, record, lambda callback: callback.on_evaluation)
 
     def _commit(
-        self, group: Group, record: Record, event: Callable[[Callback], Callable[[Record], None]]
+        self, group: Group, record: Record, hook: Callable[[Callback], Callable[[Record], None]]
     ) -> None:
         """Commit, let rank 0 write and report the new record, and let workers join or leave."""
         self.state.save()
         self.directory.write_records()
         for callback in self.callbacks if group.rank == 0 else ():
-            event(callback)(record)
+            hook(callback)(record)
         self.checkpointer.pause(group)
 
     def _describe_step(
@@ -114,7 +125,7 @@ class Trainer:
             "world_size": group.size,
             "time": time.time(),
             "seconds": {phase: round(spent, 6) for phase, spent in watch.seconds.items()},
-            **({"grad_scale": scaler.get_scale()} if scaler.is_enabled() else {}),
+            **({"grad_scale": scaler.scale} if scaler.enabled else {}),
         }
 
     def _account_for(self, group: Group, record: Record, stats: BatchStats) -> None:
@@ -134,7 +145,7 @@ class Trainer:
             raise UserError(f"{complaint} {self.directory.describe_saved()}")
 
     def _stop_on_non_finite(
-        self, group: Group, plan: TrainingPlan, batches: Sequence[MicroBatch], error: NonFinite
+        self, group: Group, plan: TrainingPlan, batches: Prefetcher, error: NonFinite
     ) -> NoReturn:
         cursor, loader = self.state.cursor, self.data.loader
         self.state.restore()
@@ -144,7 +155,7 @@ class Trainer:
             self.train_step.objective,
             self.train_step.compute,
             self.data.dataset,
-            batches,
+            batches.first_pass(),
             lambda ids: loader.submit(ids, seed=plan.batch.seed, epoch=cursor.epoch).result(),
         )
         saved = self.directory.describe_saved()
@@ -152,9 +163,9 @@ class Trainer:
 
     def _prefetching(self, plan: TrainingPlan, slow: SlowWorkers) -> contextlib.closing[Prefetcher]:
         objective, compute = self.train_step.objective, self.train_step.compute
-        first = self.state.cursor.step
+        first, limits = self.state.cursor.step, (self.micro_batch_size, self.prefetch_budget)
         return contextlib.closing(
-            Prefetcher(self.data, objective, compute, plan, slow.rows_at, first)
+            Prefetcher(self.data, objective, compute, plan, slow.rows_at, first, *limits)
         )
 
     @contextlib.contextmanager

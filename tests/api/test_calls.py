@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import hvdclip
-from hvdclip.data.custom import forks
+from hvdclip.data.forks import pool
 from hvdclip.runs import lease
 from tests.api.parts import Pairs, Towers, assert_same_weights, train
 from tests.evaluation import labelled
@@ -100,8 +100,8 @@ def test_off_the_main_thread_and_without_gradients(tmp_path):
 def test_a_loader_that_hangs_in_its_fork_is_done_without(tmp_path, monkeypatch, caplog):
     model, expected, before = Towers(), Towers(), psutil.Process().children()
     train(tmp_path, expected, name="forked")
-    monkeypatch.setattr(forks, "_START_SECONDS", 0.2)
-    monkeypatch.setattr(forks, "_serve", lambda *_: threading.Event().wait())
+    monkeypatch.setattr(pool, "_START_SECONDS", 0.2)
+    monkeypatch.setattr(pool, "serve", lambda *_: threading.Event().wait())
     train(tmp_path, model, workers=2)
     assert "hung as it was forked" in caplog.text and psutil.Process().children() == before
     assert_same_weights(model, expected)

@@ -110,7 +110,7 @@ def serve_s3(folder):
         with _serving(create_backend_app("s3")) as server:
             patch.setenv("AWS_ENDPOINT_URL", server.url)
             s3fs.S3FileSystem.clear_instance_cache()
-            remote._filesystem.cache_clear()
+            remote._filesystems.clear()
             store = s3fs.S3FileSystem(endpoint_url=server.url)
             if store.exists("data"):  # moto keeps its buckets for the life of the process.
                 store.rm("data", recursive=True)

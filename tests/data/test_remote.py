@@ -1,5 +1,6 @@
 import itertools
 
+import numpy as np
 import pytest
 
 from hvdclip.data.io import remote
@@ -33,16 +34,27 @@ def test_remote_shards_equal_local_ones_and_are_read_in_blocks(
         assert pairs_of(source) == pairs_of(source) == pairs * 8
         assert len(server.reads) == 3
 
+        server.reads[:] = []
+        with Loader(opened(spec), ImageTransform((8, 8)), workers=3) as loader:
+            batches = [loader.submit(range(x, 192, 16), seed=0, epoch=0) for x in range(16)]
+            found = [x.result() for x in batches][5]
+        assert len(server.reads) == 3  # Each block is fetched by one process, once.
+        with Loader(opened(tmp_path), ImageTransform((8, 8)), workers=0) as loader:
+            expected = loader.submit(range(5, 192, 16), seed=0, epoch=0).result()
+        assert found.samples == expected.samples and np.array_equal(found.inputs, expected.inputs)
+
         uncached = opened(spec, remote_timeout=TIMEOUT, remote_cache_mb=0)
         server.faults = iter(["cut", "stall", "busy", "error"])
         assert uncached.read(5).content == pairs[5][0] and next(server.faults, None) is None
         assert server.reads[-1] < 5000
-        with Loader(uncached, ImageTransform((8, 8)), workers=1, processes=True) as loader:
+        with Loader(uncached, ImageTransform((8, 8)), workers=1) as loader:
             assert loader.submit(range(9)).result().ids == list(range(9))
 
         server.faults = itertools.repeat("busy")
         with Loader(uncached, ImageTransform((8, 8)), workers=0) as loader:
             assert isinstance(loader.submit([0]).exception(), DataUnavailable)
+        with Loader(uncached, ImageTransform((8, 8)), workers=2) as loader:
+            assert isinstance(loader.submit([0, 64]).exception(), DataUnavailable)
         with pytest.raises(DataUnavailable):
             opened(spec, remote_timeout=TIMEOUT)
         server.faults = iter(())

@@ -91,7 +91,7 @@ def test_credentials_are_waited_for(tmp_path, pairs, monkeypatch):
 
     def forget():
         credentials.unlink(missing_ok=True)
-        remote._filesystem.cache_clear()
+        remote._filesystems.clear()
 
     def provide_after_a_failure(_):
         credentials.write_text("[default]\naws_access_key_id=a\naws_secret_access_key=b\n")

@@ -111,10 +111,10 @@ def test_retrieval_with_several_captions_an_item(run, data, peer):
 def encoding(action):
     """How many images it encodes, and its result."""
     with mock.patch.object(
-        ImageTower, "collate", autospec=True, side_effect=ImageTower.collate
+        ImageTower, "encode", autospec=True, side_effect=ImageTower.encode
     ) as spy:
         result = action()
-    return sum(len(call.args[1]) for call in spy.call_args_list), result
+    return sum(len(call.args[1]["pixels"]) for call in spy.call_args_list), result
 
 
 def test_a_row_for_each_caption_scores_exactly_like_the_grouped_form(run, data, tmp_path):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 # Each place is a function, and perhaps a string that must be among its arguments.
 PLACES = {
-    "encode": ["hvdclip.training.step:TrainStep._encode"],
+    "encode": ["hvdclip.training.gradient_cache:GradientCache._encode"],
     "loss": ["hvdclip.distributed.horovod.group:HorovodGroup.reduce_scatter"],
     "backward": ["horovod.torch.optimizer:allreduce_async_", "ln_final.weight"],
     "synchronize": ["hvdclip.distributed.horovod.group:await_handle", "the sum of gradients"],

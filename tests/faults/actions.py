@@ -75,12 +75,14 @@ def block_horovod(_):
 
 def lose_the_storage(_):
     """As a stale mount on this worker's host alone."""
-    from hvdclip.data.io import storage
+    _mark("lost", os.getpid()).touch()
 
-    def fail(path, *_, **__):
-        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), path)
 
-    storage.open = fail
+def run_out_of_memory(_):
+    """In the allocator itself."""
+    import torch
+
+    torch.empty(1 << 60, dtype=torch.uint8)
 
 
 def run_out_of_descriptors(_):
@@ -89,31 +91,42 @@ def run_out_of_descriptors(_):
 
 def encode_slowly(arguments):
     """At `TrainStep.step`. From now on the file `rows` gets each step's share of this worker."""
+    from hvdclip.training.gradient_cache import GradientCache
+
     train_step = type(arguments[0])
-    step, encode = train_step.step, train_step._encode
+    step, encode = train_step.step, GradientCache._encode
 
-    def note_and_step(self, group, micro_batches, **options):
+    def note_and_step(self, group, batches, *rest, **options):
         with Path(os.environ["TEST_FAULTS"], "rows").open("a") as file:
-            print(options["key"][1] + 1, sum(len(x.ids) for x in micro_batches), file=file)
-        return step(self, group, micro_batches, **options)
+            print(options["key"][1] + 1, len(batches.rows), file=file)
+        return step(self, group, batches, *rest, **options)
 
-    def sleep_and_encode(self, micro_batch, key):
+    def sleep_and_encode(self, micro_batch):
         time.sleep(0.015 * len(micro_batch.ids))
-        return encode(self, micro_batch, key)
+        return encode(self, micro_batch)
 
-    train_step.step, train_step._encode = note_and_step, sleep_and_encode
+    train_step.step, GradientCache._encode = note_and_step, sleep_and_encode
 
 
 def load_slowly(_):
-    from hvdclip.data.loader import _Load
+    _mark("slow", os.getpid()).touch()
 
-    load = _Load.__call__
 
-    def sleep_and_load(self, ids, *rest):
-        time.sleep(0.02 * len(ids))
-        return load(self, ids, *rest)
+def affect_the_loader(arguments):
+    """Before each load, in a process that was forked before the fault of its worker."""
+    from hvdclip.data.io import storage
 
-    _Load.__call__ = sleep_and_load
+    def fail(path, *_, **__):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), path)
+
+    if _mark("lost", os.getppid()).exists():
+        storage.open = fail
+    if _mark("slow", os.getppid()).exists():
+        time.sleep(0.02 * len(arguments[1]))
+
+
+def _mark(name, worker):
+    return Path(os.environ["TEST_FAULTS"], f"{name}.{worker}")
 
 
 def exit_with_0(_):

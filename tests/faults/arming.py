@@ -104,6 +104,8 @@ def arm_all():
     if sys.orig_argv[3] in ("train", "probe") or sys.orig_argv[2] == "hvdclip.launcher.script":
         before("hvdclip.training.state:TrainState.__init__", lambda args: states.append(args[0]))
         set_pace(plan)
+    if any(x["action"] in ("lose_the_storage", "load_slowly") for x in plan["faults"]):
+        before("hvdclip.data.loader:_Load.__call__", actions.affect_the_loader)
     for target in plan["without"]:
         setattr(*locate(target), lambda *_: 0)
     for index, fault in enumerate(plan["faults"]):

@@ -154,16 +154,18 @@ def outcome_of(case):
     return "passed", "; ".join(x.get("value") for x in case.iter("property"))
 
 
-def benchmark(subjects, *flags):
+def benchmark(*commands):
+    """A row for each figure that these command lines of benchmarks/ print."""
+
     def run_benchmark(part):
-        for subject in subjects:
-            words = ["benchmarks/gpu.py", subject, "--device", part.options.device, *flags]
+        for command in commands:
+            words = f"benchmarks/{command} --device {part.options.device}".split()
             code, text = part.run(part.python, *words)
             for line in (x for x in text.splitlines() if re.search(r", batch \d+, .*: ", x)):
                 name, _, figure = line.partition(": ")
                 part.add(name, "passed", figure)
             if code != 0:
-                part.add(subject, "FAILED", last_words(code, text))
+                part.add(command, "FAILED", last_words(code, text))
 
     return run_benchmark
 
@@ -172,8 +174,14 @@ PARTS = {
     "install": install,
     "losses": tests("test_losses.py"),
     "commands": tests("test_commands.py", processes=max(1, CORES // 4)),
-    "speed": benchmark(["step", "loss", "run"]),
-    "compiled": benchmark(["step", "loss"], "--compiled"),
+    "loading": tests("test_loading.py"),
+    "memory": tests("test_memory.py"),
+    "speed": benchmark(
+        "gpu.py step", "gpu.py loss --batch 16384", "gpu.py run", "prefetch_memory.py"
+    ),
+    "compiling": tests("test_compiled.py"),
+    "compiled": benchmark("gpu.py step --compiled", "gpu.py loss --compiled"),
+    "shards": benchmark("gpu.py run --compiled"),
     # Last, since it kills workers in mid-kernel. One test at a time, since they all share the GPUs.
     "faults": tests("test_faults.py"),
 }

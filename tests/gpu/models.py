@@ -26,8 +26,6 @@ class Case:
     reading: str = ""
     task: str = "retrieval"
     probe: str = "--protocol head --epochs 2 --finetune-epochs 1"
-    waits_in_a_pass: int = 0
-    """For the device, in one pass of a micro-batch through both towers."""
 
 
 class Cases:
@@ -76,26 +74,26 @@ class Cases:
 
     def vit_bert(self):
         model = write_open_clip_with_bert(self._folder / "vit_bert", self._hf("bert"))
-        return Case(model, *self._images, waits_in_a_pass=1)
+        return Case(model, *self._images)
 
     def hf_clip(self):
-        return Case(f"hf:{self._hf('clip')}", *self._images, waits_in_a_pass=2)
+        return Case(f"hf:{self._hf('clip')}", *self._images)
 
     def hf_siglip(self):
         return Case(f"hf:{self._hf('siglip')}", *self._images, "--siglip")
 
     def hf_chinese_clip(self):
-        return Case(f"hf:{self._hf('chinese_clip')}", *self._images, waits_in_a_pass=1)
+        return Case(f"hf:{self._hf('chinese_clip')}", *self._images)
 
     def timm_t5(self):
-        return Case(f"timm:test_vit+hf:{self._hf('t5')}", *self._images, waits_in_a_pass=1)
+        return Case(f"timm:test_vit+hf:{self._hf('t5')}", *self._images)
 
     def clap(self):
         flags = "--mlp-loss --kappa 0.5"
-        return Case(f"hf:{self._hf('clap')}", *self._sounds, flags, waits_in_a_pass=1)
+        return Case(f"hf:{self._hf('clap')}", *self._sounds, flags)
 
     def tiny_audio(self):
-        return Case("tiny-audio", *self._sounds, waits_in_a_pass=2)
+        return Case("tiny-audio", *self._sounds)
 
     def text(self):
         folder, random = self._folder / "text", Random(0)
@@ -103,7 +101,7 @@ class Cases:
         rows = [["text", "label"], *([sentence(random), "abc"[n % 3]] for n in range(20))]
         labelled = [write_table(folder / f"{n}.csv", rows[:1] + rows[n::2]) for n in (1, 2)]
         data = write_tables(self._folder, 18)["ragged"], *labelled
-        return Case(f"hf:{model}", *data, "--hard-negatives 2 --mask-duplicates", waits_in_a_pass=2)
+        return Case(f"hf:{model}", *data, "--hard-negatives 2 --mask-duplicates")
 
 
 KINDS = [name for name in vars(Cases) if not name.startswith("_")]

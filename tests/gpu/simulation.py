@@ -1,14 +1,13 @@
 """A CUDA device for machines without one: tensors that claim to be on cuda:0 and hold CPU data.
 
 Mixing devices raises as on a GPU, the main rules of CUDA's autocast apply, and each wait for the
-device is counted by its line in hvdclip. It says nothing of NCCL, streams, speed or CUDA's
+device is counted by its line in hvdclip. It says nothing of NCCL, speed or CUDA's
 rounding. It uses torch's private hooks and cannot be undone, so `start` it in a process of its own.
 `FakeTensorMode` does not serve, because a step needs real values.
 """
 
 import collections
 import sys
-import time
 import types
 
 import torch
@@ -16,6 +15,8 @@ import torch._dynamo  # It takes stock of torch.cuda on import, which must come 
 from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.gpu import simulated_streams
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
@@ -52,7 +53,6 @@ _IN_32_BITS = {
 waits = collections.Counter()
 """By the file and line of hvdclip that caused them."""
 operations = collections.Counter()
-_all_waits = [0]  # Tests clear `waits`.
 
 
 class OnDevice(torch.Tensor):
@@ -61,6 +61,7 @@ class OnDevice(torch.Tensor):
     device = property(lambda _: CUDA)
     is_cuda = property(lambda _: True)
     is_meta = property(lambda _: False)
+    missing_guards = frozenset()
 
     @staticmethod
     def __new__(cls, held):
@@ -99,6 +100,9 @@ class OnDevice(torch.Tensor):
     def data_ptr(self):
         return self.held.data_ptr()
 
+    def record_stream(self, stream):
+        self.missing_guards -= {"record_stream"}
+
     def set_(self, source):
         """As Horovod's optimiser hands over a sum."""
         return self.copy_(source)
@@ -114,6 +118,7 @@ def _dispatch(function, args, kwargs):
     ends_on_device = bool(on_device) if target is None else _is_the_device(target)
     if not on_device and not ends_on_device:
         return function(*args, **kwargs)
+    simulated_streams.check_use(on_device)
     if function is aten.copy_.default:
         ends_on_device = isinstance(args[0], OnDevice)
     elif on_device:
@@ -121,7 +126,7 @@ def _dispatch(function, args, kwargs):
     operations[function] += 1
     if _waits(function, args, kwargs):
         waits[_calling_line()] += 1
-        _all_waits[0] += 1
+        simulated_streams.note_wait()
     if target is not None:
         kwargs = kwargs | {"device": torch.device("cpu")}
     if kwargs.get("pin_memory"):
@@ -129,6 +134,9 @@ def _dispatch(function, args, kwargs):
     args, kwargs = _mapped(lambda x: x.held if isinstance(x, OnDevice) else x, (args, kwargs))
     with torch._C._DisableAutocast():
         result = function(*args, **kwargs)
+    if function is aten._to_copy.default and not on_device and kwargs.get("non_blocking"):
+        simulated_streams.note_copy(args[0], copy := OnDevice(result))
+        return copy
     changed = {id(x.held): x for x in on_device} if function._schema.is_mutable else {}
     return _mapped(lambda x: _wrapped(x, changed), result) if ends_on_device else result
 
@@ -245,21 +253,6 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
     return aten._scaled_dot_product_attention_math(*arguments, **options)[0]
 
 
-class _Event:
-    """As on a GPU, its time is known only once the host has waited for the device."""
-
-    def __init__(self, enable_timing=False):
-        self._is_timed = enable_timing
-
-    def record(self):
-        self._time, self._waits = time.perf_counter(), _all_waits[0]
-
-    def elapsed_time(self, end):
-        if not (self._is_timed and end._is_timed and _all_waits[0] > end._waits):
-            raise RuntimeError("Both events must be completed before calculating elapsed time.")
-        return 1000 * (end._time - self._time)
-
-
 def start():
     """From here on, torch sees one H100 on this thread."""
     card = types.SimpleNamespace(major=9, minor=0, name="Simulated H100", total_memory=80 << 30)
@@ -272,15 +265,16 @@ def start():
         "get_device_properties": card,
         "get_device_capability": (9, 0),
         "get_device_name": "Simulated GPU",
-        **dict.fromkeys(["_lazy_init", "set_device", "synchronize", "set_rng_state"]),
+        "mem_get_info": (card.total_memory,) * 2,
+        **dict.fromkeys(["memory_allocated", "max_memory_allocated"], 0),
+        **dict.fromkeys(["_lazy_init", "set_device", "set_rng_state", "reset_peak_memory_stats"]),
         **dict.fromkeys(["manual_seed", "manual_seed_all"]),  # The CPU's generator stands in.
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.cuda.graphs.is_current_stream_capturing = torch.cuda.is_current_stream_capturing
-    torch.cuda.Event = _Event
+    simulated_streams.start()
     torch.cuda.get_rng_state = lambda *_, **__: torch.get_rng_state()
-    torch.Tensor.pin_memory = lambda self: self
     run_backward = torch.autograd._engine_run_backward
 
     def run_backward_with_autocast(*args, **kwargs):  # For checkpointing's second forward pass.

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from hvdclip.training.gradient_cache import GradientCache
 from hvdclip.training.step import TrainStep
 from hvdclip.training.trainer import Trainer
 from tests.api import parts
@@ -25,9 +26,6 @@ from tests.text.encoders import write_encoder, write_tables
 
 # Of a first step's loss and gradient norm, and of a unit vector. cuDNN's float32 is TF32.
 TOLERANCE = {"fp64": 1e-6, "fp32": 5e-3, "amp": 0.05, "amp_bf16": 0.25}
-# As docs/gpus.md states them.
-WAITS_IN_A_STEP = {"fp64": 1, "fp32": 1, "amp": 4, "amp_bf16": 1}
-PASSES = 3  # One for each of two micro-batches, and one to encode the first again.
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +60,7 @@ def run_commands(lines):
         return [command(*words) for words in lines]
     from tests.gpu.simulation import operations, waits
 
-    step, attempt, in_step = Trainer._step, TrainStep._find_gradients, collections.Counter()
+    step, attempt, in_step = Trainer._step, TrainStep._first_pass, collections.Counter()
 
     def counted_step(*arguments):
         waits.clear()
@@ -78,7 +76,7 @@ def run_commands(lines):
     reports = []
     with (
         mock.patch.object(Trainer, "_step", counted_step),
-        mock.patch.object(TrainStep, "_find_gradients", counted_attempt),
+        mock.patch.object(TrainStep, "_first_pass", counted_attempt),
     ):
         for words in lines:
             operations.clear(), in_step.clear()
@@ -162,8 +160,7 @@ def test_every_command(cases, tmp_path, kind, record_property):
     if device.SIMULATED:
         assert all(report["operations"] > 100 for report in reports), "it must have run there"
         for precision, resumed in zip(precisions, reports[1::5], strict=True):
-            stated = WAITS_IN_A_STEP[precision] + PASSES * case.waits_in_a_pass + (kind == "text")
-            assert 1 <= sum(resumed["waits"].values()) <= stated, (precision, resumed["waits"])
+            assert sum(resumed["waits"].values()) == 1, (precision, resumed["waits"])
 
 
 def with_dropout(folder):
@@ -194,17 +191,17 @@ def test_a_users_own_module_and_dataset(tmp_path):
 
 def second_pass_errors(lines):
     """How far each micro-batch's features are from those of its first pass."""
-    encode, first, errors = TrainStep._encode, {}, []
+    encode, first, errors = GradientCache._encode, {}, []
 
-    def compared(stepper, micro_batch, key):
-        encoded = encode(stepper, micro_batch, key)
+    def compared(cache, micro_batch):
+        encoded, key = encode(cache, micro_batch), cache._key
         for name, features in encoded.features.items():
             found = features.detach().cpu().double()
             if (wanted := first.setdefault((key, micro_batch.start, name), found)) is not found:
                 errors.append(float((found - wanted).norm()))
         return encoded
 
-    with mock.patch.object(TrainStep, "_encode", compared):
+    with mock.patch.object(GradientCache, "_encode", compared):
         for words in lines:
             first.clear()
             command(*words)

@@ -7,6 +7,7 @@ import torch
 
 import hvdclip
 from hvdclip.losses import tiles
+from hvdclip.losses.fused import choice
 from tests.gpu import device
 from tests.losses import cases, dense
 
@@ -80,3 +81,60 @@ def test_losses_match_the_cpu(measured, precision, record_property):
     found = measured[precision]
     record_property("figure", f"{len(found)} losses, within {max(found.values()):.0e}")
     assert {name: x for name, x in found.items() if not x <= TOLERANCE[precision]} == {}
+
+
+def of_wrong_counts():
+    a, loss = torch.eye(3, device=device.NAME), hvdclip.InfoNCELoss(in_batch=False)
+    splits = [1, 0, 2], [1, 0, 1], [2, 2, 2], [4, -1, 0]
+    return [bool(loss(a, a, a, torch.tensor(x, device=a.device)).isnan()) for x in splits]
+
+
+@pytest.mark.skipif(device.KIND == "cpu", reason="a CPU's counts are checked")
+def test_wrong_negative_counts_on_the_device_make_the_loss_nan():
+    assert device.call(of_wrong_counts) == [False, True, True, True]
+
+
+def with_tf32():
+    """Errors against float64, and the megabytes of a large batch. No step may wait."""
+    from hvdclip.losses.fused import sweeps
+
+    torch.backends.cuda.matmul.allow_tf32 = True
+
+    def results(loss_of, dtype, rows, width, scale):
+        a, noise = (dense.unit_rows(rows, width, seed).detach() for seed in (0, 1))
+        inputs = a, torch.nn.functional.normalize(noise + 0.3 * a), torch.tensor(scale)
+        inputs = [x.to("cuda", dtype).requires_grad_() for x in inputs]
+        agree = choice.kernels_agree(inputs[0].device, width)
+        torch.cuda.set_sync_debug_mode("error" if dtype == torch.float32 else "default")
+        loss = loss_of(*inputs)
+        gradients = torch.autograd.grad(loss, inputs)
+        torch.cuda.set_sync_debug_mode("default")
+        return agree, [loss.detach(), *gradients]
+
+    def in_float64(*inputs):
+        with torch.device("cuda"):
+            return dense.clip(*inputs)
+
+    errors = {}
+    for name, *case in [
+        ("plain", choice.FUSED_FROM - 1, 512, 14.0),
+        ("one tile", choice.FUSED_FROM, 512, 14.0),
+        ("padded", choice.FUSED_FROM + 1, 200, 100.0),
+        ("four tiles", sweeps.TILE_SIDE + 100, 512, 30.0),
+    ]:
+        agree, ours = results(hvdclip.ClipLoss(), torch.float32, *case)
+        assert agree, name
+        pairs = zip(ours, results(in_float64, torch.float64, *case)[1], strict=True)
+        errors[name] = max(float(((x - y).norm() / y.norm()).nan_to_num(1)) for x, y in pairs)
+    torch.cuda.reset_peak_memory_stats()
+    results(hvdclip.ClipLoss(), torch.float32, 65_536, 512, 14.0)
+    return errors, torch.cuda.max_memory_allocated() / 1e6
+
+
+@pytest.mark.skipif(device.KIND != "cuda", reason="the kernels need a real GPU")
+def test_clip_on_tensor_cores(record_property):
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("this GPU has no TF32")
+    errors, megabytes = device.call(with_tf32)
+    record_property("figure", f"within {max(errors.values()):.0e}; {megabytes:,.0f} MB at 65,536")
+    assert max(errors.values()) < 1e-2 and megabytes < 2000, (errors, megabytes)

@@ -53,8 +53,8 @@ def repeat_the_batch(batch, order, epoch, epoch_step):
     return batch(order, epoch, epoch_step - 1)
 
 
-def scale_the_gradient(synchronize, *arguments):
-    reached = synchronize(*arguments)
+def scale_the_gradient(synchronize, *arguments, **options):
+    reached = synchronize(*arguments, **options)
     for parameter in reached:
         parameter.grad *= 1.005
     return reached
@@ -72,8 +72,10 @@ def test_a_planted_fault_fails(drilled, training, tmp_path, planted):
     owner, name, wrong = PLANTED[planted]
     right, calls = getattr(owner, name), itertools.count()
 
-    def once_wrong(*arguments):
-        return wrong(right, *arguments) if next(calls) == FAULT_STEP else right(*arguments)
+    def once_wrong(*arguments, **options):
+        if next(calls) == FAULT_STEP:
+            return wrong(right, *arguments, **options)
+        return right(*arguments, **options)
 
     with mock.patch.object(owner, name, once_wrong):
         run = training.here(tmp_path / "run", *LONG_RUN, "--stop-at-step", 60, precision="fp32")

@@ -30,7 +30,7 @@ def change_the_defaults(patch):
         training.OptimizerConfig: {"wd": 0.01, "beta1": 0.5},
         training.BatchConfig: {"batch_size": 16, "seed": 7},
         training.ScheduleConfig: {"warmup": 0.5, "lr_cycles": 0.25},
-        training.ComputeConfig: {"precision": "amp_bf16"},
+        training.TrainComputeConfig: {"precision": "amp_bf16"},
     }
     for config, values in changes.items():
         for name, value in values.items():
@@ -77,6 +77,7 @@ def test_a_run_on_its_defaults_goes_on(release, tmp_path, monkeypatch, kind, sin
     command(*words, "--logs", folder.parent)
     assert list(folder.parent.iterdir()) == [folder]
     assert [x["step"] for x in records(folder, "events", "resumed")] == [2, 4]
+    assert "image_resize: pillow" in (folder / "config.yaml").read_text()
     ours = load_file(last_checkpoint(folder) / "model.safetensors")
     theirs = load_file(f"reached/{kind}.safetensors")
     assert ours.keys() == theirs.keys()

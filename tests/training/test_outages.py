@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import multiprocessing
 import os
 import shutil
 import signal
@@ -39,7 +40,12 @@ class Outage(logging.Handler):
     def __init__(self, path, leaves=None):
         super().__init__()
         self.path, self.leaves, self.aside = path, leaves, path.with_name(".away")
-        self.brief, self.waits, self._timer = True, 0, None
+        self.brief, self._timer = True, None
+        self._waits = multiprocessing.RawValue("i")  # It may be a loader process that waits.
+
+    @property
+    def waits(self):
+        return self._waits.value
 
     def begin(self):
         if self._timer is not None:
@@ -54,7 +60,8 @@ class Outage(logging.Handler):
 
     def emit(self, record):
         if self.brief and self._timer is None and self.aside.exists():
-            self.waits, self._timer = self.waits + 1, threading.Timer(0.2, self.end)
+            self._waits.value += 1
+            self._timer = threading.Timer(0.2, self.end)
             self._timer.start()
 
 
@@ -138,7 +145,8 @@ def lay_out(kind, training, folder):
 def test_data_that_is_away(training, tmp_path, monkeypatch, strike, kind):
     monkeypatch.setenv("HVDCLIP_CACHE", str(tmp_path / "cache"))
     (data, outage), folder = lay_out(kind, training, tmp_path / "data"), tmp_path / "run"
-    flags = "--train-data", data
+    # The index that a loader process has open cannot be taken from it.
+    flags = "--train-data", data, "--workers", 0 if kind == "the table" else 1
     strike(outage, [1])
     training.here(folder, *flags, "--stop-at-step", 10)
     assert outage.waits == 1

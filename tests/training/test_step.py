@@ -17,7 +17,6 @@ from hvdclip.config.model import ModelConfig, TowerConfig
 from hvdclip.config.training import GradientConfig, OptimizerConfig, ScheduleConfig
 from hvdclip.data.loader import Loader
 from hvdclip.data.opening import open_dataset
-from hvdclip.distributed.group import SingleProcess
 from hvdclip.models.compute import Compute
 from hvdclip.models.registry import build_model
 from hvdclip.training.adamw import build_adamw, with_presets
@@ -28,8 +27,8 @@ from hvdclip.training.prefetcher import MicroBatch
 from hvdclip.training.schedule import Schedule
 from hvdclip.training.shares import even_shares, micro_batches, own_rows
 from hvdclip.training.step import TrainStep
-from hvdclip.training.stopwatch import Stopwatch
 from tests.datasets import write_model
+from tests.ready_batches import take_step
 
 RESNET = {
     "layers": [1, 1, 1, 1],
@@ -110,11 +109,9 @@ def test_gradients_are_those_of_one_dense_pass(training, tmp_path, case):
         lambda *_: found.update({k: x.grad.clone() for k, x in trace.parameters.items()})
     )
     work = [
-        MicroBatch(c.start, x.ids, [], objective.collate(x))
-        for c, x in zip(CUTS, pieces, strict=True)
+        MicroBatch(c.start, x.ids, objective.collate(x)) for c, x in zip(CUTS, pieces, strict=True)
     ]
-    group = SingleProcess(sums_gradients=True)
-    outcome = train_step.step(group, work, lr=0.0, key=(0, 0), count=0, watch=Stopwatch())
+    outcome = take_step(train_step, work)
 
     assert outcome.loss == pytest.approx(expected_loss.item(), abs=1e-10)
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-10)
@@ -123,7 +120,7 @@ def test_gradients_are_those_of_one_dense_pass(training, tmp_path, case):
     # Encoding a micro-batch again must leave running statistics alone.
     torch.testing.assert_close(dict(model.network.named_buffers()), dict(dense.named_buffers()))
     # No weight has moved, so a second step shows any gradient that the first left behind.
-    train_step.step(group, work, lr=0.0, key=(0, 1), count=0, watch=Stopwatch())
+    take_step(train_step, work, step=1)
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-10)
 
 

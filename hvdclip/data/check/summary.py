@@ -88,8 +88,8 @@ def summarize(dataset: Dataset, *, workers: int, limit: int | None = None) -> di
     tally, info = _Tally(), dataset.info
     checked, reported = min(limit or len(dataset), len(dataset)), time.monotonic()
     measure = _Measure(find_modality(info.modality))
-    with Loader(dataset, measure, workers=workers, processes=workers > 1) as loader:
-        for rows in _in_order(loader, _requests(len(dataset), checked, max(1, workers))):
+    with Loader(dataset, measure, workers=workers) as loader:
+        for rows in _in_order(loader, _requests(len(dataset), checked)):
             tally.add(rows)
             if time.monotonic() > reported + _PROGRESS_SECONDS:
                 log.info("checked %d of %d samples", len(tally.ids) + len(tally.bad), checked)
@@ -125,8 +125,8 @@ def summarize(dataset: Dataset, *, workers: int, limit: int | None = None) -> di
     }
 
 
-def _requests(total: int, checked: int, workers: int) -> Iterator[Sequence[int]]:
-    size = _REQUEST * workers if checked == total else max(1, min(BLOCK, checked // BLOCK))
+def _requests(total: int, checked: int) -> Iterator[Sequence[int]]:
+    size = _REQUEST if checked == total else max(1, min(BLOCK, checked // BLOCK))
     for start in range(0, checked, size):
         first = start * total // checked
         yield range(first, first + min(size, checked - start))
@@ -136,7 +136,7 @@ def _in_order(loader: Loader, requests: Iterator[Sequence[int]]) -> Iterator[Loa
     ahead: deque[Future[LoadedBatch]] = deque()
     for ids in requests:
         ahead.append(loader.submit(ids))
-        if len(ahead) > 2:
+        if len(ahead) >= loader.batches_ahead:
             yield ahead.popleft().result()
     yield from (future.result() for future in ahead)
 

@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 
+from hvdclip.data.batch import Key
 from hvdclip.data.dataset import Dataset, DatasetInfo
 from hvdclip.data.io.retries import is_lasting, retry
 from hvdclip.data.modalities.registry import find_modality
 from hvdclip.data.randomness import seed_generators
 from hvdclip.data.sample import BadSample, Content, Sample
 from hvdclip.errors import UserError, describe_error
-
-# The seed and the epoch. Evaluation has neither.
-Key = tuple[int | None, int | None]
 
 
 class CustomDataset(Dataset):

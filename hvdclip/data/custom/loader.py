@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from hvdclip.data.batch import LoadedBatch, Transform
-from hvdclip.data.custom.dataset import CustomDataset, Key
+from hvdclip.data.batch import Key, LoadedBatch, Transform
+from hvdclip.data.custom.dataset import CustomDataset
 from hvdclip.data.custom.fingerprint import digest_items
-from hvdclip.data.custom.forks import ForkPool
+from hvdclip.data.forks.child import stop_if_cancelled
 from hvdclip.data.loader import Loader
+from hvdclip.data.pooled_loader import PooledLoader
 from hvdclip.data.randomness import seed_generators
 from hvdclip.data.sample import BadRecord, BadSample
 from hvdclip.errors import UserError, describe_error
@@ -34,6 +34,7 @@ class Collate:
     def __call__(self, dataset: CustomDataset, ids: list[int]) -> CollatedBatch:
         items, usable, bad = [], [], []
         for index in ids:
+            stop_if_cancelled()
             try:
                 items.append(dataset.item(index))
                 usable.append(index)
@@ -62,37 +63,33 @@ class Decode:
             return loader.submit(ids, seed=seed, epoch=epoch).result()
 
 
-class CustomLoader:
-    """Each micro-batch goes to one of `workers` processes. The result does not depend on which.
-
-    This process reads no item unless there are none, so a file that `__getitem__` opens on first
-    use is never shared between them.
-    """
+class CustomLoader(PooledLoader):
+    """This process reads no item unless there are no workers, so a file that `__getitem__` opens on
+    first use is never shared between them."""
 
     def __init__(self, dataset: CustomDataset, load: Load, *, workers: int) -> None:
-        self.dataset, self._workers = dataset, workers
-        self.batches_ahead = max(1, 2 * workers)
-        self._pool = ForkPool((dataset, load), workers)
-
-    def submit(
-        self, ids: Iterable[int], *, seed: int | None = None, epoch: int | None = None
-    ) -> Future[LoadedBatch]:
-        return self._pool.submit(_load, [int(index) for index in ids], (seed, epoch))
+        super().__init__(_KeyedLoad(dataset, load), workers)
+        self.dataset = dataset
 
     def digest_items(self) -> dict[str, str]:
         """Every process takes them, and so learns of a sample that can be read."""
-        futures = [self._pool.submit(_digest) for _ in range(max(1, self._workers))]
+        pool = self._pool()
+        futures = [
+            pool.submit(_digest, finish=lambda answer: answer.value, process=number)
+            for number in range(max(1, len(pool)))
+        ]
         return [future.result() for future in futures][-1]
 
-    def close(self) -> None:
-        self._pool.close()
+
+@dataclass(frozen=True)
+class _KeyedLoad:
+    dataset: CustomDataset
+    load: Load
+
+    def __call__(self, ids: list[int], key: Key) -> LoadedBatch:
+        self.dataset.key = key
+        return self.load(self.dataset, ids)
 
 
-def _load(subject: tuple[CustomDataset, Load], ids: list[int], key: Key) -> LoadedBatch:
-    dataset, load = subject
-    dataset.key = key
-    return load(dataset, ids)
-
-
-def _digest(subject: tuple[CustomDataset, Load]) -> dict[str, str]:
-    return digest_items(subject[0])
+def _digest(subject: tuple[_KeyedLoad, Any]) -> dict[str, str]:
+    return digest_items(subject[0].dataset)

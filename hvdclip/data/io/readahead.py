@@ -6,7 +6,6 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
 
 @dataclass
@@ -31,9 +30,6 @@ class BlockCache:
         self._served = 0
         self._blocks: OrderedDict[Hashable, _Block] = OrderedDict()
         self._lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return BlockCache, (self.capacity,)
 
     def get(
         self, key: Hashable, size: int, samples: int, fetch: Callable[[], bytes]

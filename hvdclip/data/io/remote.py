@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import functools
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import fsspec
+import fsspec.asyn
 
 from hvdclip.data.io.names import is_litter
 from hvdclip.data.io.retries import NoSuchData, is_lasting, retry
@@ -28,10 +29,18 @@ _CREDENTIALS = (
     "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or FSSPEC_S3_ANON=true for a public bucket"
 )
 _answering_schemes: set[str] = set()
+# By process too. A fork must neither use nor close its parent's, whose sockets it shares.
+_filesystems: dict[tuple[int, str, float], Any] = {}
+# Before 2025.3.2, a fork would wait for ever on the event loop of a thread that it lacks.
+os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
 
 
-@functools.cache
 def _filesystem(scheme: str, timeout: float) -> Any:
+    key = os.getpid(), scheme, timeout
+    return _filesystems.get(key) or _filesystems.setdefault(key, _connect(scheme, timeout))
+
+
+def _connect(scheme: str, timeout: float) -> Any:
     options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
     try:
         if scheme in _WEB:
@@ -94,7 +103,8 @@ class RemoteStorage(Storage):
                 if type(error).__name__ != "NoCredentialsError":
                     raise _as_os_error(error) from None
                 if filesystem is _filesystem(self.scheme, self.timeout):
-                    _filesystem.cache_clear()  # A client looks for credentials only once.
+                    # A client looks for credentials only once.
+                    _filesystems.pop((os.getpid(), self.scheme, self.timeout), None)
                 patience = min(_SECONDS_FOR_FIRST_CREDENTIALS, storage_timeout())
                 had_some = was_found or self.scheme in _answering_schemes
                 if had_some or time.monotonic() - start < patience:

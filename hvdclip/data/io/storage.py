@@ -122,15 +122,19 @@ class _Stream(io.RawIOBase):
         return bytes(buffer)
 
 
+def allow_more_descriptors(newest: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < hard and newest > soft // 2:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
 class Descriptor:
     """An open file that closes when its last reader lets go, so a cache may drop it at any time."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._number = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._number)
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if soft < hard and self._number > soft // 2:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        allow_more_descriptors(self._number)
         status = os.fstat(self._number)
         self.size, self.stamp = status.st_size, str(status.st_mtime_ns)
 

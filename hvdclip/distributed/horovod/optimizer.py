@@ -40,30 +40,34 @@ class GradientSum:
         if self._horovod is not None:
             self._horovod.set_backward_passes_per_step(max(1, passes))
 
-    def synchronize(self, group: Group, reached: Container[Tensor]) -> set[Tensor]:
+    def synchronize(
+        self, group: Group, reached: Container[Tensor], *, is_complete: bool
+    ) -> set[Tensor] | None:
         """Wait for the summed gradients. Every worker must call it, even after no backward pass.
 
         `reached` holds the parameters that this worker's passes gave a gradient. It returns those
         that any worker's did. The others are not sent and keep no gradient, as in one process,
         where Horovod would give them zeros and so weight decay and momentum.
+
+        If any worker's passes are not complete, all get None, and nothing is left in flight.
         """
         parameters, horovod = self._parameters, self._horovod
         hooked = set() if horovod is None else internals.hooked_parameters(horovod)
-        flags = [x in reached for x in parameters]
+        flags = [*(x in reached for x in parameters), not is_complete]
         if group.size > 1:
             # These travel while the workers compare, so that an ordinary step waits no longer.
             internals.send_unsent(horovod, (x for x in parameters if x in hooked and x in reached))
             flags = group.reduce(torch.tensor(flags, dtype=torch.int32), "reached", "max").tolist()
         anywhere: set[Tensor] = set(itertools.compress(parameters, flags))
-        if horovod is not None:
-            with internals.sending_only(horovod, anywhere):
-                horovod.synchronize()
         for parameter in parameters:
             if parameter not in anywhere:
                 parameter.grad = None
-            elif parameter.grad is None:  # One that the caller sums.
+            elif parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        return anywhere
+        if horovod is not None:
+            with internals.sending_only(horovod, anywhere):
+                horovod.synchronize()
+        return None if flags[-1] else anywhere
 
     def drop(self) -> None:
         """Forget the gradients, and whatever a failed step has left in flight."""

@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import logging
 import os
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,10 +20,11 @@ from torch import Tensor
 
 from hvdclip.config.data import ReadConfig
 from hvdclip.config.model import EncoderConfig, ModelConfig
-from hvdclip.data.batch import LoadedBatch, Transform
+from hvdclip.data.batch import LoadedBatch, ReadyBatch, Transform
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.index.cache import digest_of
 from hvdclip.data.loader import Loader
+from hvdclip.data.loader_count import count_loaders
 from hvdclip.data.modalities.registry import find_modality
 from hvdclip.data.opening import open_dataset
 from hvdclip.data.sample import BadRecord
@@ -35,20 +34,21 @@ from hvdclip.errors import UserError
 from hvdclip.evaluation.features.built_from import BuiltFrom
 from hvdclip.evaluation.features.cache import FeatureCache, model_digest
 from hvdclip.evaluation.features.fingerprint import parameter_digest, trial_features
+from hvdclip.evaluation.features.halving import RowLimit
 from hvdclip.evaluation.features.provenance import RECORDED_OPTIONS, Provenance
 from hvdclip.evaluation.features.source import require_agreement
 from hvdclip.evaluation.features.table import Features, Parcel, join_columns
-from hvdclip.models.base import Tower, TwoTowerModel
+from hvdclip.models.base import Collated, Tower, TwoTowerModel
 from hvdclip.models.compute import Compute
 from hvdclip.models.modalities import other_modalities, reader_of
 from hvdclip.models.registry import build_model
+from hvdclip.models.transfer import segment_pin
 from hvdclip.training.file_counts import FileCounts
 
 log = logging.getLogger(__name__)
 
 # About this many rows make one file of the cache, and are all that `stream` holds at once.
 CHUNK_ROWS = 1 << 16
-_BATCHES_AHEAD = 3
 _SECONDS_BETWEEN_LINES = 30
 
 
@@ -57,10 +57,23 @@ class Pass:
     """Another use of the model than its first tower's vectors, such as a loss or a caption."""
 
     name: str
-    columns: Callable[[LoadedBatch], dict[str, Tensor]]
-    """Tensors with one row a sample. It is called without gradients, under autocast."""
+    collate: Callable[[LoadedBatch], Any]
+    """It runs in a loader process."""
+    encode: Callable[[Any], Any]
+    """Of a collated batch, or a part of one. It is called without gradients, under autocast."""
+    join: Callable[[list[Any]], dict[str, Tensor]] = join_columns
+    """Likewise: new tensors with one row a sample, from the encoded parts of a batch."""
     transform: Transform | None = None
     """Takes the place of the first tower's own."""
+    send: Callable[[Any], Any] = lambda batch: batch
+    """Goes before `encode`, while the device still works on the batch before."""
+
+    @classmethod
+    def of_tower(
+        cls, name: str, tower: Tower, compute: Compute, encode: Callable[[Collated], Parcel]
+    ) -> Pass:
+        """`encode` takes what the tower collates, on the device."""
+        return cls(name, lambda rows: tower.collate(rows.inputs), encode, send=compute.send)
 
 
 @dataclass(frozen=True)
@@ -70,7 +83,8 @@ class Encoder:
     model: TwoTowerModel
     compute: Compute
     batch_size: int
-    loaders: int
+    loaders: int | None
+    """`--workers`."""
     weights: str
     cache: FeatureCache | None = None
     max_bad_fraction: float = 1
@@ -81,13 +95,14 @@ class Encoder:
     """The model's first tower, where `model` has another in its place."""
     opened: dict[Any, Dataset] = field(default_factory=dict)
     """Encoders that share it open each dataset once."""
+    _limits: dict[tuple[str, str], RowLimit] = field(default_factory=dict)
 
     @classmethod
     def build(
         cls,
         config: ModelConfig,
         settings: EncoderConfig,
-        loaders: int,
+        loaders: int | None,
         file_counts: FileCounts | None = None,
         step: int | None = None,
     ) -> Encoder:
@@ -150,14 +165,15 @@ class Encoder:
     def can_use_any(self, dataset: Dataset, bad: Sequence[BadRecord]) -> bool:
         """Whether one of these has been mended. They may include another dataset's."""
         own = [x.id for x in bad if x.id < len(dataset) and dataset.locate(x.id) == (x.file, x.row)]
-        with self.open_loader(dataset) as loader:
-            return bool(own and loader.submit(own).result().ids)
+        return _can_use_any(dataset, self.model.a.transform(), own)
 
-    def open_loader(self, dataset: Dataset, transform: Transform | None = None) -> Loader:
-        # Only decoding is worth the start of a process.
-        processes = self.compute.device.type == "cuda" and transform is None
-        transform = transform or self.model.a.transform()
-        return Loader(dataset, transform, workers=self.loaders, processes=processes)
+    def open_loader(
+        self, dataset: Dataset, transform: Transform | None = None, batch_size: int | None = None
+    ) -> Loader:
+        """With `batch_size`, it has no more processes than the data has batches."""
+        workers = count_loaders(self.loaders, model_on_cpu=self.compute.device.type == "cpu")
+        workers = min(workers, -(-len(dataset) // (batch_size or 1)))
+        return Loader(dataset, transform or self.model.a.transform(), workers=workers)
 
     def extract(
         self, work: SharedWork, dataset: Dataset, how: str | Pass = "projected"
@@ -169,22 +185,28 @@ class Encoder:
         """The same, a chunk at a time."""
         if isinstance(how, str):
             tower, name = self.model.a, how
-            how = Pass(name, lambda rows: {"vectors": self._encode(tower, rows.inputs, name)})
+            how = Pass.of_tower(name, tower, self.compute, lambda x: self._vectors(tower, x, name))
         data = how.name, repr(self.model.a.transform()), dataset.info.fingerprint
         require_same_files(work.group, dataset.info.missing_files)
         bad, first_bad, progress = 0, list[BadRecord](), _Progress(work, len(dataset))
+        transform = how.transform or self.model.a.transform()
         with contextlib.ExitStack() as stack:
-            loader = functools.cache(
-                lambda: stack.enter_context(self.open_loader(dataset, how.transform))
-            )
+
+            @functools.cache
+            def loader() -> Loader:
+                opened = stack.enter_context(self.open_loader(dataset, transform, self.batch_size))
+                collate = functools.partial(_collate, how)
+                opened.collate_with(collate, segment_pin(self.compute.device))
+                return opened
+
             for batches in self._chunks(len(dataset)):
                 parcel = self._fetch_or_compute(
                     work,
                     self._key(*data, batches[0].start),
                     batches,
                     lambda mine: self._encode_rows(loader(), mine, how, progress),
-                    join=lambda parts: Features.join(map(Features.from_parcel, parts)).parcel(),
-                    is_current=lambda parcel: _is_current(parcel, dataset, loader),
+                    join=_join_parcels,
+                    is_current=lambda parcel: _is_current(parcel, dataset, transform),
                 )
                 features = Features.from_parcel(parcel)
                 if "vectors" in features.columns:
@@ -217,12 +239,7 @@ class Encoder:
         # Texts of like length share a batch, which is cut to its longest.
         distinct = sorted(set(texts), key=lambda text: (len(text), text))
 
-        def encode(mine: list[range]) -> Iterator[Parcel]:
-            for rows in mine:
-                with torch.no_grad(), self.compute.autocast():
-                    vectors = self._encode(self.model.b, distinct[rows.start : rows.stop], how)
-                yield {"vectors": vectors.cpu()}
-
+        encode = functools.partial(self._encode_texts, distinct, how)
         parts = []
         for batches in self._chunks(len(distinct)):
             key = self._key("texts", how, distinct[batches[0].start : batches[-1].stop])
@@ -234,9 +251,8 @@ class Encoder:
 
     def embed_alone(self, texts: Sequence[str]) -> Tensor:
         """Unit vectors from the second tower, on this worker alone and not cached."""
-        batches = (texts[x.start : x.stop] for chunk in self._chunks(len(texts)) for x in chunk)
-        with torch.no_grad(), self.compute.autocast():
-            vectors = torch.cat([self._encode(self.model.b, x, "projected") for x in batches]).cpu()
+        batches = [x for chunk in self._chunks(len(texts)) for x in chunk]
+        vectors = join_columns(list(self._encode_texts(texts, "projected", batches)))["vectors"]
         _refuse_non_finite(vectors, self.model.b, lambda row: repr(texts[row][:200]))
         return vectors
 
@@ -262,13 +278,7 @@ class Encoder:
         require_agreement(work, key, "features.key")
         if cache and (parcel := cache.fetch(group, key, is_current)) is not None:
             return parcel
-        try:
-            parts = work.map(key, len(batches), lambda mine: encode([batches[x] for x in mine]))
-        except torch.OutOfMemoryError:
-            raise UserError(
-                f"{self.compute.device} ran out of memory in evaluation. Try a batch size of "
-                f"{max(1, self.batch_size // 2)}: --batch-size, or in training --eval-batch-size."
-            ) from None
+        parts = work.map(key, len(batches), lambda mine: encode([batches[x] for x in mine]))
         parcel = join(parts)
         if cache and cache.store(group, key, parcel):
             work.forget(key)
@@ -277,19 +287,56 @@ class Encoder:
     def _encode_rows(
         self, loader: Loader, batches: list[range], how: Pass, progress: _Progress
     ) -> Iterator[Parcel]:
-        requests = map(loader.submit, batches)
-        ahead = deque(itertools.islice(requests, _BATCHES_AHEAD))
-        for batch in batches:
-            rows = ahead.popleft().result()
-            ahead.extend(itertools.islice(requests, 1))
-            with torch.no_grad(), self.compute.autocast():
-                columns = {k: x.cpu() for k, x in how.columns(rows).items()} if rows.ids else {}
-            progress.reached(batch.stop)
-            yield Features(rows.ids, rows.samples, rows.bad, columns).parcel()
+        def send(ready: ReadyBatch) -> tuple[Parcel, Any]:
+            if not ready.ids:
+                return Features([], [], ready.bad, {}).parcel(), None
+            rows, batch = ready.batch
+            # A view would keep the whole batch's shared memory.
+            return {name: x.clone() for name, x in rows.items()}, how.send(batch)
 
-    def _encode(self, tower: Tower, inputs: Sequence[object], how: str) -> Tensor:
-        packed = self.compute.send(tower.collate(inputs))
-        return tower.features(packed, projected=how == "projected").to(self.compute.dtype)
+        def encode(rows: Parcel, batch: Any) -> tuple[Parcel, Any]:
+            with torch.no_grad(), self.compute.autocast():
+                return rows, None if batch is None else how.encode(batch)
+
+        def encode_all(parts: list[range]) -> Generator[tuple[Parcel, Any], None, None]:
+            with contextlib.closing(loader.stream(parts)) as stream:
+                sent = next(arrivals := map(send, stream), None)
+                while sent is not None:
+                    # The next copy starts before the caller waits for this result.
+                    encoded, sent = encode(*sent), next(arrivals, None)
+                    yield encoded
+
+        def join(parts: list[tuple[Parcel, Any]]) -> Parcel:
+            with torch.no_grad(), self.compute.autocast():
+                encoded = [x for _, x in parts if x is not None]
+                columns = {k: x.cpu() for k, x in how.join(encoded).items()} if encoded else {}
+            return columns | _join_parcels([rows for rows, _ in parts])
+
+        parcels = self._limit(self.model.a, how.name).run(batches, encode_all, join)
+        for batch, parcel in zip(batches, parcels, strict=True):
+            progress.reached(batch.stop)
+            yield parcel
+
+    def _encode_texts(
+        self, texts: Sequence[str], how: str, batches: list[range]
+    ) -> Iterator[Parcel]:
+        tower = self.model.b
+
+        def encode_all(parts: list[range]) -> Generator[Parcel, None, None]:
+            for rows in parts:
+                packed = self.compute.send(tower.collate(texts[rows.start : rows.stop]))
+                with torch.no_grad(), self.compute.autocast():
+                    columns = self._vectors(tower, packed, how)
+                yield {name: x.cpu() for name, x in columns.items()}
+
+        return self._limit(tower, how).run(batches, encode_all, join_columns)
+
+    def _vectors(self, tower: Tower, packed: Collated, how: str) -> Parcel:
+        vectors = tower.features(packed, projected=how == "projected")
+        return {"vectors": vectors.to(self.compute.dtype)}
+
+    def _limit(self, tower: Tower, use: str) -> RowLimit:
+        return self._limits.setdefault((tower.modality, use), RowLimit(self.batch_size))
 
 
 class _Progress:
@@ -302,19 +349,33 @@ class _Progress:
             log.info(f"Encoded {count:,} of {self._total:,} samples.")
 
 
+def _collate(how: Pass, rows: LoadedBatch) -> tuple[Parcel, Any]:
+    return Features(rows.ids, rows.samples, rows.bad, {}).parcel(), how.collate(rows)
+
+
+def _join_parcels(parcels: list[Parcel]) -> Parcel:
+    if len(parcels) == 1:
+        return parcels[0]
+    return Features.join(map(Features.from_parcel, parcels)).parcel()
+
+
 def describe_bad(record: BadRecord) -> str:
     return f"{record.file}, {record.row}: {record.reason}"
 
 
-def _is_current(parcel: Parcel, dataset: Dataset, loader: Callable[[], Loader]) -> bool:
+def _is_current(parcel: Parcel, dataset: Dataset, transform: Transform) -> bool:
     """The fingerprint covers neither the ids of texts, nor whether a missing file has come."""
     features = Features.from_parcel(parcel)
     if find_modality(dataset.info.modality).is_text:
         stored = zip(features.ids, features.samples, strict=True)
         if any(dataset.read(index).key != sample.key for index, sample in stored):
             return False
-    bad = [record.id for record in features.bad]
-    return not bad or not loader().submit(bad).result().ids
+    return not _can_use_any(dataset, transform, [record.id for record in features.bad])
+
+
+def _can_use_any(dataset: Dataset, transform: Transform, ids: list[int]) -> bool:
+    with Loader(dataset, transform, workers=0) as loader:
+        return bool(ids and loader.submit(ids).result().ids)
 
 
 def _refuse_non_finite(vectors: Tensor, tower: Tower, describe: Callable[[int], str]) -> None:

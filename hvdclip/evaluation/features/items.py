@@ -48,7 +48,8 @@ def find_items(work: SharedWork, encoder: Encoder, dataset: Dataset) -> Items:
     unchanged = Items(dataset, range(len(dataset)))
     if dataset.info.has_scores and len(dataset.info.score_values or ()) != 1:
         return unchanged  # A sample has one score, so it cannot stand for several pairs.
-    read = encoder.extract(work, dataset, Pass("digests", _digest_columns, _Digest()))
+    how = Pass("digests", _digest_columns, lambda columns: columns, transform=_Digest())
+    read = encoder.extract(work, dataset, how)
     groups: dict[tuple[int | str, ...], list[int]] = {}
     for at, digest in enumerate(read.columns["digests"].tolist()):
         groups.setdefault((*digest, _file_name(read.samples[at].key)), []).append(at)

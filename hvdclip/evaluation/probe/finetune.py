@@ -26,6 +26,7 @@ from hvdclip.config.training import (
 )
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.index.cache import digest_of
+from hvdclip.data.loader import Loader
 from hvdclip.distributed.group import Group
 from hvdclip.distributed.trees import copy_to_cpu
 from hvdclip.errors import UserError
@@ -38,14 +39,16 @@ from hvdclip.training.bad_samples import BadSampleLimit
 from hvdclip.training.callbacks.base import Callback
 from hvdclip.training.checkpointer import Checkpointer
 from hvdclip.training.job import TrainingJob
+from hvdclip.training.micro_batch_size import MicroBatchSize
 from hvdclip.training.objectives.trace import trace_objective
 from hvdclip.training.optimizer import trained_parameters
 from hvdclip.training.plan import TrainingPlan
-from hvdclip.training.prefetcher import TrainData
+from hvdclip.training.prefetcher import PrefetchBudget
 from hvdclip.training.resume.opening import Opening, record_run
 from hvdclip.training.run_directory import NoRunDirectory, RunDirectory
 from hvdclip.training.state import TrainState
 from hvdclip.training.step import NonFinite, TrainStep
+from hvdclip.training.train_data import TrainData
 from hvdclip.training.trainer import Trainer
 from hvdclip.training.validator import Validator
 
@@ -70,12 +73,14 @@ class FineTuning:
         compute, settings = encoder.compute, config.adam
         compute.place(head)
         objective = HeadObjective(self.encoder.model, head, config, dataset.info.multi_label)
-        with self.encoder.open_loader(dataset) as loader, torch.enable_grad():
+        transform = self.encoder.model.a.transform()
+        with Loader(dataset, transform, workers=0) as loader, torch.enable_grad():
             trace = trace_objective(objective, compute, loader, len(dataset))
         network = objective.network.eval()
         adam = with_presets(OptimizerConfig(lr=settings.finetune_lr, wd=0.0), vit_width=None)
         optimizer = build_adamw(trained_parameters(network), adam)
         self._step = TrainStep(objective, trace, compute, optimizer, GradientConfig())
+        self._size = MicroBatchSize(encoder.batch_size, compute.device)
         start = copy_to_cpu(network.state_dict())
         self._state = TrainState(network, optimizer, self._step.scaler, lambda: start)
         self._plan = TrainingPlan.from_config(
@@ -93,9 +98,8 @@ class FineTuning:
         self._state.restore()  # Not at the failure, when NCCL may still write to the gradients.
         self._state.sync()
         with self.encoder.open_loader(self._dataset) as loader, torch.enable_grad():
-            trainer = self._trainer(
-                TrainData(self._dataset, loader), self._directory(group, folder)
-            )
+            data = TrainData.start(self._dataset, loader, self._step.objective, self._step.compute)
+            trainer = self._trainer(data, self._directory(group, folder))
             job = TrainingJob(trainer, lambda _: self._plan, self._identity)
             try:
                 with job.closing():
@@ -135,6 +139,10 @@ class FineTuning:
             checkpointer=checkpointer,
             validator=Validator([], state, checkpointer),
             bad_sample_limit=BadSampleLimit(1, len(data.dataset)),
+            micro_batch_size=self._size,
+            prefetch_budget=PrefetchBudget.on(
+                self._step.compute.device, self._plan.batch.prefetch_mb
+            ),
             callbacks=[_EpochLog()],
         )
 

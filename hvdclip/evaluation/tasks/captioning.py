@@ -10,7 +10,6 @@ from pathlib import Path
 from torch import Tensor
 
 from hvdclip.config.evaluation import TaskConfig
-from hvdclip.data.batch import LoadedBatch
 from hvdclip.data.modalities.registry import find_modality
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
@@ -46,7 +45,8 @@ class Captioning(SingleDatasetTask):
                 raise UserError("scoring captions needs an extra: pip install 'hvdclip[captions]'")
 
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
-        how = Pass(f"captions of {self._steps} by {self.config.beams}", self._decode)
+        name = f"captions of {self._steps} by {self.config.beams}"
+        how = Pass.of_tower(name, self.encoder.model.a, self.encoder.compute, self._decode)
         features = self.encoder.extract(work, self.dataset, how)
         samples = features.samples
         captions = [self._decoder.spell(tokens) for tokens in features.columns["tokens"].tolist()]
@@ -65,11 +65,9 @@ class Captioning(SingleDatasetTask):
         scored.metadata |= results.write_beside(work, output, "captions", listed)
         return scored
 
-    def _decode(self, rows: LoadedBatch) -> dict[str, Tensor]:
+    def _decode(self, packed: dict[str, Tensor]) -> dict[str, Tensor]:
         tower, decoder = self.encoder.model.a, self._decoder
-        vectors, context = tower.embed_with_tokens(
-            self.encoder.compute.send(tower.collate(rows.inputs))
-        )
+        vectors, context = tower.embed_with_tokens(packed)
         limits = {"beams": self.config.beams, "steps": self._steps}
         tokens = beam_search(
             decoder.next_logits, context, start=decoder.start, end=decoder.end, **limits

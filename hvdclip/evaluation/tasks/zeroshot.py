@@ -69,12 +69,10 @@ class ZeroShot(SingleDatasetTask):
         return scored
 
     def _how(self) -> str | Pass:
-        tower, send = self.encoder.model.a, self.encoder.compute.send
+        tower, compute = self.encoder.model.a, self.encoder.compute
         if not tower.has_views:
             return "projected"
-        return Pass(
-            "views", lambda x: {"vectors": tower.embed_views(send(tower.collate(x.inputs)))}
-        )
+        return Pass.of_tower("views", tower, compute, lambda x: {"vectors": tower.embed_views(x)})
 
     def _over_views(self, cosines: Tensor) -> Tensor:
         """[n, classes] from that or from [n, views, classes]."""

@@ -8,7 +8,8 @@ import sys
 
 from hvdclip.distributed.network import raise_open_file_limit
 from hvdclip.launcher.agent import worker
-from hvdclip.launcher.agent.server import Server, signal_when_orphaned
+from hvdclip.launcher.agent.server import Server
+from hvdclip.orphans import signal_when_orphaned
 
 
 def main(modules: list[str]) -> None:

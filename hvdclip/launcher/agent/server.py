@@ -6,7 +6,6 @@ It has one thread, since a fork copies only the thread that makes it.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import itertools
 import json
 import os
@@ -20,16 +19,12 @@ from typing import Any
 from hvdclip.clock import AwakeClock
 from hvdclip.distributed.timeouts import collective_timeout
 from hvdclip.launcher.agent import MARK
+from hvdclip.orphans import signal_when_orphaned
 
 Order = dict[str, Any]
 
-_PR_SET_PDEATHSIG = 1
 _SECONDS_TO_DIE = 5
 _READ_BYTES = 1 << 16
-
-
-def signal_when_orphaned(number: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
 @dataclass

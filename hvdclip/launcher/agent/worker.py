@@ -13,6 +13,7 @@ from typing import Any
 
 from hvdclip.cgroups import usable_cores
 from hvdclip.distributed.network import interface_towards
+from hvdclip.elastic.environment import CORES, shorten_spinning
 
 _THREADS = "OMP_NUM_THREADS"
 _CUDA_ERROR_NOT_INITIALIZED = 3
@@ -31,6 +32,7 @@ class WorkerStarter:
         # Then `torch.cuda.is_available()` does not start CUDA.
         os.environ.update(self._settings(order), PYTORCH_NVML_BASED_CUDA_CHECK="1")
         os.environ.setdefault("USE_HUB_KERNELS", "NO")  # See `models.remote_code`.
+        shorten_spinning()
         gc.disable()
         try:
             for module in self._modules:
@@ -71,7 +73,7 @@ class WorkerStarter:
         threads = max(1, int(usable_cores() * order["share_of_cores"] + 1e-6))
         defaults = {"NCCL_SOCKET_IFNAME": interface, _THREADS: str(threads)}
         chosen = {name: self._environment.get(name, x) for name, x in defaults.items()}
-        return chosen | {"HOROVOD_GLOO_IFACE": interface} | order["env"]
+        return chosen | {"HOROVOD_GLOO_IFACE": interface, CORES: str(threads)} | order["env"]
 
 
 def run_module() -> None:

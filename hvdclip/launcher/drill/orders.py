@@ -30,6 +30,8 @@ class DrillOrders:
 
     flags: dict[str, Any] = field(default_factory=dict)
     """They replace the run's own."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """For the flags that the run leaves out."""
     start: str | None = None
     """The file of the weights that all of the drill's runs start from. The first writes it."""
     step_seconds: float = 0.0

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _FEWEST_STEPS = 20
 _STEP_SECONDS = 0.1
+_DEFAULTS = {"precision": "fp32", "tf32": False}  # Those for a GPU are too coarse for a verdict.
 
 
 def drill(
@@ -34,7 +35,9 @@ def drill(
         flags = {"logs": str(folder.absolute()), "name": run.name, "stop_at_step": config.steps}
         flags |= {"resume": "latest", "report_to": "none"}
         flags |= {"global_batch_size": batch} if batch else {}
-        orders = DrillOrders(flags, str(start), _STEP_SECONDS * (run == broken), in_script)
+        orders = DrillOrders(
+            flags, _DEFAULTS, str(start), _STEP_SECONDS * (run == broken), in_script
+        )
         settings = LaunchConfig(
             num_proc=workers, backend="local", heartbeat_timeout=config.heartbeat_timeout
         )

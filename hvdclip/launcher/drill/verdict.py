@@ -81,7 +81,7 @@ def compare(
     """`control` is the control run, or the user's tolerance in its place."""
     train = build(TrainConfig, read_settings(TrainConfig, unbroken / "config.yaml"))
     reference = _Reference(unbroken, start.parameters)
-    precision, lost_update = train.compute.precision, reference.smallest_update(faults)
+    precision, lost_update = str(train.compute.precision), reference.smallest_update(faults)
     found, noise = reference.differences(broken), None
     if isinstance(control, Path):
         noise = reference.differences(control)

@@ -105,7 +105,7 @@ class TransformersModel(TwoTowerModel):
             if config.grad_checkpointing:
                 layers.recompute_in_backward(tower.encoder)
             if config.torchcompile:
-                tower.encoder.compile()
+                tower.compile()
         if config.lock_image and config.lock_image_freeze_bn_stats:
             layers.freeze_statistics(self.a.encoder)
 

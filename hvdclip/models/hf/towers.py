@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any
@@ -15,15 +15,18 @@ from PIL import Image
 from torch import Tensor, nn
 
 from hvdclip.data.batch import Transform
+from hvdclip.data.forks.packing import stack
 from hvdclip.data.modalities.audio import AudioTransform
 from hvdclip.data.modalities.audio_augmentation import AudioAugmentation
 from hvdclip.data.modalities.image import Augmentation, ImageTransform
 from hvdclip.data.modalities.text import TextTransform
 from hvdclip.errors import UserError
 from hvdclip.models.base import Collated, Tower
+from hvdclip.models.compiling import compile_tower
 from hvdclip.models.hf.log_mel import LogMel
 from hvdclip.models.pixels import LONGEST_STRIP, PixelScaler, collate_pixels
 from hvdclip.models.portable.timm_text import mean_token
+from hvdclip.models.text_masks import masks_without_waits
 
 # A tokenizer written in Rust fails when two threads use it at once.
 TOKENIZER_LOCK = threading.Lock()
@@ -34,6 +37,10 @@ _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 class ProjectedTower(Tower):
     def __init__(self, encoder: nn.Module, projection: nn.Module | None) -> None:
         self.encoder, self.projection = encoder, projection
+        self._forward: Callable[..., Any] = encoder
+
+    def compile(self) -> None:
+        self._forward = compile_tower(self.encoder)
 
     @abstractmethod
     def _pool(self, packed: Collated, dtype: torch.dtype) -> Tensor: ...
@@ -89,7 +96,7 @@ class ImageTower(ProjectedTower):
         return collate_pixels(inputs)
 
     def _pool(self, packed: Collated, dtype: torch.dtype) -> Tensor:
-        return self.encoder(pixel_values=self._scale(packed["pixels"], dtype)).pooler_output
+        return self._forward(pixel_values=self._scale(packed["pixels"], dtype)).pooler_output
 
 
 class AudioTower(ProjectedTower):
@@ -105,13 +112,13 @@ class AudioTower(ProjectedTower):
         return AudioTransform(own.sampling_rate, own.max_length_s, own.padding, augmentation)
 
     def collate(self, inputs: Sequence[Any]) -> Collated:
-        return {"waveforms": torch.from_numpy(np.stack(inputs))}
+        return {"waveforms": torch.from_numpy(stack(inputs))}
 
     def _pool(self, packed: Collated, dtype: torch.dtype) -> Tensor:
         features = self._log_mel(packed["waveforms"].to(dtype))
         # Every clip has been cropped, so a model with fusion has nothing to fuse.
         is_longer = features.new_zeros((len(features), 1), dtype=torch.bool)
-        return self.encoder(input_features=features[:, None], is_longer=is_longer).pooler_output
+        return self._forward(input_features=features[:, None], is_longer=is_longer).pooler_output
 
 
 class TextTower(ProjectedTower):
@@ -154,7 +161,8 @@ class TextTower(ProjectedTower):
             backend.no_padding()
 
     def _pool(self, packed: Collated, dtype: torch.dtype) -> Tensor:
-        output = self.encoder(**packed)
+        with masks_without_waits(packed["input_ids"].device):
+            output = self._forward(**packed)
         if self._pooling == "mean":
             return mean_token(output, packed["attention_mask"])
         return output.last_hidden_state[:, 0] if self._pooling == "first" else output.pooler_output

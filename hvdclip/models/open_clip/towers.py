@@ -6,17 +6,18 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from hvdclip.data.batch import Transform
 from hvdclip.data.modalities.image import Augmentation, ImageTransform
 from hvdclip.data.modalities.text import TextTransform
 from hvdclip.models.base import Collated, Tower, unit_vectors
+from hvdclip.models.compiling import compile_tower
 from hvdclip.models.open_clip.fast_path.paths import ImageFastPath, TextFastPath, text_module
 from hvdclip.models.open_clip.private import encode_image_with_tokens
 from hvdclip.models.open_clip.tokenizer import bound_cost
 from hvdclip.models.pixels import PixelScaler, collate_pixels
+from hvdclip.models.text_masks import masks_without_waits
 
 
 class ImageTower(Tower):
@@ -50,7 +51,9 @@ class ImageTower(Tower):
     def encode(self, packed: Collated, *, projected: bool = True) -> Tensor:
         images = self._scale(packed["pixels"], self._network.logit_scale.dtype)
         if self._fast_path and self._fast_path.is_open():
-            return self._fast_path.encode(images, projected=projected)
+            return self._fast_path.encode(
+                images, projected=projected, compiled=bool(self._compiled)
+            )
         # timm towers call their projection `head`. CLIP's ResNets have none apart from their pool.
         with _without(self._network.visual, [] if projected else ["proj", "head"]):
             return (self._compiled or self._network.encode_image)(images, normalize=False)
@@ -61,7 +64,10 @@ class ImageTower(Tower):
         return unit_vectors(vectors), tokens
 
     def compile(self) -> None:
-        self._fast_path, self._compiled = None, torch.compile(self._network.encode_image)
+        self._compiled = compile_tower(self._network.encode_image)
+        # The compiler draws other random numbers than the fast path, and runs have begun with its.
+        if getattr(getattr(self._network.visual, "patch_dropout", None), "prob", 0):
+            self._fast_path = None
 
 
 class TextTower(Tower):
@@ -88,14 +94,19 @@ class TextTower(Tower):
 
     def encode(self, packed: Collated, *, projected: bool = True) -> Tensor:
         if self._fast_path and self._fast_path.is_open():
-            return self._fast_path.encode(packed, projected=projected)
+            return self._fast_path.encode(
+                packed, projected=projected, compiled=bool(self._compiled)
+            )
         tokens = self._fast_path.plain_tokens(packed) if self._fast_path else packed["tokens"]
-        with _without(text_module(self._network), [] if projected else ["text_projection", "proj"]):
+        text = text_module(self._network)
+        with (
+            _without(text, [] if projected else ["text_projection", "proj"]),
+            masks_without_waits(tokens.device),
+        ):
             return (self._compiled or self._network.encode_text)(tokens, normalize=False)
 
     def compile(self) -> None:
-        # The fast path's shapes change with every batch.
-        self._fast_path, self._compiled = None, torch.compile(self._network.encode_text)
+        self._compiled = compile_tower(self._network.encode_text)
 
 
 @contextlib.contextmanager

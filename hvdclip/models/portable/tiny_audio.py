@@ -46,10 +46,15 @@ class _Convolution(nn.Module):
 
 def _lay_out(x: Tensor, lengths: Tensor, gap: int) -> tuple[Tensor, Tensor]:
     """[rows, time, ...], zero past `lengths`, as one sequence. Also the row of each place."""
-    x = F.pad(x, (0, 0, gap, _STRIDE))
-    used = torch.arange(x.shape[1], device=x.device) < gap + lengths[:, None]
-    rows, places = used.nonzero(as_tuple=True)
-    return F.pad(x[rows, places], (0, 0, 0, gap)), F.pad(rows, (0, gap))
+    x = F.pad(x, (0, 0, gap, _STRIDE - x.shape[1] % _STRIDE))
+    if x.device.type == "cpu":
+        used = torch.arange(x.shape[1], device=x.device) < gap + lengths[:, None]
+        rows, places = used.nonzero(as_tuple=True)
+        x = x[rows, places]
+    else:  # The zeros cost a GPU less than the host's wait for their number would.
+        rows = torch.arange(len(x), device=x.device)[:, None].expand(x.shape[:2]).flatten()
+        x = x.flatten(0, 1)
+    return F.pad(x, (0, 0, 0, gap)), F.pad(rows, (0, gap))
 
 
 def _pool(x: Tensor, weights: Tensor, rows: Tensor, count: int) -> BaseModelOutputWithPooling:

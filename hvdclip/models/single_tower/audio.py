@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from hvdclip.data.batch import Transform
+from hvdclip.data.forks.packing import stack
 from hvdclip.data.modalities.audio import AudioTransform
 from hvdclip.data.modalities.audio_augmentation import AudioAugmentation
 from hvdclip.models.base import Collated, Tower
@@ -65,7 +66,7 @@ class BackboneAudioTower(Tower):
         for row, clip in enumerate(inputs):
             by_shape[clip.shape].append(row)
         packed = {
-            f"clips.{number}": torch.from_numpy(np.stack([inputs[row] for row in rows]))
+            f"clips.{number}": torch.from_numpy(stack([inputs[row] for row in rows]))
             for number, rows in enumerate(by_shape.values())
         }
         order = torch.tensor([row for rows in by_shape.values() for row in rows])

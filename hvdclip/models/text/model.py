@@ -17,6 +17,7 @@ from hvdclip.config.model import ModelConfig, TowerConfig
 from hvdclip.errors import UserError
 from hvdclip.models import layers
 from hvdclip.models.base import TwoTowerModel
+from hvdclip.models.compiling import compile_tower
 from hvdclip.models.loading import explaining, hub_file, hub_json, quiet_transformers, read_weights
 from hvdclip.models.loss_needs import LossNeeds
 from hvdclip.models.text.recipe import Dense, TextRecipe, dense_path, read_recipe
@@ -55,7 +56,7 @@ class TextModel(TwoTowerModel):
         if config.grad_checkpointing:
             layers.recompute_in_backward(self.network)
         if config.torchcompile:
-            self.network.compile(dynamic=True)
+            self.a.forward = self.b.forward = compile_tower(self.network)
 
     def save_architecture(self, folder: Path) -> None:
         """A sentence-transformers folder, but for the weights."""

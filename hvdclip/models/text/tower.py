@@ -14,6 +14,7 @@ from hvdclip.data.batch import Transform
 from hvdclip.data.modalities.text import TextTransform
 from hvdclip.models.base import Collated, Tower
 from hvdclip.models.text.recipe import TextRecipe
+from hvdclip.models.text_masks import masks_without_waits
 
 # A further pass through the encoder costs about as much as this many tokens.
 _PASS_ON_A_CPU, _PASS_ON_A_GPU = 96, 8192
@@ -26,7 +27,7 @@ class EncoderTower(Tower):
 
     def __init__(self, network: Any, tokenizer: Any, recipe: TextRecipe, prompt: str) -> None:
         self._network, self._tokenizer, self._recipe = network, tokenizer, recipe
-        self.prompt = prompt
+        self.prompt, self.forward = prompt, network
         self._unpooled = 0
         if prompt and not recipe.include_prompt:
             (alone,) = self._tokenize([""])
@@ -64,7 +65,8 @@ class EncoderTower(Tower):
         return [tokens or [self._tokenizer.pad_token_id] for tokens in encoded["input_ids"]]
 
     def _pool(self, tokens: Tensor, real: Tensor) -> Tensor:
-        states = self._network(input_ids=tokens, attention_mask=real.long())[0]
+        with masks_without_waits(tokens.device):
+            states = self.forward(input_ids=tokens, attention_mask=real.long())[0]
         states = states.to(torch.promote_types(states.dtype, torch.float32))
         places, last = torch.arange(real.shape[1], device=real.device), real.sum(1) - 1
         first = last.clamp(max=self._unpooled)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hvdclip.data.batch import LoadedBatch
@@ -35,7 +36,7 @@ class Objective(ABC):
 
     @abstractmethod
     def collate(self, rows: LoadedBatch) -> Batch:
-        """One or more rows as CPU tensors. It runs in the background."""
+        """One or more rows as CPU tensors. It runs in a forked loader, so it touches no GPU."""
 
     def pin(self, batch: Batch, compute: Compute) -> Batch:
         """It runs in the background, so that `to_device` need not wait."""
@@ -66,14 +67,18 @@ class Objective(ABC):
         """
         raise NotImplementedError
 
-    def evaluate(self, rows: LoadedBatch, compute: Compute) -> tuple[Tensor, dict[str, Tensor]]:
-        """The float64 loss of these rows as a batch of their own, and their features."""
-        batch = self.collate(rows)
-        encoded = self.encode(self.to_device(batch, compute))
-        loss = self.global_term(encoded.features | self.arguments(), SingleProcess())
-        if encoded.sample_term is not None:
-            loss = loss + encoded.sample_term / max(1, self.count(batch))
-        return loss.double(), encoded.features
+    def encode_held_out(self, batch: Batch, compute: Compute) -> tuple[Encoded, int]:
+        """A part of a validation batch, and its `count`."""
+        return self.encode(self.to_device(batch, compute)), self.count(batch)
+
+    def evaluate(self, parts: Sequence[tuple[Encoded, int]]) -> tuple[Tensor, dict[str, Tensor]]:
+        """The float64 loss of these parts as a batch of their own, and their features."""
+        names = parts[0][0].features
+        features = {name: torch.cat([x.features[name] for x, _ in parts]) for name in names}
+        loss = self.global_term(features | self.arguments(), SingleProcess())
+        if terms := [x.sample_term for x, _ in parts if x.sample_term is not None]:
+            loss = loss + torch.stack(terms).sum() / max(1, sum(count for _, count in parts))
+        return loss.double(), features
 
     def after_update(self) -> None:  # noqa: B027
         pass

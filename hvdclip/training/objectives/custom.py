@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,6 +18,7 @@ from hvdclip.models.compute import Compute
 from hvdclip.models.custom import LOSS_PARAMETERS, CustomModel
 from hvdclip.training.objectives.base import Batch, Encoded
 from hvdclip.training.objectives.feature_loss import FeatureLossObjective
+from hvdclip.training.objectives.nested import map_tensors
 
 _EMBEDDINGS = {"a": "first side's embedding", "b": "second side's embedding"}
 _EMBEDDINGS |= {"negatives": "embedding of a negative"}
@@ -37,15 +36,18 @@ class CustomObjective(FeatureLossObjective):
         return {"inputs": rows.collated, "ids": torch.tensor(rows.ids)}
 
     def pin(self, batch: Batch, compute: Compute) -> Batch:
-        return _map_tensors(Tensor.pin_memory, batch) if compute.device.type == "cuda" else batch
+        return map_tensors(Tensor.pin_memory, batch) if compute.device.type == "cuda" else batch
 
     def to_device(self, batch: Batch, compute: Compute) -> Batch:
         def send(tensor: Tensor) -> Tensor:
             dtype = compute.dtype if tensor.is_floating_point() else tensor.dtype
+            sent = tensor.detach()
+            if sent.is_cpu and sent.layout == torch.strided:
+                sent = compute.send({"": sent})[""]
             # A copy, since a micro-batch is encoded twice, and `forward` may change its inputs.
-            return tensor.detach().to(compute.device, dtype, non_blocking=True, copy=True)
+            return sent.to(compute.device, dtype, copy=tensor.device == compute.device)
 
-        return _map_tensors(send, batch)
+        return map_tensors(send, batch)
 
     def encode(self, batch: Batch) -> Encoded:
         outputs, ids = self.call_forward(batch), batch["ids"]
@@ -121,22 +123,3 @@ def describe(tree: Any) -> str:
     if isinstance(tree, tuple | list) and len(tree) <= 8:
         return "(" + ", ".join(map(describe, tree)) + ")"
     return "None" if tree is None else f"a {type(tree).__name__}"
-
-
-def _map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """Containers are copied, and keep their types."""
-    if isinstance(tree, Tensor):
-        return change(tree)
-    if isinstance(tree, tuple | list):
-        items = [_map_tensors(change, x) for x in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    if isinstance(tree, MutableMapping):
-        mapping = copy.copy(tree)
-        mapping.update({key: _map_tensors(change, x) for key, x in tree.items()})
-        return mapping
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        names = [x.name for x in dataclasses.fields(tree) if x.init]
-        return dataclasses.replace(
-            tree, **{x: _map_tensors(change, getattr(tree, x)) for x in names}
-        )
-    return tree

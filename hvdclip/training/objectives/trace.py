@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hvdclip.data.batch import BatchLoader, LoadedBatch
 from hvdclip.distributed.group import SingleProcess
 from hvdclip.errors import UserError, describe_error
+from hvdclip.losses.tiles import CPU_TILING, GPU_TILING
 from hvdclip.models.compute import Compute
 from hvdclip.training.modes import eval_mode
 from hvdclip.training.objectives.base import Objective
@@ -29,6 +30,14 @@ class Trace:
     no_features: dict[str, Tensor]
     """The features of an empty share, which towers cannot make."""
     has_sample_term: bool
+
+    def loss_bytes(self, rows: int, global_rows: int) -> int:
+        """Roughly what a tiled loss takes: gathered features, their gradients, and tiles."""
+        features = self.no_features.values()
+        row = sum(x.shape[1:].numel() * x.element_size() for x in features)
+        tiling = GPU_TILING if any(x.is_cuda for x in features) else CPU_TILING
+        cells = min(rows * global_rows, tiling.kept_cells) if row else 0
+        return 3 * global_rows * row + 6 * cells
 
 
 def trace_objective(

@@ -75,8 +75,8 @@ def open_run(
     stored, batch = stored_identity(run), config.batch
     origin = _starting_point(run, config.run.resume, stored)
     if origin is None:
-        default = batch.batch_size * batch.accum_freq * workers
-        identity = with_length(identity, planner(batch.global_batch_size or default))
+        total = batch.global_batch_size or int(batch.batch_size) * batch.accum_freq * workers
+        identity = with_length(identity, planner(total))
     else:
         identity = _continued(origin, identity, config, planner)
     checkpoint, step = (origin.checkpoint, origin.step) if origin else (None, 0)

@@ -18,14 +18,14 @@ from torch.nn import functional
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`functional.linear` for [n, d] rows. A convolution's `weight` is read as a matrix."""
     # Under autocast a product is in another type than the gradient that it would be added to.
-    if torch.is_autocast_enabled(rows.device.type) or not _is_learning(weight):
+    if torch.is_autocast_enabled(rows.device.type) or not _accumulates(weight):
         return functional.linear(rows, weight.flatten(1), bias)
     return _Linear.apply(rows, weight, bias)
 
 
 def embedding(ids: Tensor, table: nn.Embedding) -> Tensor:
     """`table(ids)` for [n] ids."""
-    if table.padding_idx is not None or not _is_learning(table.weight):
+    if table.padding_idx is not None or not _accumulates(table.weight):
         return table(ids)
     return _Embedding.apply(ids, table.weight)
 
@@ -36,11 +36,15 @@ def repeat_rows(rows: Tensor, index: Tensor) -> Tensor:
     Every caption's gradient is added into the one start token that they share. In bfloat16 that
     sum stops growing after a few hundred.
     """
+    if torch.compiler.is_compiling():  # The casts then cost nothing.
+        wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        return wide.index_select(0, index).to(rows.dtype)
     return _RepeatRows.apply(rows, index)
 
 
-def _is_learning(weight: Tensor) -> bool:
-    return torch.is_grad_enabled() and weight.requires_grad
+def _accumulates(weight: Tensor) -> bool:
+    """A compiled backward pass cannot look for a gradient that is there."""
+    return torch.is_grad_enabled() and weight.requires_grad and not torch.compiler.is_compiling()
 
 
 class _RepeatRows(torch.autograd.Function):

@@ -91,9 +91,9 @@ class ImageFastPath(FastPath):
             return None
         return cls(network, skip=[x for x in network.children() if x is not network.visual])
 
-    def encode(self, images: Tensor, *, projected: bool = True) -> Tensor:
+    def encode(self, images: Tensor, *, projected: bool = True, compiled: bool = False) -> Tensor:
         visual = self._network.visual
-        pooled = pooled_transformer.pool_images(visual, images)
+        pooled = pooled_transformer.pool_images(visual, images, compiled=compiled)
         return _project(pooled, visual.proj) if projected else pooled
 
     def _fits(self) -> bool:
@@ -130,8 +130,8 @@ class TextFastPath(FastPath):
         """What the model's own forward pass takes."""
         return packed["padded"].index_select(0, packed["rows"])
 
-    def encode(self, packed: Collated, *, projected: bool = True) -> Tensor:
-        pooled = pooled_transformer.pool_texts(self._text, packed)
+    def encode(self, packed: Collated, *, projected: bool = True, compiled: bool = False) -> Tensor:
+        pooled = pooled_transformer.pool_texts(self._text, packed, compiled=compiled)
         vectors = _project(pooled, self._text.text_projection) if projected else pooled
         return vectors.index_select(0, packed["rows"])
 

@@ -3,12 +3,17 @@
 The vectors and gradients stay as they are. Only the pooled token leaves the last block, so that
 block needs its matrix products for one row a sample. Captions come as the flat tokens of
 `token_tree`, and are spread into a rectangle only for attention.
+
+What is compiled is one block, for any number of rows and tokens, and all blocks alike run that
+code. That takes far less time than compiling a tower, and lets Horovod send a block's gradients
+while the blocks below are still at work.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from open_clip import CLIP
@@ -17,16 +22,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from hvdclip.models import compiling
 from hvdclip.models.base import Collated
 from hvdclip.models.open_clip.fast_path import accumulating, token_tree
 
 
-@dataclass(frozen=True)
-class _Layout:
+class _Layout(NamedTuple):
     """Where flat tokens stand in a [rows, length] rectangle."""
 
-    rows: int
     pooled: Tensor
+    """The token that leaves each row."""
+    length: int = -1
+    """Where it is the same in every batch."""
     causal: bool = False
     spread: Tensor | None = None
     """The token of each cell. Padding repeats the row's last one, which nothing attends to."""
@@ -56,14 +63,15 @@ def _text_setting(text: Any, name: str) -> Any:
     return getattr(text, f"text_{name}" if type(text) is CLIP else name)
 
 
-def pool_images(visual: Any, images: Tensor) -> Tensor:
+def pool_images(visual: Any, images: Tensor, *, compiled: bool) -> Tensor:
     patches = _embed_patches(visual.conv1, images)
     first = visual.class_embedding.to(patches.dtype).expand(len(patches), 1, -1)
     tokens = torch.cat([first, patches], 1) + visual.positional_embedding.to(patches.dtype)
     tokens = visual.ln_pre(visual.patch_dropout(tokens))
     rows, length, width = tokens.shape
-    layout = _Layout(rows, pooled=torch.arange(rows, device=tokens.device) * length)
-    return visual.ln_post(_run(visual.transformer, tokens.reshape(-1, width), layout))
+    layout = _Layout(torch.arange(0, rows * length, length, device=tokens.device), length)
+    run = _run_compiled if compiled and rows > 1 else _run  # One row would be compiled anew.
+    return visual.ln_post(run(visual.transformer, tokens.reshape(-1, width), layout))
 
 
 def _embed_patches(convolution: nn.Conv2d, images: Tensor) -> Tensor:
@@ -84,25 +92,47 @@ def pack_tokens(text: Any, tokens: Tensor) -> Collated:
     return token_tree.pack_tokens(tokens, ends + 1)
 
 
-def pool_texts(text: Any, packed: Collated) -> Tensor:
+def pool_texts(text: Any, packed: Collated, *, compiled: bool) -> Tensor:
+    """A row for each caption, and perhaps more after those."""
     positions = functional.embedding(packed["positions"], text.positional_embedding)
     tokens = accumulating.embedding(packed["tokens"], text.token_embedding) + positions
-    rows, pooled = len(packed["real"]), packed["pooled"]
-    if len(packed["spread"]) == len(tokens):
-        layout = _Layout(rows, pooled, causal=True)
-    else:
-        layout = _Layout(rows, pooled, True, packed["spread"], packed["collect"], packed["real"])
-    return text.ln_final(_run(text.transformer, tokens, layout))
+    # cuDNN's attention builds a plan for each new shape, which takes longer than a step.
+    if compiled or tokens.device.type != "cpu":
+        packed = token_tree.pad_rectangle(packed)
+    layout = _Layout(packed["pooled"], causal=True)
+    if len(packed["spread"]) > len(tokens):
+        spread, collect, real = packed["spread"], packed["collect"], packed["real"]
+        layout = _Layout(packed["pooled"], causal=True, spread=spread, collect=collect, real=real)
+    return text.ln_final((_run_compiled if compiled else _run)(text.transformer, tokens, layout))
 
 
-def _run(transformer: Any, tokens: Tensor, layout: _Layout) -> Tensor:
-    for block in transformer.resblocks:
-        run = _last_block if block is transformer.resblocks[-1] else _block
-        if transformer.grad_checkpointing:
-            tokens = checkpoint(run, block, tokens, layout, use_reentrant=False)
-        else:
-            tokens = run(block, tokens, layout)
-    return tokens
+def _run(transformer: Any, tokens: Tensor, layout: _Layout, step: Any = None) -> Tensor:
+    *blocks, last = transformer.resblocks
+    step, recompute = step or _step, transformer.grad_checkpointing and torch.is_grad_enabled()
+    for block in blocks:
+        tokens = step(_block, block, tokens, layout, recompute)
+    return step(_last_block, last, tokens, layout, recompute)
+
+
+def _run_compiled(transformer: Any, tokens: Tensor, layout: _Layout) -> Tensor:
+    def step(run: Any, block: Any, tokens: Tensor, *rest: Any) -> Tensor:
+        compiling.let_sizes_vary([tokens])
+        return _compiled_step()(run, block, tokens, *rest)
+
+    compiling.let_sizes_vary(x for x in layout if isinstance(x, Tensor))
+    with compiling.compiled_pass():
+        return _run(transformer, tokens, layout, step)
+
+
+def _step(run: Any, block: Any, tokens: Tensor, layout: _Layout, recompute: bool) -> Tensor:
+    if recompute:
+        return checkpoint(lambda x: run(block, x, layout), tokens, use_reentrant=False)
+    return run(block, tokens, layout)
+
+
+@functools.cache
+def _compiled_step() -> Callable[..., Tensor]:
+    return compiling.compile_function(_step, dynamic=False)
 
 
 def _block(block: Any, tokens: Tensor, layout: _Layout) -> Tensor:
@@ -110,7 +140,7 @@ def _block(block: Any, tokens: Tensor, layout: _Layout) -> Tensor:
     projected = accumulating.linear(
         block.ln_1(tokens), attention.in_proj_weight, attention.in_proj_bias
     )
-    shape = layout.rows, -1, 3, attention.num_heads, attention.head_dim
+    shape = len(layout.pooled), layout.length, 3, attention.num_heads, attention.head_dim
     query, key, value = (
         x.transpose(1, 2) for x in _spread(projected, layout).view(shape).unbind(2)
     )
@@ -131,7 +161,7 @@ def _last_block(block: Any, tokens: Tensor, layout: _Layout) -> Tensor:
     to_query, to_key, to_value = attention.in_proj_weight.view(3, *shape, width).unbind()
     query_bias, _, value_bias = attention.in_proj_bias.view(3, *shape).unbind()
     normed = block.ln_1(tokens)
-    cells = _spread(normed, layout).view(layout.rows, -1, width)
+    cells = _spread(normed, layout).view(len(layout.pooled), layout.length, width)
     query = torch.einsum("rw,hdw->rhd", normed.index_select(0, layout.pooled), to_query)
     asked = torch.einsum("rhd,hdw->rhw", (query + query_bias) * shape[1] ** -0.5, to_key)
     scores = asked @ cells.transpose(1, 2)

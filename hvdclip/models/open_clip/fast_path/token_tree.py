@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hvdclip.models.base import Collated
 
@@ -33,4 +34,23 @@ def pack_tokens(tokens: Tensor, lengths: Tensor) -> Collated:
         "spread": spread.where(real, pooled).flatten(),
         "collect": own.flatten().nonzero().flatten(),
         "real": real,
+    }
+
+
+def pad_rectangle(packed: Collated) -> Collated:
+    """Grows the rectangle to one of a few shapes, on its device. The flat tokens stay as they are.
+
+    New columns are padding, and new rows repeat the last one. Nobody reads their results.
+    """
+    real, collect = packed["real"], packed["collect"]
+    rows, length = real.shape
+    # Four sizes for each doubling, and never 1, which the compiler treats as a special size.
+    more_rows, more_columns = -rows % max(2, 2 ** rows.bit_length() // 8), -length % 8
+    down = torch.arange(rows + more_rows, device=real.device).clamp_(max=rows - 1)
+    across = torch.arange(length + more_columns, device=real.device).clamp_(max=length - 1)
+    return packed | {
+        "pooled": packed["pooled"].index_select(0, down),
+        "spread": packed["spread"].index_select(0, (down[:, None] * length + across).flatten()),
+        "collect": collect.add(collect // length, alpha=more_columns),
+        "real": functional.pad(real.index_select(0, down), (0, more_columns)),
     }

@@ -1,0 +1,1 @@
+"""Loader processes, and the shared memory through which their batches arrive."""
