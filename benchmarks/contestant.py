@@ -10,7 +10,8 @@ import time
 from pathlib import Path
 
 from peak_memory import PeakMemory
-from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from hvdclip.elastic.environment import shorten_spinning
 
 
 def load_hvdclip(report: dict):
@@ -44,6 +45,10 @@ def load_open_clip():
 def main() -> None:
     who, pipe, *words = sys.argv[1:]
     report, steps = {}, [0]
+    if who == "hvdclip":
+        shorten_spinning()  # As its command does, before torch is imported.
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
     train = load_hvdclip(report) if who == "hvdclip" else load_open_clip()
     memory = PeakMemory()
 

@@ -61,7 +61,7 @@ def be_a_worker(shards, launched):
     source = open_dataset(shards, ReadConfig())
     opening = time.time() - began
     order = Sampler(source, seed=0, batch_size=BATCH)
-    with Loader(source, ImageTransform((16, 16)), workers=1) as loader:
+    with Loader(source, ImageTransform((16, 16)), workers=0) as loader:
         for step in range(51):
             loader.submit(order.batch(0, step), seed=0, epoch=0).result()
             if step == 0:

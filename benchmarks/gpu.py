@@ -2,11 +2,11 @@
 
     python benchmarks/gpu.py step|loss|run [--compiled] [--device cpu]
 
-The two take turns in one process. Batches wait in pinned memory, so loading is not measured.
-open_clip gets TF32, as its trainer sets, and fused AdamW. `--compiled` compiles both models, and
+In `step` and `loss` the two take turns in one process, and batches wait in pinned memory. Both get
+TF32, as their trainers set, and open_clip gets fused AdamW. `--compiled` compiles both models, and
 open_clip's loss. On a CPU it only rehearses: the sizes are small, and no kernels are compiled.
 
-`run` times hvdclip alone, as a real job of one worker that loads its JPEGs.
+In `run` the two trainers' own commands take turns, each with its loaders reading JPEG shards.
 """
 
 import argparse
@@ -14,17 +14,15 @@ import contextlib
 import itertools
 import os
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 import open_clip
 import torch
-from training import TINY, shards
-from turns import speed_up
+from training import TINY, TUNED, job, shards
+from turns import speed_up, take_turns
 
 import hvdclip
 from hvdclip.config.data import ReadConfig
@@ -33,21 +31,20 @@ from hvdclip.config.model import ComputeConfig, ModelConfig, TowerConfig
 from hvdclip.config.training import GradientConfig, OptimizerConfig
 from hvdclip.data.loader import Loader
 from hvdclip.data.opening import open_dataset
-from hvdclip.distributed.group import SingleProcess
 from hvdclip.models.compute import Compute
 from hvdclip.models.registry import build_model
-from hvdclip.runs.layout import read_records
 from hvdclip.training.adamw import build_adamw, with_presets
 from hvdclip.training.objectives.choice import build_objective
 from hvdclip.training.objectives.trace import trace_objective
 from hvdclip.training.optimizer import trained_parameters
 from hvdclip.training.prefetcher import MicroBatch
 from hvdclip.training.step import TrainStep
-from hvdclip.training.stopwatch import Stopwatch
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.ready_batches import take_step
 
 BATCHES = 4  # Their captions differ in length, as a compiled model would meet them.
 TURNS, CALLS_IN_A_TURN = 9, 4
-STEPS_IN_A_RUN = 120  # The last two thirds are timed.
 
 
 def steps(options, compute):
@@ -66,12 +63,11 @@ def steps(options, compute):
     loaded = [loader.submit(x, seed=0, epoch=0).result() for x in ids]
     packed = ({k: compute.pin(x) for k, x in objective.collate(rows).items()} for rows in loaded)
     our_batches = itertools.cycle(
-        [MicroBatch(0, rows.ids, [], x) for rows, x in zip(loaded, packed, strict=True)]
+        [MicroBatch(0, rows.ids, x) for rows, x in zip(loaded, packed, strict=True)]
     )
 
     def ours():
-        group, work = SingleProcess(sums_gradients=True), [next(our_batches)]
-        stepper.step(group, work, lr=1e-5, key=(0, 0), count=0, watch=Stopwatch())
+        take_step(stepper, [next(our_batches)])
 
     peer = open_clip.create_model(options.model, output_dict=True).to(compute.device)
     optimizer = torch.optim.AdamW(peer.parameters(), 1e-5, fused=True)
@@ -111,9 +107,8 @@ def losses(options, compute):
     return lambda: call(ours), lambda: call(theirs)
 
 
-def turn(action, calls, *, on_gpu, tf32):
+def turn(action, calls, *, on_gpu):
     """Seconds a call, and on a GPU the peak of memory above what stays allocated, in MB."""
-    torch.backends.cuda.matmul.allow_tf32 = tf32
     wait = torch.cuda.synchronize if on_gpu else lambda: None
     wait()
     if on_gpu:
@@ -128,36 +123,39 @@ def turn(action, calls, *, on_gpu, tf32):
 
 
 def compare(title, options, ours, theirs):
-    on_gpu, contestants = options.device == "cuda", [(ours, False), (theirs, True)]
-    for action, tf32 in contestants:
-        turn(action, 2 * BATCHES, on_gpu=on_gpu, tf32=tf32)
+    on_gpu = options.device == "cuda"
+    for action in (ours, theirs):
+        turn(action, 2 * BATCHES, on_gpu=on_gpu)
     turns = [
-        [turn(action, CALLS_IN_A_TURN, on_gpu=on_gpu, tf32=tf32) for action, tf32 in contestants]
+        [turn(action, CALLS_IN_A_TURN, on_gpu=on_gpu) for action in (ours, theirs)]
         for _ in range(TURNS if on_gpu else 2)
     ]
     seconds, megabytes = np.array(turns).T
-    rates = (f"{options.batch / statistics.median(x):,.0f}" for x in seconds)
-    figure = f"{speed_up(*seconds)} open_clip's speed; {' against '.join(rates)} samples/s"
+    figure = describe(seconds, options.batch)
     if on_gpu:
         figure += "; {:,.0f} against {:,.0f} MB".format(*megabytes.max(1))
     print(f"{title}: {figure}", flush=True)
 
 
+def describe(seconds, batch):
+    rates = (f"{batch / statistics.median(x):,.0f}" for x in seconds)
+    return f"{speed_up(*seconds)} open_clip's speed; {' against '.join(rates)} samples/s"
+
+
 def run(title, options, precision):
-    loaders = max(1, len(os.sched_getaffinity(0)) - 4)
-    with tempfile.TemporaryDirectory() as logs:
-        words = [sys.executable, "-m", "hvdclip", "launch", "-np", 1, "--", "train"]
-        words += ["--model", options.model, "--train-data", shards("short"), "--workers", loaders]
-        words += ["--global-batch-size", options.batch, "--batch-size", options.batch]
-        words += ["--steps", STEPS_IN_A_RUN, "--warmup", 50, "--save-frequency", 0]
-        words += ["--device", options.device, "--precision", precision, "--report-to", "none"]
-        words += ["--logs", logs, "--name", "run", *["--torchcompile"] * options.compiled]
-        subprocess.run(list(map(str, words)), check=True)
-        before, *timed = list(read_records(Path(logs, "run"), "metrics"))[STEPS_IN_A_RUN // 3 - 1 :]
-    seconds = timed[-1]["time"] - before["time"]
-    waiting = sum(x["seconds"]["data"] for x in timed) / seconds
-    rate = len(timed) * options.batch / seconds
-    print(f"{title}, {loaders} loaders: {rate:,.0f} samples/s; {waiting:.0%} waiting for data")
+    on_gpu, cores = options.device == "cuda", range(len(os.sched_getaffinity(0)))
+    loaders = max(1, len(cores) - 2)
+    flags = ["--device", options.device, "--precision", precision, "--workers", loaders]
+    flags += ["--epochs", 1000, *["--torchcompile"] * (options.compiled and on_gpu)]
+    own_flags = {"hvdclip": ["--report-to", "none"], "open_clip": [*TUNED, "--dataset-resampled"]}
+    jobs = [
+        job(name, options.model, "short", options.batch, *flags, *own, cores=cores)
+        for name, own in own_flags.items()
+    ]
+    # A turn must outlast what the loaders have ready when it begins.
+    steps = 3 * loaders
+    seconds = take_turns(jobs, warm_up=steps, turns=TURNS // 2 if on_gpu else 2, steps=steps)
+    print(f"{title}, {loaders} loaders: {describe(seconds, options.batch)}", flush=True)
 
 
 def main():
@@ -171,11 +169,13 @@ def main():
     options = parser.parse_args()
     on_gpu, has_model = options.device == "cuda", options.subject != "loss"
     options.model = options.model or ("ViT-B-32" if on_gpu else TINY)
-    options.batch = options.batch or (256 if has_model else 16_384) // (1 if on_gpu else 16)
+    options.batch = options.batch or (256 if has_model else 65_536)
+    options.batch //= 1 if on_gpu else 16 if has_model else 64
     name = options.model.rpartition("/")[2] if has_model else "ClipLoss"
     if not on_gpu:
         torch.set_num_threads(1)
-    slow = options.subject == "run" or (has_model and options.compiled)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    slow = options.subject != "step" or options.compiled
     usual = ["amp_bf16"] if slow else ["amp_bf16", "fp32"]
     stance = torch.compiler.set_stance
     with contextlib.nullcontext() if on_gpu else stance(force_backend="aot_eager"):

@@ -32,6 +32,8 @@ LENGTHS = {"short": (6, 20), "full": (80, 90), "small": (6, 14)}
 LONG_STEPS = {"warm_up": 3, "turns": 9, "steps": 1}
 SHORT_STEPS = {"warm_up": 10, "turns": 15, "steps": 5}
 TUNED = ["--opt-kwargs", "fused=True"]
+PEERS = {"open_clip": [], "open_clip, tuned": TUNED}
+COMPILED = {"open_clip, compiled": [*TUNED, "--torchcompile"]}
 
 
 def shards(kind: str) -> str:
@@ -84,19 +86,15 @@ def job(trainer, model, data, batch, *more, workers=1, pieces=1, cores=(0, 1)) -
     return Job(trainer, flags, starter, env)
 
 
-def against_open_clip(title, model, data, batch, turns, **options) -> None:
-    jobs = {
-        "hvdclip": job("hvdclip", model, data, batch, **options),
-        "open_clip": job("open_clip", model, data, batch, **options),
-    }
-    if "workers" not in options:  # 3.3 has no such flag.
-        jobs["open_clip, tuned"] = job("open_clip", model, data, batch, *TUNED, **options)
+def against_open_clip(title, model, data, batch, turns, peers=PEERS, **options) -> None:
+    jobs = {"hvdclip": job("hvdclip", model, data, batch, **options)}
+    jobs |= {name: job("open_clip", model, data, batch, *x, **options) for name, x in peers.items()}
     seconds = take_turns(list(jobs.values()), **turns)
     print(title)
     for (name, contestant), times in zip(jobs.items(), seconds, strict=True):
         rate, memory = batch / statistics.median(times), contestant.reports[-1]["megabytes"]
         ratio = "" if name == "hvdclip" else f"; hvdclip is {speed_up(seconds[0], times)}"
-        print(f"  {name:<17} {rate:7.4g} samples/s, {memory:5.0f} MB{ratio}")
+        print(f"  {name:<19} {rate:7.4g} samples/s, {memory:5.0f} MB{ratio}")
 
 
 def scaling() -> None:
@@ -145,10 +143,12 @@ def tiny(title, **options) -> None:
 ROWS = {
     "loss": clip_loss,
     "vit": lambda: vit("6 to 20 words", "short"),
+    "compiled": lambda: vit("6 to 20 words", "short", peers=COMPILED),
     "micro-batches": lambda: vit("in 4 micro-batches", "short", pieces=4),
     "full-captions": lambda: vit("77 tokens", "full"),
     "tiny": lambda: tiny("one process"),
-    "two-workers": lambda: tiny("two workers", workers=2),
+    # open_clip 3.3 cannot be tuned.
+    "two-workers": lambda: tiny("two workers", workers=2, peers={"open_clip": []}),
     "scaling": scaling,
     "start-up": start_up,
 }
