@@ -16,7 +16,7 @@ from hvdclip.models.base import Collated
 
 # Past this ratio of its sides, hvdclip crops an image: a library would scale all of it up first.
 LONGEST_STRIP = 64
-_VALUES_A_THREAD = 200_000
+_CACHED_VALUES = 200_000
 _ALIGNMENT = 64
 
 
@@ -31,13 +31,13 @@ class PixelScaler:
         self._spare: deque[np.ndarray] = deque(maxlen=1)
 
     def __call__(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
-        """uint8 [rows, h, w, 3] to normalised [rows, 3, h, w]."""
+        """uint8 [rows, ..., h, w, 3] to normalised, contiguous [rows, ..., 3, h, w]."""
         self._statistics = self._statistics.to(pixels.device)
         mean, std = self._statistics.to(dtype)
-        planes = pixels.permute(0, 3, 1, 2)
+        planes = pixels.movedim(-1, -3)
         if not pixels.is_cpu:
             return planes.to(dtype, memory_format=torch.contiguous_format).sub_(mean).div_(std)
-        images, rows = self._empty(planes.shape, dtype), _rows_in_the_caches(planes)
+        images, rows = self._empty(planes.shape, dtype), _rows_at_once(planes)
         for part, source in zip(images.split(rows), planes.split(rows), strict=True):
             part.copy_(source).sub_(mean).div_(std)
         return images
@@ -55,5 +55,8 @@ class PixelScaler:
         return torch.from_numpy(lent).view(dtype).view(shape)
 
 
-def _rows_in_the_caches(planes: Tensor) -> int:
-    return max(1, _VALUES_A_THREAD * torch.get_num_threads() // planes.shape[1:].numel())
+def _rows_at_once(planes: Tensor) -> int:
+    """Several threads take all rows at once. They wait for each other after every operation, which
+    is slow while a loader has one of their cores."""
+    fitting = _CACHED_VALUES // planes.shape[1:].numel()
+    return max(1, fitting if torch.get_num_threads() == 1 else len(planes))

@@ -49,11 +49,11 @@ class ImageTower(Tower):
         return collate_pixels(inputs)
 
     def encode(self, packed: Collated, *, projected: bool = True) -> Tensor:
-        images = self._scale(packed["pixels"], self._network.logit_scale.dtype)
-        if self._fast_path and self._fast_path.is_open():
-            return self._fast_path.encode(
-                images, projected=projected, compiled=bool(self._compiled)
-            )
+        pixels, dtype = packed["pixels"], self._network.logit_scale.dtype
+        if (path := self._fast_path) and path.is_open():
+            patches = self._scale(path.cut(pixels), dtype)
+            return path.encode(patches, projected=projected, compiled=bool(self._compiled))
+        images = self._scale(pixels, dtype)
         # timm towers call their projection `head`. CLIP's ResNets have none apart from their pool.
         with _without(self._network.visual, [] if projected else ["proj", "head"]):
             return (self._compiled or self._network.encode_image)(images, normalize=False)

@@ -91,9 +91,13 @@ class ImageFastPath(FastPath):
             return None
         return cls(network, skip=[x for x in network.children() if x is not network.visual])
 
-    def encode(self, images: Tensor, *, projected: bool = True, compiled: bool = False) -> Tensor:
+    def cut(self, pixels: Tensor) -> Tensor:
+        """Normalising this view makes the only copy that `encode` needs."""
+        return pooled_transformer.cut_patches(self._network.visual, pixels)
+
+    def encode(self, patches: Tensor, *, projected: bool = True, compiled: bool = False) -> Tensor:
         visual = self._network.visual
-        pooled = pooled_transformer.pool_images(visual, images, compiled=compiled)
+        pooled = pooled_transformer.pool_images(visual, patches, compiled=compiled)
         return _project(pooled, visual.proj) if projected else pooled
 
     def _fits(self) -> bool:
@@ -102,7 +106,8 @@ class ImageFastPath(FastPath):
     def _trial(self) -> tuple[Tensor, Tensor]:
         shape, generator = (1, 3, *self._network.visual.image_size), torch.Generator()
         image = torch.randn(shape, generator=generator).to(self._network.logit_scale)
-        return self.encode(image), self._network.encode_image(image, normalize=False)
+        patches = self.cut(image.movedim(1, -1)).movedim(-1, -3)
+        return self.encode(patches), self._network.encode_image(image, normalize=False)
 
 
 class TextFastPath(FastPath):

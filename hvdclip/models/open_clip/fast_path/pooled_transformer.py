@@ -63,8 +63,15 @@ def _text_setting(text: Any, name: str) -> Any:
     return getattr(text, f"text_{name}" if type(text) is CLIP else name)
 
 
-def pool_images(visual: Any, images: Tensor, *, compiled: bool) -> Tensor:
-    patches = _embed_patches(visual.conv1, images)
+def cut_patches(visual: Any, pixels: Tensor) -> Tensor:
+    """A view of [rows, h, w, 3] as [rows, down, across, patch's h, patch's w, 3]."""
+    height, width = visual.conv1.kernel_size
+    return pixels.unfold(1, height, height).unfold(2, width, width).movedim(3, -1)
+
+
+def pool_images(visual: Any, planes: Tensor, *, compiled: bool) -> Tensor:
+    """`planes` are the normalised patches, [rows, down, across, 3, h, w]."""
+    patches = _embed_patches(visual.conv1, planes)
     first = visual.class_embedding.to(patches.dtype).expand(len(patches), 1, -1)
     tokens = torch.cat([first, patches], 1) + visual.positional_embedding.to(patches.dtype)
     tokens = visual.ln_pre(visual.patch_dropout(tokens))
@@ -74,13 +81,11 @@ def pool_images(visual: Any, images: Tensor, *, compiled: bool) -> Tensor:
     return visual.ln_post(run(visual.transformer, tokens.reshape(-1, width), layout))
 
 
-def _embed_patches(convolution: nn.Conv2d, images: Tensor) -> Tensor:
+def _embed_patches(convolution: nn.Conv2d, planes: Tensor) -> Tensor:
     """Patches do not overlap, so the convolution is one matrix product, which is faster."""
-    height, width = convolution.kernel_size
-    patches = images.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
-    rows = patches.reshape(-1, convolution.weight[0].numel())
+    rows = planes.reshape(-1, convolution.weight[0].numel())
     vectors = accumulating.linear(rows, convolution.weight, convolution.bias)
-    return vectors.view(len(images), -1, convolution.out_channels)
+    return vectors.view(len(planes), -1, convolution.out_channels)
 
 
 def pack_tokens(text: Any, tokens: Tensor) -> Collated:
