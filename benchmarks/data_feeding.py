@@ -5,11 +5,13 @@
 
 The model reads 224-pixel images and computes next to nothing. Each trainer gets two cores and one
 loader, and its rate is set against that at which one core only decodes the same JPEGs with Pillow.
-The rates are by the wall clock, between the ends of the first epoch and the last.
+The rates are by the wall clock, between the ends of the first epoch and the last. Each figure for
+hvdclip is the median of several rounds.
 """
 
 import argparse
 import io
+import itertools
 import json
 import os
 import re
@@ -22,6 +24,7 @@ from pathlib import Path
 
 from data_decoding import scratch_folder, training_batches, write_model, write_shards
 from PIL import Image
+from turns import speed_up
 
 
 def decoding_rate(folder):
@@ -59,9 +62,12 @@ def open_clip_rate(flags, logs, samples, threads):
 def microseconds_in_the_trainer(model, shards, batch_size, epochs):
     """All its threads: ordering, receiving and dropping micro-batches."""
     with training_batches(model, shards, batch_size, workers=1) as epoch:
-        start = time.process_time()
-        samples = sum(len(ready.ids) for _ in range(epochs) for ready in epoch())
-        return 1e6 * (time.process_time() - start) / samples
+        costs = []
+        for _ in range(epochs):
+            start = time.process_time()
+            samples = sum(len(ready.ids) for ready in epoch())
+            costs.append(1e6 * (time.process_time() - start) / samples)
+        return statistics.median(costs)
 
 
 def main():
@@ -69,6 +75,7 @@ def main():
     parser.add_argument("--samples", type=int, default=4096)
     parser.add_argument("--batch-size", type=int, default=256)
     parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
@@ -78,17 +85,21 @@ def main():
         flags = ["--model", model, "--train-data", shards, "--batch-size", str(batch)]
         flags += ["--epochs", str(options.epochs), "--workers", "1", "--device", "cpu"]
         flags += ["--precision", "fp32", "--save-frequency", "0"]
-        before = decoding_rate(folder)
-        rates = {"hvdclip": hvdclip_rate(flags, folder / "ours", options.samples // batch)}
-        decoding = (before + decoding_rate(folder)) / 2
+        decoded, rates = [decoding_rate(folder)], []
+        for number in range(options.repeats):
+            rates.append(hvdclip_rate(flags, folder / f"ours{number}", options.samples // batch))
+            decoded.append(decoding_rate(folder))
+        around = list(map(statistics.mean, itertools.pairwise(decoded)))
+        decoding = statistics.median(around)
+        print(f"decoding alone: {decoding:.0f} samples/s")
+        print(f"hvdclip: {statistics.median(rates):.0f} samples/s, {speed_up(around, rates)} that")
         for threads in (1, 2) if options.peer else ():
             rate = open_clip_rate(flags, folder / f"theirs{threads}", options.samples, threads)
-            rates[f"open_clip, {threads} thread(s)"] = rate
-        print(f"decoding alone: {decoding:.0f} samples/s")
-        for name, rate in rates.items():
-            print(f"{name}: {rate:.0f} samples/s, {rate / decoding:.2f} of that")
+            print(
+                f"open_clip, {threads} threads: {rate:.0f} samples/s, {rate / decoding:.2f}× that"
+            )
         for size in (64, batch):
-            cost = microseconds_in_the_trainer(model, shards, size, options.epochs)
+            cost = microseconds_in_the_trainer(model, shards, size, options.repeats)
             print(f"loading in the training process, by {size}: {cost:.1f} µs a sample")
 
 

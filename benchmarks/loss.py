@@ -3,20 +3,19 @@
     python benchmarks/loss.py
     python benchmarks/loss.py --batch 65536 --only hvdclip --repeats 1
 
-Each contestant runs in a new process, in turn. Memory is the peak above the process after its
-imports, so it includes the features and their gradients. The products take whichever size of tile
-is fastest for them, and compiled open_clip is timed on its second call.
+Each contestant has a new process, and they take turns of a quarter of a second, since a shared
+machine's speed drifts within one call. Memory is the peak above the process after its imports, so
+it includes the features and their gradients. The products take whichever size of tile is fastest
+for them, and compiled open_clip is timed on its second call.
 """
 
 import argparse
-import multiprocessing
+import functools
 import statistics
-import time
-from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from peak_memory import PeakMemory
-from turns import speed_up
+from turns import calls_in_turns, speed_up
 
 CONTESTANTS = ["hvdclip", "products", "open_clip", "compiled_open_clip"]
 SIDES = [512, 1024, 2048, 4096]
@@ -45,38 +44,45 @@ def load(name, side):
     return torch.compile(ClipLoss()) if name == "compiled_open_clip" else ClipLoss()
 
 
-def measure(name, options, side):
+def prepare(name, options, side):
+    """The call to time, which gives its peak memory and the loss."""
     torch.set_num_threads(options.threads)
     loss_of = load(name, side)
     if name == "compiled_open_clip":
-        call(loss_of, options)
-    memory = PeakMemory()
-    seconds, loss = call(loss_of, options)
-    return seconds, memory.megabytes(), loss
+        forward_and_backward(loss_of, *inputs(options))
+    memory, arguments = PeakMemory(), inputs(options)
+
+    def call():
+        loss = forward_and_backward(loss_of, *arguments)
+        return memory.megabytes(), loss
+
+    return call
 
 
-def call(loss_of, options):
+def inputs(options):
     torch.manual_seed(0)
     a, b = (torch.randn(options.batch, options.width) for _ in "ab")
     for x in (a, b.add_(a, alpha=options.likeness)):
         x.div_(x.norm(dim=1, keepdim=True)).requires_grad_()
-    scale = torch.tensor(options.scale, requires_grad=True)
-    start = time.perf_counter()
-    if (loss := loss_of(a, b, scale)) is not None:
-        loss.backward()
-        loss = loss.item()
-    return time.perf_counter() - start, loss
+    return a, b, torch.tensor(options.scale, requires_grad=True)
 
 
-def in_new_process(*arguments):
-    # A pool's daemons could not start the compiler's own processes.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, *arguments).result()
+def forward_and_backward(loss_of, a, b, scale):
+    if (loss := loss_of(a, b, scale)) is None:
+        return None
+    loss.backward()
+    return loss.item()
+
+
+def one_round(options, contestants):
+    """The seconds, peak memory and loss of each name with its side of a tile."""
+    calls = [functools.partial(prepare, name, options, side) for name, side in contestants]
+    return [(seconds, *result) for seconds, result in calls_in_turns(calls)]
 
 
 def best_side(options):
-    seconds = [[in_new_process("products", options, x)[0] for x in SIDES] for _ in range(2)]
-    side = min(zip(map(min, *seconds), SIDES, strict=True))[1]
+    results = one_round(options, [("products", side) for side in SIDES])
+    side = min(zip(results, SIDES, strict=True))[1]
     print(f"The products are fastest in tiles of side {side}.")
     return side
 
@@ -92,9 +98,8 @@ def main():
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=CONTESTANTS)
     options = parser.parse_args()
     side = best_side(options) if "products" in options.only else None
-    runs = {name: [] for name in options.only}
-    for name in options.only * options.repeats:
-        runs[name].append(in_new_process(name, options, side))
+    rounds = [one_round(options, [(x, side) for x in options.only]) for _ in range(options.repeats)]
+    runs = dict(zip(options.only, zip(*rounds, strict=True), strict=True))
     seconds = {name: [run[0] for run in runs[name]] for name in runs}
     for name, results in runs.items():
         peak, loss = max(run[1] for run in results), results[0][2]

@@ -1,4 +1,4 @@
-"""Times several training jobs that take turns on the same cores.
+"""Times several training jobs, or calls, that take turns on the same cores.
 
 All but one are stopped at any moment, loaders and all. A shared machine's speed drifts by a tenth
 within minutes, and short turns give every job the same share of that.
@@ -6,11 +6,13 @@ within minutes, and short turns give every job the same share of that.
 
 import contextlib
 import json
+import multiprocessing
 import os
 import select
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,6 +22,7 @@ import psutil
 from hvdclip.runs.layout import read_records
 
 PATIENCE = 900  # Seconds for one step, or for the start with its compilation.
+TURN_OF_A_CALL = 0.25
 
 
 @dataclass
@@ -95,6 +98,40 @@ def take_turns(jobs: list[Job], *, warm_up: int, turns: int, steps: int) -> list
                 job.tell("suspend")
                 times.append((time.perf_counter() - start) / steps)
     return seconds
+
+
+def calls_in_turns(makers: list[Callable]) -> list[tuple[float, object]]:
+    """Each maker prepares a call in a new process. Gives each call's seconds and its result."""
+    context, running = multiprocessing.get_context("spawn"), {}
+    seconds, results = [0.0] * len(makers), [None] * len(makers)
+    with contextlib.ExitStack() as stack:
+        for number, make in enumerate(makers):
+            ours, theirs = context.Pipe()
+            with theirs:
+                (child := context.Process(target=_prepare_and_call, args=(make, theirs))).start()
+            stack.callback(child.kill)
+            ours.recv()
+            (process := psutil.Process(child.pid)).suspend()
+            ours.send("go")
+            running[number] = process, ours
+        while running:
+            for number, (process, connection) in list(running.items()):
+                start = time.perf_counter()
+                process.resume()
+                is_done = connection.poll(TURN_OF_A_CALL)
+                process.suspend()
+                seconds[number] += time.perf_counter() - start
+                if is_done:
+                    results[number] = connection.recv()
+                    del running[number]
+    return list(zip(seconds, results, strict=True))
+
+
+def _prepare_and_call(make: Callable, connection) -> None:
+    call = make()
+    connection.send("ready")
+    connection.recv()
+    connection.send(call())
 
 
 def speed_up(ours: list[float], theirs: list[float]) -> str:
