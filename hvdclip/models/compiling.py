@@ -26,15 +26,14 @@ _DEPENDS_ON_ROWS = "triton.mix_order_reduction"
 
 
 def compile_tower(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles it for any rows and text lengths. Other sizes cost one more compilation to vary."""
+    """Compiles it for any rows and text lengths. Other sizes cost one more compilation to vary.
+
+    So does a single row, which must not run uncompiled, since dropout would then draw other masks.
+    """
     compiled = compile_function(forward, dynamic=None)
 
     def call(*arguments: Any, **options: Any) -> Any:
-        tensors = list(_tensors_in([arguments, options]))
-        # The compiler treats 1 as a special size, and one row is not worth a version of its own.
-        if tensors and all(len(x) < 2 for x in tensors):
-            return forward(*arguments, **options)
-        let_sizes_vary(tensors)
+        let_sizes_vary(_tensors_in([arguments, options]))
         with compiled_pass():
             return compiled(*arguments, **options)
 

@@ -19,6 +19,7 @@ from tests.text.encoders import write_encoder
 COMPILED = TowerConfig(torchcompile=True)
 # The first are equal to sizes of the models, which the compiler must not take for the same.
 ROWS = 8, 16, 5, 1, 2, 3, 37
+SEVERAL = [x for x in ROWS if x > 1]
 
 
 @contextlib.contextmanager
@@ -112,19 +113,21 @@ def test_hooks_are_heard_whenever_they_are_added(vit):
 
 
 @pytest.mark.parametrize("kind", ["open_clip", "clip", "text"])
-def test_other_towers_are_compiled_once_for_all_sizes(kind, vit, folder_of, tmp_path):
+def test_other_towers_are_compiled_once_for_one_row_and_once_for_more(
+    kind, vit, folder_of, tmp_path
+):
     if kind == "open_clip":
         ours, own = pair(vit, fast_path=False)
     else:
         ours, own = pair(f"hf:{write_encoder(tmp_path) if kind == 'text' else folder_of(kind)}")
     counts = []
     with counting() as graphs:
-        for rows in ROWS:
+        for rows in (*SEVERAL, 1, *SEVERAL):
             with masks_without_waits(torch.device("cuda")):
                 found = results(ours, rows)
             torch.testing.assert_close(found, results(own, rows), rtol=1e-9, atol=1e-10)
             counts.append(len(graphs))
-    assert min(counts) == max(counts) > 0, counts
+    assert 0 < counts[0] == counts[len(SEVERAL) - 1] < counts[len(SEVERAL)] == counts[-1], counts
 
 
 class Bag(nn.Module):
@@ -136,7 +139,7 @@ class Bag(nn.Module):
         return self.linear(points), self.words(text["ids"]).mean(1)
 
 
-def test_a_users_module_is_compiled_once_for_all_sizes():
+def test_a_users_module_is_compiled_once_for_one_row_and_once_for_more():
     model = CustomModel(Bag(), ())
     own = copy.deepcopy(model.network)
     model.configure_training(COMPILED)
@@ -144,7 +147,7 @@ def test_a_users_module_is_compiled_once_for_all_sizes():
         for rows in ROWS:
             inputs = torch.randn(rows, 8), {"ids": torch.randint(9, (rows, max(2, 16 - rows)))}
             torch.testing.assert_close(model.forward(*inputs), own(*inputs))
-    assert len(graphs) == 1
+    assert len(graphs) == 2
 
 
 @pytest.mark.parametrize("while_compiling", [False, True])

@@ -149,7 +149,10 @@ class TextTower(ProjectedTower):
                 return_attention_mask=not self.reads_padding,
                 return_token_type_ids=False,
             )
-        return {name: torch.from_numpy(np.array(x, np.int64)) for name, x in tokens.items()}
+        packed = {name: torch.from_numpy(np.array(x, np.int64)) for name, x in tokens.items()}
+        if not self.reads_padding and packed["attention_mask"].all():
+            del packed["attention_mask"]
+        return packed
 
     def forget_last_call(self) -> None:
         """A tokenizer saves that call's length and padding, and CLAP's processor then cuts
@@ -161,7 +164,10 @@ class TextTower(ProjectedTower):
             backend.no_padding()
 
     def _pool(self, packed: Collated, dtype: torch.dtype) -> Tensor:
-        with masks_without_waits(packed["input_ids"].device):
+        tokens, is_padded = packed["input_ids"], self.reads_padding or "attention_mask" in packed
+        if not is_padded:
+            packed = packed | {"attention_mask": torch.ones_like(tokens)}
+        with masks_without_waits(tokens.device, is_padded=is_padded):
             output = self._forward(**packed)
         if self._pooling == "mean":
             return mean_token(output, packed["attention_mask"])

@@ -37,7 +37,8 @@ class EncoderTower(Tower):
         return TextTransform()
 
     def collate(self, inputs: Sequence[Any]) -> Collated:
-        """Texts of like length make a group, which is padded to its own longest."""
+        """Texts of like length make a group, which is padded to its own longest. A group
+        without padding has no mask."""
         texts = self._tokenize(inputs)
         lengths = np.array([len(text) for text in texts])
         order = lengths.argsort(kind="stable")
@@ -48,12 +49,13 @@ class EncoderTower(Tower):
             tokens = np.full(real.shape, self._tokenizer.pad_token_id)
             tokens[real] = [token for row in rows for token in texts[row]]
             packed[f"tokens.{number}"] = torch.from_numpy(tokens)
-            packed[f"real.{number}"] = torch.from_numpy(real)
+            if not real.all():
+                packed[f"real.{number}"] = torch.from_numpy(real)
         return packed
 
     def encode(self, packed: Collated, *, projected: bool = True) -> Tensor:
-        groups = range(len(packed) // 2)
-        parts = [self._pool(packed[f"tokens.{x}"], packed[f"real.{x}"]) for x in groups]
+        groups = range(sum(name.startswith("tokens.") for name in packed))
+        parts = [self._pool(packed[f"tokens.{x}"], packed.get(f"real.{x}")) for x in groups]
         pooled = torch.cat(parts).index_select(0, packed["rows"])
         return self._network.dense_layers(pooled) if projected else pooled
 
@@ -64,8 +66,9 @@ class EncoderTower(Tower):
             encoded = self._tokenizer(texts, truncation=True, max_length=self._recipe.max_length)
         return [tokens or [self._tokenizer.pad_token_id] for tokens in encoded["input_ids"]]
 
-    def _pool(self, tokens: Tensor, real: Tensor) -> Tensor:
-        with masks_without_waits(tokens.device):
+    def _pool(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
+        real = torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask
+        with masks_without_waits(tokens.device, is_padded=mask is not None):
             states = self.forward(input_ids=tokens, attention_mask=real.long())[0]
         states = states.to(torch.promote_types(states.dtype, torch.float32))
         places, last = torch.arange(real.shape[1], device=real.device), real.sum(1) - 1
