@@ -57,7 +57,7 @@ def build_workload(
     evaluators = []
     for name, held_out in held_out_datasets(config, objects, dataset.info.modality).items():
         load = Decode(reader.a.transform())
-        loader = open_loader(held_out, load, config, compute, cleanup)
+        loader = open_loader(held_out, load, config, cleanup)
         evaluators += custom_evaluators(config.validation, name, loader, objective, compute)
     evaluators += build_evaluators(
         config.validation,
@@ -126,7 +126,7 @@ def _start_loading(
     if config.data.image_resize == "torch":
         transform = with_fast_resize(transform)
     if isinstance(dataset, CustomDataset):
-        own = open_loader(dataset, Decode(transform), config, compute, cleanup)
+        own = open_loader(dataset, Decode(transform), config, cleanup)
         return start_training_loader(own, config, objective, compute)
     workers = count_loaders(config.reading.workers, model_on_cpu=compute.device.type == "cpu")
     loader = Loader(dataset, transform, workers=workers, hard_negatives=config.loss.hard_negatives)

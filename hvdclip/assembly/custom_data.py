@@ -10,7 +10,6 @@ from hvdclip.config.named_values import by_name, spelled
 from hvdclip.config.training import TrainConfig
 from hvdclip.data.custom.dataset import CustomDataset
 from hvdclip.data.custom.loader import CustomLoader, Load
-from hvdclip.data.loader_count import count_loaders
 from hvdclip.models.compute import Compute
 from hvdclip.training.objectives.base import Objective
 from hvdclip.training.train_data import TrainData
@@ -30,13 +29,10 @@ def held_out_datasets(
 
 
 def open_loader(
-    dataset: CustomDataset,
-    load: Load,
-    config: TrainConfig,
-    compute: Compute,
-    cleanup: contextlib.ExitStack,
+    dataset: CustomDataset, load: Load, config: TrainConfig, cleanup: contextlib.ExitStack
 ) -> CustomLoader:
-    workers = count_loaders(config.reading.workers, model_on_cpu=compute.device.type == "cpu")
+    """One process unless more are asked for: several would share the dataset's open connections."""
+    workers = 1 if config.reading.workers is None else config.reading.workers
     return cleanup.enter_context(CustomLoader(dataset, load, workers=workers))
 
 

@@ -49,14 +49,14 @@ def build_workload(
         return Collate(objects.collate_fn or _own_collate_fn(items) or default_collate)
 
     dataset = CustomDataset(objects.train_data, config.data.train_data, _MODALITY)
-    loader = open_loader(dataset, collate(dataset.items), config, compute, cleanup)
+    loader = open_loader(dataset, collate(dataset.items), config, cleanup)
     data, digests = start_training_loader(loader, config, objective, compute)
     contract = ModuleContract(objective, compute, data.loader, len(dataset))
     findings = contract.check(cuts_are_fixed=config.batch.fixed_micro_batches)
     evaluators = []
     for name, held_out in held_out_datasets(config, objects, _MODALITY).items():
         load = collate(held_out.items if _own_collate_fn(held_out.items) else dataset.items)
-        loader = open_loader(held_out, load, config, compute, cleanup)
+        loader = open_loader(held_out, load, config, cleanup)
         evaluators += custom_evaluators(config.validation, name, loader, objective, compute)
     start: dict[str, Tensor] = copy_to_cpu(module.state_dict())
     return Workload(

@@ -18,7 +18,6 @@ from hvdclip.assembly.optimizers import build_optimizer
 from hvdclip.assembly.setup import RunSetup
 from hvdclip.assembly.workload import Workload
 from hvdclip.config.training import BatchConfig
-from hvdclip.data.loader_count import count_loaders
 from hvdclip.distributed.discovery import current_group
 from hvdclip.elastic.job import join, run_call
 from hvdclip.errors import UserError
@@ -138,6 +137,11 @@ def _micro_batch_size(
     else:
         assert batch.global_batch_size is not None
         total = batch.global_batch_size
+        if cuts_matter:
+            log.warning(
+                "this model draws random numbers, as dropout does, and with --batch-size auto the "
+                "draws depend on the free memory. For a run that can be repeated, give a number."
+            )
         limit = find_batch_size(objective, trace, compute, workload.data, budget, total)
     return MicroBatchSize(limit, compute.device, why_fixed=why_fixed, depends_on_cuts=cuts_matter)
 
@@ -199,11 +203,10 @@ def _monitors(
 ) -> list[Callback]:
     monitoring = setup.config.monitoring
     subject = f"{setup.config.model.model} on {len(workload.data.dataset):,} samples"
-    loaders = count_loaders(setup.config.reading.workers, model_on_cpu=compute.device.type == "cpu")
     return [
         Introduction(subject, compute, setup.path, depends_on_cuts=workload.depends_on_cuts),
         RequestListener(setup.path),
-        LoadingAdvice(loaders, budget),
+        LoadingAdvice(workload.data.loader.workers, budget),
         ProgressDisplay(monitoring.log_every_n_steps),
         *([Profiler(setup.path / "trace.json")] if monitoring.profile else []),
     ]

@@ -93,7 +93,8 @@ class ReadConfig:
     workers: int | None = flag(
         None,
         "The number of loader processes in each worker; with 0 the worker loads the data itself.",
-        unset="from 1 to 16: the worker's cores less one on a GPU, and a quarter of them on a CPU",
+        unset="from 1 to 16: the worker's cores less one on a GPU, and a quarter of them on a CPU; "
+        "1 for a dataset of your own",
         minimum=0,
         maximum=1024,
     )

@@ -30,7 +30,7 @@ class PooledLoader:
     """
 
     def __init__(self, load: Callable[..., LoadedBatch], workers: int) -> None:
-        self._load, self._workers = load, workers
+        self._load, self.workers = load, workers
         self.batches_ahead = workers + 2 if workers else 1
         """How many must be on order to keep all processes busy."""
         self._collate: Collate | None = None
@@ -43,7 +43,7 @@ class PooledLoader:
             if self._started is not None:
                 self._started.close()
             self._collate = collate
-            self._started = ForkPool((self._load, collate), self._workers, pin)
+            self._started = ForkPool((self._load, collate), self.workers, pin)
 
     def submit(
         self, ids: Iterable[int], *, seed: int | None = None, epoch: int | None = None
@@ -95,7 +95,7 @@ class PooledLoader:
         if self._closed:
             raise RuntimeError("the loader is closed")
         if self._started is None:
-            self._started = ForkPool((self._load, None), self._workers)
+            self._started = ForkPool((self._load, None), self.workers)
         return self._started
 
     def _read_ahead(self, ids: list[int]) -> Sequence[Future[Any]]:

@@ -105,3 +105,17 @@ def test_a_loader_that_hangs_in_its_fork_is_done_without(tmp_path, monkeypatch, 
     train(tmp_path, model, workers=2)
     assert "hung as it was forked" in caplog.text and psutil.Process().children() == before
     assert_same_weights(model, expected)
+
+
+@pytest.mark.parametrize(("flags", "loaders"), [({}, 1), ({"workers": 3}, 3)])
+def test_a_users_dataset_gets_several_loaders_only_on_request(
+    tmp_path, monkeypatch, flags, loaders
+):
+    class Noting(Pairs):
+        def __getitem__(self, index):
+            (tmp_path / f"{os.getpid()}.reader").touch()
+            return super().__getitem__(index)
+
+    monkeypatch.setenv("HVDCLIP_CORES", "16")
+    train(tmp_path, train_data=Noting(), steps=2, **flags)
+    assert len(list(tmp_path.glob("*.reader"))) == loaders

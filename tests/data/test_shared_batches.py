@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import socket
 import time
 from collections import namedtuple
 from pathlib import Path
@@ -145,3 +146,38 @@ def test_the_number_of_loaders_follows_the_cores(monkeypatch):
         monkeypatch.setenv("HVDCLIP_CORES", str(cores))
         assert [count_loaders(None, model_on_cpu=x) for x in (False, True)] == [on_a_gpu, on_a_cpu]
     assert count_loaders(0, model_on_cpu=False) == 0
+
+
+class OpenFile:
+    def __init__(self, file):
+        self.file = file
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        self.file.seek(index)
+        time.sleep(0.002)  # Another loader seeks meanwhile.
+        return self.file.read(1)[0]
+
+
+def test_loaders_have_their_own_places_in_a_file_that_the_dataset_holds(tmp_path):
+    (tmp_path / "rows").write_bytes(bytes(range(64)))
+    batches = [list(range(x, x + 8)) for x in range(0, 64, 8)]
+    with (tmp_path / "rows").open("rb", buffering=0) as file:
+        dataset = CustomDataset(OpenFile(file), "items", "custom")
+        with CustomLoader(dataset, Collate(list), workers=3) as loader:
+            orders = [loader.submit(x) for x in batches]
+            assert [x.result().collated for x in orders] == batches
+        assert file.tell() == 0
+
+
+def test_a_programs_default_timeout_for_sockets_does_not_end_a_loader():
+    socket.setdefaulttimeout(0.05)
+    try:
+        with numbered(1) as loader:
+            for first in range(3):
+                assert is_intact(loader.submit_collated([first, 9]).result())
+                time.sleep(0.1)
+    finally:
+        socket.setdefaulttimeout(None)

@@ -115,6 +115,13 @@ def test_auto_finds_the_largest_size_and_a_resume_looks_again(
     assert_same_run(folder, reference)
 
 
+def test_auto_warns_that_dropout_then_depends_on_memory(tmp_path, caplog):
+    model = parts.Towers()
+    model.a.append(torch.nn.Dropout())
+    parts.train(tmp_path, model, batch_size="auto", steps=1)
+    assert "the draws depend on the free memory" in caplog.text
+
+
 def test_auto_needs_a_global_batch_size(training, tmp_path):
     flags = {"model": training.model, "train_data": training.data, "steps": 1, "logs": tmp_path}
     with pytest.raises(UserError, match="needs --global-batch-size"):

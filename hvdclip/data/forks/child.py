@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import gc
 import os
 import signal
+import socket
+import stat
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle
 from queue import SimpleQueue
 from typing import Any
 
@@ -29,7 +33,7 @@ _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal
 
 @dataclass(frozen=True)
 class Call:
-    """A segment's descriptor follows it. Each is answered, in their order."""
+    """A segment's descriptor comes over a second socket. Each is answered, in their order."""
 
     number: int
     function: Callable[..., Any]
@@ -63,10 +67,10 @@ def stop_if_cancelled() -> None:
         raise CancelledError
 
 
-def serve(subject: Any, connection: Connection) -> None:
+def serve(subject: Any, connection: Connection, segments: socket.socket) -> None:
     _detach()
     calls: SimpleQueue[tuple[Call, int]] = SimpleQueue()
-    threading.Thread(target=_listen, args=(connection, calls), daemon=True).start()
+    threading.Thread(target=_listen, args=(connection, segments, calls), daemon=True).start()
     try:
         connection.send_bytes(b"started")
         while True:
@@ -82,6 +86,7 @@ def _detach() -> None:
     # Amid a long call it would keep a dead worker's sockets open, and so delay the others.
     signal_when_orphaned(signal.SIGKILL)
     gc.freeze()  # The worker's garbage may hold CUDA's memory, which a fork cannot free.
+    _reopen_files()
     for number in _IGNORED:
         signal.signal(number, signal.SIG_IGN)
     # Neither OpenMP's threads nor a tokenizer's survive a fork.
@@ -92,21 +97,39 @@ def _detach() -> None:
     sys.stderr = open(2, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
 
 
-def _listen(connection: Connection, calls: SimpleQueue[tuple[Call, int]]) -> None:
+def _reopen_files() -> None:
+    """Forks share a file's offset, so a dataset that seeks would read another loader's rows."""
+    for number in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # Such as for the listing's own descriptor.
+            is_read = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            if is_read and stat.S_ISREG(os.fstat(number).st_mode):
+                with open(f"/proc/self/fd/{number}", "rb", buffering=0) as own:
+                    own.seek(os.lseek(number, 0, os.SEEK_CUR))
+                    os.dup2(own.fileno(), number, os.get_inheritable(number))
+
+
+def _listen(
+    connection: Connection, segments: socket.socket, calls: SimpleQueue[tuple[Call, int]]
+) -> None:
     """The connection ends when the worker is gone, however it went."""
     try:
         while True:
             match connection.recv():
                 case Call() as call:
-                    calls.put((call, recv_handle(connection)))
+                    _, (descriptor,), _, _ = socket.recv_fds(segments, 1, 1)
+                    calls.put((call, descriptor))
                 case Cancel(number):
                     _progress.cancelled.add(number)
                 case Stopping(True):
                     lifecycle.ask(Request.STOP)
                 case Stopping(False):
                     lifecycle.withdraw(Request.STOP, Request.LEAVE)
-    finally:
+    except (EOFError, ConnectionError):
         os._exit(0)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
 
 
 def _answer(subject: Any, call: Call, descriptor: int) -> Packed:

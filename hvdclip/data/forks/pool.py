@@ -22,7 +22,6 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
-from multiprocessing.reduction import send_handle
 from typing import Any, TypeVar
 
 from hvdclip.data.forks.child import Call, Cancel, Stopping, serve
@@ -47,7 +46,7 @@ _living: weakref.WeakSet[_Fork] = weakref.WeakSet()
 def _disown() -> None:
     """A loader ends when its connection does, so no fork may keep this side of it open."""
     while _living:
-        _living.pop().connection.close()
+        _living.pop().disconnect()
 
 
 def _kill_all() -> None:
@@ -278,8 +277,11 @@ class _Fork:
         context = multiprocessing.get_context("fork")
         self.connection, theirs = context.Pipe()
         self.jobs: deque[tuple[_Job, Segment]] = deque()
-        with theirs:
-            self._process = context.Process(target=serve, args=(subject, theirs), daemon=True)
+        # multiprocessing's `send_handle` would give the connection a program's default timeout.
+        self._segments, their_segments = socket.socketpair()
+        with theirs, their_segments:
+            arguments = subject, theirs, their_segments
+            self._process = context.Process(target=serve, args=arguments, daemon=True)
             _living.add(self)
             self._process.start()
 
@@ -293,9 +295,9 @@ class _Fork:
 
     def send(self, message: Call | Cancel | Stopping, segment: Segment | None = None) -> None:
         with suppress(ConnectionError):  # `receive` reports a process that has died.
-            self.connection.send(message)
             if segment is not None:
-                send_handle(self.connection, segment.descriptor, self._process.pid)
+                socket.send_fds(self._segments, [b"."], [segment.descriptor])
+            self.connection.send(message)
 
     def receive(self) -> Any:
         try:
@@ -310,5 +312,9 @@ class _Fork:
 
     def close(self) -> None:
         self._process.join(_CLOSE_SECONDS)
-        self.connection.close()
+        self.disconnect()
         self.jobs.clear()
+
+    def disconnect(self) -> None:
+        self.connection.close()
+        self._segments.close()
