@@ -103,7 +103,8 @@ def test_questions_are_answered_as_by_hand(suite, peer):
     submission, points = [], []
     for number, picture in enumerate(peer.network.encode_image(peer.stills)):
         prompts = peer.texts(f"question: {QUESTIONS[number % 3]} answer: {x}" for x in NAMES)
-        answer = NAMES[(prompts @ picture).argmax()]
+        is_cut_off = number % 3 == 2  # The answer lies beyond the context.
+        answer = NAMES[0 if is_cut_off else (prompts @ picture).argmax()]
         submission.append({"question_id": 1000 + number, "answer": answer})
         agreeing = sum(answer in human.lower() for human in human_answers(number))
         points.append(min(1, 0.3 * agreeing))
@@ -111,6 +112,7 @@ def test_questions_are_answered_as_by_hand(suite, peer):
     assert read_result(suite[1] / result["answers_file"]) == submission
     assert result["metrics"] == {"vqa_accuracy": pytest.approx(np.mean(points))}
     assert len({x["answer"] for x in submission}) > 1
+    assert any("for 6 question(s) all answers tie" in note for note in result["notes"])
 
 
 def test_captions_are_those_of_open_clips_forward_a_token_at_a_time(suite, peer):

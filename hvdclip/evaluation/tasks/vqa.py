@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _TEMPLATE = "question: {q} answer: {c}"
 _PLACEHOLDER = re.compile(r"\{([qca]?)\}")
 _BATCHES_IN_A_PIECE = 16
+_TIE_EPSILONS = 16
 _PROMPTS_WORTH_A_LINE = 100_000
 _NUMBERS = "zero one two three four five six seven eight nine ten".split()  # noqa: SIM905
 _WORDS = {"a": "", "an": "", "the": "", "none": "0"} | {x: str(n) for n, x in enumerate(_NUMBERS)}
@@ -108,7 +109,10 @@ class QuestionAnswering(SingleDatasetTask):
                 )
                 own = zip(piece, centres.split(len(candidates)), strict=True)
                 scores = torch.cat([features.vectors[asked[q]] @ x.T for q, x in own])
-                yield torch.stack([scores.argmax(1), scores.amax(1) == scores.amin(1)], dim=1)
+                # Equal tokens may round differently in different rows of a batch, but must tie.
+                rounding = _TIE_EPSILONS * torch.finfo(scores.dtype).eps
+                best = scores >= scores.amax(1, keepdim=True) - rounding
+                yield torch.stack([best.byte().argmax(1), best.all(1)], dim=1)
 
         found = torch.cat(work.map(f"{self.key}.answers", len(pieces), choose))
         rows = torch.tensor([row for question in questions for row in asked[question]])
