@@ -7,6 +7,7 @@ S3 = ["s3fs>=2025.2"]
 CAPTIONS = ["pycocoevalcap"]
 VIDEO = ["av>=14.1"]
 RAY = ["ray>=2.40"]
+ONNX = ["onnx", "onnxruntime", "onnxscript"]
 
 setup(
     name="hvdclip",
@@ -26,6 +27,7 @@ setup(
         "transformers>=5,<6",
         "timm",
         "sentence-transformers>=5.2",
+        "peft>=0.17",
         "sentencepiece",
         "safetensors",
         "numpy",
@@ -65,12 +67,14 @@ setup(
         "captions": CAPTIONS,
         "wandb": ["wandb"],
         "ray": RAY,
+        "onnx": ONNX,
         "dev": [
             "wandb",
             *S3,
             *VIDEO,
             *CAPTIONS,
             *RAY,
+            *ONNX,
             "moto[s3]",
             "flask",
             "flask-cors",

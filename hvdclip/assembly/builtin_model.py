@@ -6,8 +6,7 @@ import contextlib
 import functools
 from dataclasses import replace
 
-from torch import Tensor
-
+from hvdclip.assembly import starting_model
 from hvdclip.assembly.custom_data import held_out_datasets, open_loader, start_training_loader
 from hvdclip.assembly.labelled_data import caption_training_data, check_prompt_files
 from hvdclip.assembly.objects import CustomObjects
@@ -27,23 +26,24 @@ from hvdclip.evaluation.validation import build_evaluators, custom_evaluators
 from hvdclip.models.base import TwoTowerModel
 from hvdclip.models.compute import Compute
 from hvdclip.models.modalities import other_modalities, reader_of
-from hvdclip.models.registry import build_model
 from hvdclip.training.file_counts import TRAINING, FileCounts
 from hvdclip.training.objectives.base import Objective
 from hvdclip.training.objectives.choice import build_objective
 from hvdclip.training.objectives.trace import depends_on_cuts
-from hvdclip.training.resume.origin import Origin, find_origin, identify_model_files
+from hvdclip.training.resume.origin import identify_model_files
 from hvdclip.training.train_data import TrainData
 
 
 def build_workload(
-    setup: RunSetup, objects: CustomObjects, compute: Compute, cleanup: contextlib.ExitStack
+    setup: RunSetup,
+    model: TwoTowerModel,
+    objects: CustomObjects,
+    compute: Compute,
+    cleanup: contextlib.ExitStack,
 ) -> Workload:
     config, origin = setup.config, setup.origin
     if objects.collate_fn is not None:
         raise UserError("collate_fn is for a module of your own, as this model collates by itself.")
-    model = _build(config, origin)
-    compute.place(model.network.train())
     # The flag is about the files that were missing when the user gave it.
     allow_missing = config.data.allow_missing_files and not environment.job_has_begun()
     counts = origin.file_counts() if origin else {}
@@ -86,21 +86,10 @@ def build_workload(
         evaluators=evaluators,
         identity=identity | ({"items": digests} if digests else {}),
         depends_on_cuts=depends_on_cuts(model.network),
-        initial_weights=lambda: _weights(config, find_origin(setup.path, config.run.resume)),
-        given_weights=lambda: _weights(config, None),
+        initial_weights=lambda: starting_model.initial_weights(setup),
+        given_weights=lambda: starting_model.given_weights(setup),
         open_other_data=open_other_data,
     )
-
-
-def _build(config: TrainConfig, origin: Origin | None) -> TwoTowerModel:
-    chosen = origin.model_config(config.model) if origin else config.model
-    model = build_model(chosen, config.loss, seed=config.batch.seed)
-    model.configure_training(config.towers)
-    return model
-
-
-def _weights(config: TrainConfig, origin: Origin | None) -> dict[str, Tensor]:
-    return _build(config, origin).network.state_dict()
 
 
 def _open_training_data(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,28 +19,22 @@ from hvdclip.distributed.trees import copy_to_cpu
 from hvdclip.elastic.replicas import checksum
 from hvdclip.errors import UserError
 from hvdclip.evaluation.validation import custom_evaluators
-from hvdclip.losses.registry import configured_loss
 from hvdclip.models.compute import Compute
 from hvdclip.models.custom import CustomModel
-from hvdclip.training.modes import enter_training, modes_restored
 from hvdclip.training.objectives.contract import ModuleContract
 from hvdclip.training.objectives.custom import CustomObjective
-
-log = logging.getLogger(__name__)
 
 _MODALITY = "custom"
 
 
 def build_workload(
-    setup: RunSetup, objects: CustomObjects, compute: Compute, cleanup: contextlib.ExitStack
+    setup: RunSetup,
+    model: CustomModel,
+    objects: CustomObjects,
+    compute: Compute,
+    cleanup: contextlib.ExitStack,
 ) -> Workload:
-    config, module = setup.config, objects.model
-    assert module is not None
-    _refuse_what_does_not_apply(setup, objects)
-    cleanup.enter_context(modes_restored(module))
-    model = CustomModel(module, configured_loss(config.loss).takes.required)
-    model.configure_training(config.towers)
-    _prepare(module, compute)
+    config, module = setup.config, model.network
     objective = CustomObjective(model, config.loss)
     compute.place(objective.network)
 
@@ -80,16 +73,6 @@ def build_workload(
     )
 
 
-def _prepare(module: nn.Module, compute: Compute) -> None:
-    compute.place(module)
-    # Horovod sends, and checkpoints restore, only contiguous tensors. The fused AdamW needs a
-    # weight, its gradient and its moments laid out alike.
-    for parameter in module.parameters():
-        parameter.data = parameter.data.contiguous()
-    if in_eval := enter_training(module):
-        log.info("These parts are in eval mode, and stay so: %s.", ", ".join(in_eval[:8]))
-
-
 def _own_collate_fn(items: Any) -> Any:
     """Also that of the dataset from which `random_split` or `ConcatDataset` took them."""
     if hasattr(items, "collate_fn") or not isinstance(items, Subset | ConcatDataset):
@@ -104,7 +87,7 @@ def _describe_shapes(module: nn.Module) -> dict[str, str]:
     }
 
 
-def _refuse_what_does_not_apply(setup: RunSetup, objects: CustomObjects) -> None:
+def refuse_what_does_not_apply(setup: RunSetup, objects: CustomObjects) -> None:
     config, data_flags = setup.config, ["train_data", "train_num_samples", "shuffle_block"]
     if config.data.image_resize == setup.defaults["image_resize"]:  # An older run has another.
         data_flags.append("image_resize")

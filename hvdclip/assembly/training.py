@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from hvdclip.assembly import builtin_model, custom_model
+from hvdclip.assembly import builtin_model, custom_model, starting_model
 from hvdclip.assembly.earlier_stages import EarlierStages
 from hvdclip.assembly.objects import CustomObjects
 from hvdclip.assembly.optimizers import build_optimizer
@@ -67,11 +67,10 @@ def train(
     setup = setup.computing_on(compute)
     objects = objects.with_plugins(setup.config)
     callbacks = [*callbacks, *map(CustomCallback, objects.callbacks)]
-    kind = builtin_model if objects.model is None else custom_model
     with contextlib.ExitStack() as cleanup:
         if setup.config.compute.tf32 and compute.device.type == "cuda":
             cleanup.enter_context(tf32_allowed())
-        workload = kind.build_workload(setup, objects, compute, cleanup)
+        workload = _workload(setup, objects, compute, cleanup)
         check_best_metric(setup.config.checkpoints.best_metric, workload.evaluators)
         setup, optimizer = build_optimizer(setup, workload, objects.optimizer)
         identity = identify(setup.config, workload.data.dataset, setup.defaults) | workload.identity
@@ -98,6 +97,17 @@ def train(
         if objects.model is not None and trainer.state.cursor.step != reached:
             job.load_weights(reached)
         return setup.path, reached
+
+
+def _workload(
+    setup: RunSetup, objects: CustomObjects, compute: Compute, cleanup: contextlib.ExitStack
+) -> Workload:
+    if objects.model is None:
+        model = starting_model.from_flags(setup, compute)
+        return builtin_model.build_workload(setup, model, objects, compute, cleanup)
+    custom_model.refuse_what_does_not_apply(setup, objects)
+    own = starting_model.from_module(setup, objects.model, compute, cleanup)
+    return custom_model.build_workload(setup, own, objects, compute, cleanup)
 
 
 def _planner(setup: RunSetup, workload: Workload, peak: float) -> Planner:

@@ -151,6 +151,29 @@ class TrainDataConfig:
         unset="once each",
         trajectory=True,
     )
+    single_source_batches: bool = flag(
+        False,
+        "Take each batch from one dataset of `--train-data A::B` alone.",
+        trajectory=True,
+    )
+    source_losses: str | None = flag(
+        None,
+        "The loss of each dataset of `--train-data A::B`, such as infonce::cosine_similarity.",
+        unset="--loss for all",
+        trajectory=True,
+    )
+    source_query_prompts: str | None = flag(
+        None,
+        "The query prompt of each dataset of `--train-data A::B`, separated by `::`.",
+        unset="--query-prompt for all",
+        trajectory=True,
+    )
+    source_document_prompts: str | None = flag(
+        None,
+        "The document prompt of each dataset of `--train-data A::B`, separated by `::`.",
+        unset="--document-prompt for all",
+        trajectory=True,
+    )
     shuffle_block: int | None = flag(
         None,
         "Shuffle the data in blocks of this many neighbouring samples; 1 is a full shuffle.",

@@ -46,6 +46,24 @@ class LossConfig:
         "In text data, do not count a duplicate of a row's positive as a negative.",
         trajectory=True,
     )
+    matryoshka_dims: tuple[int, ...] = flag(
+        (),
+        "Also train the first values of each vector, at each of these widths (Matryoshka).",
+        minimum=1,
+        trajectory=True,
+    )
+    distill_model: str | None = flag(
+        None,
+        "A teacher whose similarities the model also learns: anything that --model takes.",
+        trajectory=True,
+        place="source",
+    )
+    distill_pretrained: str | None = flag(
+        None, "The teacher's weights, as an open_clip tag or a file.", unset="none", trajectory=True
+    )
+    distill_weight: float = flag(
+        1.0, "The weight of the distillation loss.", minimum=0, trajectory=True
+    )
     coca_caption_loss_weight: float = flag(
         2.0, "The weight of a CoCa model's caption loss.", minimum=0, trajectory=True
     )

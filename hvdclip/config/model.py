@@ -74,6 +74,22 @@ class ModelOptions:
         maximum=10**9,
         trajectory=True,
     )
+    force_image_size: int | None = flag(
+        None,
+        "Read images at this size, with the position embeddings interpolated to fit.",
+        unset="the model's own",
+        minimum=1,
+        maximum=16384,
+        trajectory=True,
+    )
+    force_context_length: int | None = flag(
+        None,
+        "Read this many tokens of a caption, with the position embeddings interpolated to fit.",
+        unset="the model's own",
+        minimum=2,
+        maximum=10**6,
+        trajectory=True,
+    )
     fast_path: bool = flag(True, FAST_PATH_HELP)
 
     def of(self, model: str) -> ModelConfig:

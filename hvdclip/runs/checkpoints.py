@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 WEIGHTS = "model.safetensors"
+AVERAGE = "ema.safetensors"
 ARCHITECTURE = "architecture"
 _REST = "state.safetensors"
 MANIFEST = "state.json"

@@ -29,6 +29,11 @@ def checkpoint_path(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step_{step:08d}"
 
 
+def start_path(run: Path) -> Path:
+    """The checkpoint of step 0, which is never pruned, and from which no job continues."""
+    return run / "checkpoints" / "start"
+
+
 def checkpoint_folders(run: Path) -> list[Path]:
     """The published ones, oldest first."""
     found = (x for x in run.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", x.name))
