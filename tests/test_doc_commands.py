@@ -94,7 +94,8 @@ def files(tmp_path_factory):
     for kind in ("siglip", "clap", "distilbert"):
         write_folder(folder / kind, kind)
     write_encoder(folder / "encoder"), write_coca(folder / "coca")
-    train(vit, folder / "pairs.csv", folder / "source/run")
+    pretrained = ["--pretrained", folder / "b32_400m.pt"]  # So that it keeps its start.
+    train(vit, folder / "pairs.csv", folder / "source/run", *pretrained)
     return folder
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from hvdclip.config.data import ReadConfig
 from hvdclip.config.fields import MAX_FACTOR, MAX_SEED, REQUIRED, flag
 from hvdclip.config.model import EncoderConfig, ModelConfig, ModelsConfig
+from hvdclip.config.weights import WeightChoice
 from hvdclip.errors import UserError
 
 SPLITS = ["train", "val", "test"]
@@ -231,6 +232,7 @@ class ProbeCommand:
 @dataclass(frozen=True, kw_only=True)
 class EmbedCommand:
     model: ModelConfig
+    weights: WeightChoice
     encoder: EncoderConfig
     data: str = flag(REQUIRED, "The dataset to embed: a table, shards or a folder.", place="source")
     output: str = flag(REQUIRED, "The folder to write the features to.", place="path")

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from hvdclip.config.fields import REQUIRED, flag
+from hvdclip.config.weights import WeightChoices
 from hvdclip.errors import UserError
 
 PRESETS = ("tiny", "tiny-audio")
@@ -113,18 +114,24 @@ class ModelsConfig:
     )
     checkpoints: tuple[str, ...] = flag(
         (),
-        "The checkpoints to evaluate of each run folder in --model: all, best, last, or steps.",
+        "The checkpoints to evaluate of each run folder in --model: all, best, last, or steps, "
+        "where 0 is the start.",
         unset="the last",
     )
+    weights: WeightChoices
     options: ModelOptions
 
     def __post_init__(self) -> None:
         for word in self.checkpoints:
-            if word not in ("all", "best", "last") and not re.fullmatch(r"[0-9]{1,18}", word):
+            if word != "all" and not names_a_checkpoint(word):
                 raise UserError(
                     f"--checkpoints has {word[:50]!r}, but needs all, best, last or steps such as "
                     "1000 2000."
                 )
+
+
+def names_a_checkpoint(word: str) -> bool:
+    return bool(re.fullmatch(r"best|last|[0-9]{1,18}", word))
 
 
 @dataclass(frozen=True, kw_only=True)

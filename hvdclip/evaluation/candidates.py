@@ -8,19 +8,22 @@ from typing import Any
 
 from hvdclip.config.evaluation import ProbeConfig
 from hvdclip.config.model import EncoderConfig, ModelConfig
+from hvdclip.config.weights import OWN_WEIGHTS, WeightChoice
 from hvdclip.data.dataset import Dataset
 from hvdclip.errors import UserError
-from hvdclip.evaluation.features.built_from import choose_steps, has_checkpoints
 from hvdclip.evaluation.features.embed_folder import holds_only_an_embedding
 from hvdclip.evaluation.features.encoder import Encoder
 from hvdclip.evaluation.features.saved import SavedSource, holds_features
 from hvdclip.evaluation.suite import Entry
 from hvdclip.evaluation.tasks.base import Task
 from hvdclip.models.compute import Compute
+from hvdclip.models.registry import is_run
+from hvdclip.models.steps import choose_steps, has_checkpoints
 from hvdclip.training.file_counts import FileCounts
 
-# For each entry: the number of each of its models, or None for saved features, with a step.
-Plan = list[list[tuple[int | None, int | None]]]
+# The number of an entry's model, or None for saved features; a step; the number of a weight choice.
+Planned = tuple[int | None, int | None, int | None]
+Plan = list[list[Planned]]
 
 
 @dataclass(frozen=True)
@@ -28,15 +31,20 @@ class Candidate:
     model: ModelConfig | None
     """None for saved features."""
     step: int | None
+    choice: WeightChoice
 
     @classmethod
-    def of(cls, entry: Entry, number: int | None, step: int | None) -> Candidate:
+    def of(
+        cls, entry: Entry, number: int | None, step: int | None, choice: int | None
+    ) -> Candidate:
         models = entry.models
-        return cls(None if number is None else models.options.of(models.model[number]), step)
+        model = None if number is None else models.options.of(models.model[number])
+        return cls(model, step, OWN_WEIGHTS if choice is None else models.weights.each()[choice])
 
 
-def plan_of(entry: Entry) -> list[tuple[int | None, int | None]]:
+def plan_of(entry: Entry) -> list[Planned]:
     names, words = entry.models.model, entry.models.checkpoints
+    choices = entry.models.weights.each()
     data = entry.config.train_data if isinstance(entry.config, ProbeConfig) else ""
     if names and holds_only_an_embedding(data):
         raise UserError(f"{data} holds saved features, which need no model. Leave out --model.")
@@ -46,11 +54,16 @@ def plan_of(entry: Entry) -> list[tuple[int | None, int | None]]:
         if not holds_features(data):
             features = f", since {data} is neither an embed folder nor a .npy or .npz file"
             raise UserError(f"--model is required{features * bool(data)}. Name one or more models.")
-        return [(None, None)]
+        if choices[0].given():
+            raise UserError("--ema and --interpolate need a model. Leave them out for features.")
+        return [(None, None, None)]
+    # Beside a run, other models are baselines, which stay as they are.
+    trained = list(filter(is_run, names)) or names
     return [
-        (names.index(name), step)
+        (names.index(name), step, choice)
         for name in dict.fromkeys(names)
         for step in (choose_steps(name, words) if has_checkpoints(name) else [None])
+        for choice in (range(len(choices)) if name in trained else [None])
     ]
 
 
@@ -86,6 +99,11 @@ class LoadedCandidate:
             return SavedSource(Compute.claim(self._settings.compute))
         loaders = self._entries[0].config.reading.workers
         encoder = Encoder.build(
-            candidate.model, self._settings, loaders, self._file_counts, candidate.step
+            candidate.model,
+            self._settings,
+            loaders,
+            self._file_counts,
+            candidate.step,
+            candidate.choice,
         )
         return replace(encoder, opened=self._opened)

@@ -30,7 +30,9 @@ _SETTINGS = (
     *("protocol", "features", "head", "loss", "epochs", "lr", "finetune_epochs", "strength", "knn"),
     *("train_dataset", "val_dataset", "folds", "samples", "seeds", "language", "precision"),
 )
-_OWN_SETTINGS = ("pooling",)
+_OWN_SETTINGS = ("pooling", "interpolate_from", "interpolate_pretrained")
+# Always shown, since each makes another model of the one that is named.
+_VARIANTS = ("ema", "interpolate")
 _COLUMNS = ("dataset", "task", "model", "step", "shots", "settings", "samples")
 
 
@@ -113,12 +115,12 @@ def compare(results: Sequence[Result]) -> list[Table]:
         for result, settings in zip(group, _differing_settings(group), strict=True):
             # Results that differ in something unlisted are numbered, a whole series at a time.
             row = row_of(result, settings)
-            series, point = rounds[row.model, settings], (row.step, row.shots)
+            series, point = rounds[row.model, row.settings], (row.step, row.shots)
             if point in series[-1]:
                 series.append(set())
             series[-1].add(point)
             repeat = f"#{len(series)}" * (len(series) > 1)
-            rows.append(replace(row, settings=f"{settings} {repeat}".strip()))
+            rows.append(replace(row, settings=f"{row.settings} {repeat}".strip()))
         metrics = list(dict.fromkeys(name for row in rows for name in row.scores))
         tables.append(Table(dataset, task, headline_of(metrics), rows))
     return tables
@@ -127,13 +129,14 @@ def compare(results: Sequence[Result]) -> list[Table]:
 def row_of(result: Result, settings: str = "") -> Row:
     model, step = _model_of(result)
     shots = result.get("shots")
+    variant = [x if result[x] is True else f"{x}={result[x]}" for x in _VARIANTS if x in result]
     return Row(
         dataset=str(result["dataset"]),
         task=str(result["task"]),
         model=model,
         step=step,
         shots=int(shots) if shots else "all" if result["task"] == "linear_probe" else None,
-        settings=settings,
+        settings=" ".join([*variant, settings]).strip(),
         samples=int(result["samples"]) if "samples" in result else None,
         scores=scores_of(result),
         methods=[str(x["method"]) for x in _intervals_of(result)],
@@ -143,8 +146,9 @@ def row_of(result: Result, settings: str = "") -> Row:
 def _model_of(result: Result) -> tuple[str, int | None]:
     """The checkpoints of a run are one model, however each was named."""
     name, step = str(result["model"]).rstrip("/"), result.get("step")
-    if found := re.fullmatch(r"(.+)/checkpoints/(?:best|step_([0-9]{1,18}))", name):
-        name, step = (found[1], step or found[2]) if step or found[2] else (name, None)
+    if found := re.fullmatch(r"(.+)/checkpoints/(?:best|start|step_([0-9]{1,18}))", name):
+        step = found[2] if step is None else step
+        name = name if step is None else found[1]
     weights = f" ({result['pretrained']})" if result.get("pretrained") else ""
     return name + weights, None if step is None else int(step)
 

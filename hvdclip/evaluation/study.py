@@ -24,7 +24,7 @@ from hvdclip.elastic.job import run_shared
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation import comparison, results
-from hvdclip.evaluation.candidates import Candidate, LoadedCandidate, Plan, plan_of
+from hvdclip.evaluation.candidates import Candidate, LoadedCandidate, Plan, Planned, plan_of
 from hvdclip.evaluation.features.source import require_agreement
 from hvdclip.evaluation.result_file import StudyFile, several
 from hvdclip.evaluation.results import Result
@@ -87,8 +87,8 @@ class _Study:
     def _by_candidate(self, plan: Plan) -> dict[Candidate, list[_Place]]:
         places = defaultdict(list)
         for number, (entry, chosen) in enumerate(zip(self._entries, plan, strict=True)):
-            for place, (model, step) in enumerate(chosen):
-                places[Candidate.of(entry, model, step)].append((number, place))
+            for place, planned in enumerate(chosen):
+                places[Candidate.of(entry, *planned)].append((number, place))
         return places
 
     def run(self, work: SharedWork, csv: Path | None) -> dict[str, Any]:
@@ -155,6 +155,7 @@ class _Study:
         model, shots = task.encoder.describe(), getattr(task.config, "shots", ("all",))[0]
         words = [re.sub(r"[^A-Za-z0-9]+", "-", Path(model["model"]).name)[-40:].strip("-")]
         words += [f"step{model['step']}"] if "step" in model else []
+        words += candidate.choice.words()
         words += [f"{shots}shot"] if shots != "all" else []
         settings = flat_values(task.config) | {"workers": None}
         key = digest_of(repr(candidate), task.kind, settings)[:8]
@@ -170,7 +171,8 @@ class _Study:
                 self._warned.add(warning)
         if self._is_sweep or not is_new:
             row = comparison.row_of(result)
-            parts = [row.model, row.step and f"step {row.step}", row.shots and f"shots {row.shots}"]
+            step = row.step is not None and f"step {row.step}"
+            parts = [row.model, step, row.settings, row.shots and f"shots {row.shots}"]
             what = printable(", ".join([*map(str, filter(None, parts)), row.dataset]))
             how = "done" if is_new else f"kept from {self._path}"
             log.info("Result %d of %d %s: %s", len(done), self._total, how, what)
@@ -187,7 +189,7 @@ class _Study:
             print(summary.table([x for _, x in sorted(self._headlines.items())], done), flush=True)
 
 
-def _explained(entry: Entry) -> list[tuple[int | None, int | None]]:
+def _explained(entry: Entry) -> list[Planned]:
     try:
         return plan_of(entry)
     except UserError as error:
@@ -197,4 +199,5 @@ def _explained(entry: Entry) -> list[tuple[int | None, int | None]]:
 def _sweeps(entry: Entry) -> bool:
     """By the flags alone, so that the shape of the result does not depend on a run's state."""
     shots = entry.config.shots if isinstance(entry.config, ProbeConfig) else ()
-    return len(entry.models.model) > 1 or bool(entry.models.checkpoints) or len(shots) > 1
+    lists = entry.models.model, entry.models.weights.interpolate, shots
+    return bool(entry.models.checkpoints) or any(len(x) > 1 for x in lists)

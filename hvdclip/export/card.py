@@ -13,14 +13,20 @@ from hvdclip.config.yaml_files import read_yaml
 from hvdclip.data.modalities.registry import find_modality
 from hvdclip.errors import UserError
 from hvdclip.export.layout import Layout
+from hvdclip.export.source import Source
 from hvdclip.models.base import TwoTowerModel
 from hvdclip.runs import checkpoints
 from hvdclip.runs.amendments import amendments_of, describe_changes, flags_replaced_since
 from hvdclip.runs.layout import read_identity, read_records
 
+_NOT_THESE_WEIGHTS = (
+    "These figures were recorded in training. They do not describe a mix or an average of the "
+    "weights, unless their name says so."
+)
+
 
 def model_card(
-    name: str, model: TwoTowerModel, library: str, layout: Layout, checkpoint: Path | None
+    name: str, model: TwoTowerModel, library: str, layout: Layout, source: Source
 ) -> str:
     header = {
         "library_name": library,
@@ -39,12 +45,20 @@ def model_card(
         *layout.notes(),
     ]
     learned = {key: f"{x.item():.6g}" for key, x in model.loss_arguments().items()}
-    if checkpoint is not None:
-        sections += _history(checkpoint, learned)
+    is_changed = bool(source.choice.given())
+    if source.checkpoint or is_changed:
+        sections.append(f"It holds {source.describe()}. {source.about_the_best()}".strip())
+    if start := source.choice.interpolate_from:
+        names = filter(None, [start, source.choice.interpolate_pretrained])
+        sections.append(
+            f"The starting weights are those of {_code(' '.join(map(_public, names)))}."
+        )
+    if source.checkpoint:
+        sections += _history(source.checkpoint, {} if is_changed else learned, is_changed)
     return "\n\n".join(sections) + "\n"
 
 
-def _history(checkpoint: Path, learned: dict[str, str]) -> list[str]:
+def _history(checkpoint: Path, learned: dict[str, str], is_changed: bool) -> list[str]:
     manifest = json.loads((checkpoint / checkpoints.MANIFEST).read_bytes())
     run, step, identity = checkpoint.parents[1], manifest["step"], manifest["run"]
     settings = _data_of(run, identity) | identity["settings"]
@@ -57,6 +71,7 @@ def _history(checkpoint: Path, learned: dict[str, str]) -> list[str]:
         _table(("Setting", "Value"), flags),
         *_amendments(identity, step),
         "## Results",
+        *[_NOT_THESE_WEIGHTS] * is_changed,
     ]
     earlier = [x for x in read_records(run, "metrics") if x["step"] == step and x.get("loss")]
     last = {"loss": f"{earlier[0]['loss']:.4g}"} if earlier else {}

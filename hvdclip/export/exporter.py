@@ -16,10 +16,11 @@ from hvdclip.data.modalities.text import TRIAL_TEXTS
 from hvdclip.errors import JobStop, UserError
 from hvdclip.export.card import model_card
 from hvdclip.export.layout import Layout
+from hvdclip.export.source import Source, default_output
 from hvdclip.export.staging import staged
 from hvdclip.models.base import TwoTowerModel
+from hvdclip.models.chosen_weights import build_chosen, has_no_weights
 from hvdclip.models.loading import quiet_transformers
-from hvdclip.models.registry import build_model, checkpoint_of
 from hvdclip.models.remote_code import remote_code
 
 log = logging.getLogger(__name__)
@@ -40,27 +41,29 @@ _LAYOUTS = {
 
 def export(config: ExportConfig) -> str:
     """Returns a line for the user."""
-    output = Path(config.output).resolve()
+    source = Source.find(config)
+    named = config.output or default_output(config, source)
+    output = Path(named).resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise UserError(f"{config.output} exists and is not empty. Remove it, or change --output.")
-    checkpoint = checkpoint_of(config.run)  # Chosen once, since the run may still be training.
+        raise UserError(f"{named} exists and is not empty. Remove it, or change --output.")
     chosen = ModelConfig(
-        model=str(checkpoint or config.run),
+        model=str(source.checkpoint or config.run),
         pretrained=config.pretrained,
         trust_remote_code=config.trust_remote_code,
         fast_path=config.fast_path,
     )
-    model = build_model(chosen)
+    model = build_chosen(chosen, source.choice)
     model.require_text_tower()
     model.network.eval()
-    if not (config.pretrained or ":" in config.run or Path(config.run).exists()):
+    if has_no_weights(config.run, config.pretrained):
         log.warning("%s has random weights without --pretrained", config.run)
+    _log_source(config, source)
     library = config.format or model.library
     with quiet_transformers(), remote_code(trusted=config.trust_remote_code):
         layout = _layout_class(model.library, library)(
             model, trust_remote_code=config.trust_remote_code
         )
-        card = model_card(output.name, model, library, layout, checkpoint)
+        card = model_card(output.name, model, library, layout, source)
         try:
             with staged(output) as folder:
                 _write(folder, layout, card)
@@ -72,7 +75,14 @@ def export(config: ExportConfig) -> str:
             raise UserError(f"cannot write {output}: {cause}. Choose another --output.") from None
     for note in layout.notes():
         log.info(note)
-    return f"Wrote {config.output}. Loaded by {library}, its vectors agree to {difference:.0e}."
+    return f"Wrote {named}. Loaded by {library}, its vectors agree to {difference:.0e}."
+
+
+def _log_source(config: ExportConfig, source: Source) -> None:
+    if source.checkpoint or source.choice.given():
+        log.info("%s", f"Exporting {source.describe()}. {source.about_the_best()}".strip())
+    if source.best not in (None, source.step) and not config.checkpoint:
+        log.warning("this is not the run's best checkpoint. For that one, use --checkpoint best.")
 
 
 def _layout_class(own: str, wanted: str) -> type[Layout]:

@@ -10,13 +10,13 @@ from hvdclip.config.data import ReadConfig
 from hvdclip.config.inference import RecordedModel
 from hvdclip.config.model import EncoderConfig
 from hvdclip.errors import UserError
-from hvdclip.evaluation.features.built_from import has_checkpoints
 from hvdclip.evaluation.features.cache import model_digest
 from hvdclip.evaluation.features.encoder import Encoder
 from hvdclip.evaluation.features.fingerprint import parameter_digest, trial_features, trials_differ
 from hvdclip.evaluation.features.provenance import Provenance
 from hvdclip.models.inference import FirstTower
 from hvdclip.models.loading import explaining, read_weights
+from hvdclip.models.steps import has_checkpoints
 from hvdclip.training.file_counts import FileCounts
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,8 @@ def rebuild(
     """`origin` is the file that holds `made`."""
     config = made.model_config(given.model, given.options)
     try:
-        encoder = Encoder.build(config, settings, loaders, file_counts)
+        choice = made.weight_choice(given.model)
+        encoder = Encoder.build(config, settings, loaders, file_counts, choice=choice)
     except UserError as error:
         if given.model:
             raise

@@ -59,12 +59,17 @@ _NOT_REBUILT = {
 
 
 def build_model(
-    config: ModelConfig, loss: LossConfig | None = None, *, seed: int = 0
+    config: ModelConfig, loss: LossConfig | None = None, *, seed: int = 0, average: bool = False
 ) -> TwoTowerModel:
-    """On the CPU, in float32. Fresh weights come from `seed`, and `loss` adds what it learns."""
+    """On the CPU, in float32. Fresh weights come from `seed`, and `loss` adds what it learns.
+
+    With `average`, a checkpoint gives the moving average of its weights.
+    """
+    if average and not is_run(config.model):
+        raise UserError(f"--ema needs a run or a checkpoint, not {config.model}. Leave it out.")
     with torch.random.fork_rng(devices=[]), remote_code(trusted=config.trust_remote_code):
         torch.default_generator.manual_seed(seed)
-        model = _build(config, LossNeeds.from_config(loss or LossConfig()))
+        model = _build(config, LossNeeds.from_config(loss or LossConfig()), average)
     for name in ("pooling", "query_prompt", "document_prompt", "max_length"):
         is_taken = name == "pooling" and not model.has_text_tower
         is_taken = is_taken or find_modality(model.a.modality).is_text
@@ -75,7 +80,7 @@ def build_model(
     return model
 
 
-def _build(config: ModelConfig, needs: LossNeeds) -> TwoTowerModel:
+def _build(config: ModelConfig, needs: LossNeeds, average: bool) -> TwoTowerModel:
     name = str(_PRESETS / config.model) if config.model in PRESETS else config.model
     if name.startswith("timm:"):
         builder = _module("timm") if "+hf:" in name else _import(_TIMM_BACKBONE)
@@ -102,7 +107,12 @@ def _build(config: ModelConfig, needs: LossNeeds) -> TwoTowerModel:
         raise UserError(f"{path} {_NOT_REBUILT[manifest['library']]}")
     if manifest["library"] not in _LIBRARIES:
         raise UserError(f"{path} holds a {manifest['library']} model. Upgrade hvdclip to read it.")
-    stored = path / checkpoints.ARCHITECTURE, path / checkpoints.WEIGHTS
+    weights = checkpoints.AVERAGE if average else checkpoints.WEIGHTS
+    if weights not in manifest["checksums"]:
+        raise UserError(
+            f"{path} holds no averaged weights. Leave out --ema, or train with --ema-decay."
+        )
+    stored = path / checkpoints.ARCHITECTURE, path / weights
     return _module(manifest["library"]).restore(*stored, config, needs)
 
 

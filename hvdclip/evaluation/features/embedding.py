@@ -42,7 +42,9 @@ def embed(config: EmbedCommand) -> dict[str, Any]:
     folder = Path(config.output)
     results.check_writable(folder, folder=True)
     with file_counts_of_the_job() as file_counts:
-        encoder = Encoder.build(config.model, config.encoder, config.reading.workers, file_counts)
+        encoder = Encoder.build(
+            config.model, config.encoder, config.reading.workers, file_counts, choice=config.weights
+        )
         encoder, dataset = encoder.open(config.data, config.reading, config.split)
     info = dataset.info
     summary = {

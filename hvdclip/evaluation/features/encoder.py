@@ -20,6 +20,7 @@ from torch import Tensor
 
 from hvdclip.config.data import ReadConfig
 from hvdclip.config.model import EncoderConfig, ModelConfig
+from hvdclip.config.weights import OWN_WEIGHTS, WeightChoice
 from hvdclip.data.batch import LoadedBatch, ReadyBatch, Transform
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.index.cache import digest_of
@@ -39,9 +40,9 @@ from hvdclip.evaluation.features.provenance import RECORDED_OPTIONS, Provenance
 from hvdclip.evaluation.features.source import require_agreement
 from hvdclip.evaluation.features.table import Features, Parcel, join_columns
 from hvdclip.models.base import Collated, Tower, TwoTowerModel
+from hvdclip.models.chosen_weights import build_chosen
 from hvdclip.models.compute import Compute
 from hvdclip.models.modalities import other_modalities, reader_of
-from hvdclip.models.registry import build_model
 from hvdclip.models.transfer import segment_pin
 from hvdclip.training.file_counts import FileCounts
 
@@ -105,10 +106,11 @@ class Encoder:
         loaders: int | None,
         file_counts: FileCounts | None = None,
         step: int | None = None,
+        choice: WeightChoice = OWN_WEIGHTS,
     ) -> Encoder:
         """`step` chooses among the checkpoints of a run."""
-        compute, built_from = Compute.claim(settings.compute), BuiltFrom.find(config, step)
-        model = build_model(built_from.pinned)
+        compute, built_from = Compute.claim(settings.compute), BuiltFrom.find(config, step, choice)
+        model = build_chosen(built_from.pinned, built_from.choice)
         weights = model_digest(model)
         compute.place(model.network)
         model.network.eval()
@@ -139,6 +141,7 @@ class Encoder:
             "model": given.model,
             "pretrained": given.pretrained,
             **{name: x for name, x in known.items() if x is not None},
+            **self.built_from.choice.given(),
             "modality": tower.modality,
             "notes": list(self.model.notes),
         }
@@ -156,6 +159,7 @@ class Encoder:
             os.getcwd(),
             parameter_digest(self.model.network),
             trial_features(self.own_tower or self.model.a, self.compute),
+            self.built_from.choice.given(),
         )
 
     def digest(self, dataset: Dataset) -> str:

@@ -6,14 +6,16 @@ import dataclasses
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from hvdclip.config import parsing
 from hvdclip.config.model import PRESETS, ModelConfig, ModelOptions
+from hvdclip.config.weights import OWN_WEIGHTS, WeightChoice
 from hvdclip.errors import UserError
 from hvdclip.evaluation.features.fingerprint import trials_differ
+from hvdclip.models.registry import is_run
 
 # Those that change the features. A file must never be able to set trust_remote_code.
 RECORDED_OPTIONS = ("pretrained", "pooling", "query_prompt", "document_prompt", "max_length")
@@ -34,6 +36,8 @@ class Provenance:
     """Their digest. Files of the first release have no field after `features`."""
     trial: Sequence[float] = ()
     """The features of a fixed input."""
+    choice: dict[str, Any] = field(default_factory=dict)
+    """The fields of a `WeightChoice`, for an average or a mix of the model's weights."""
 
     @classmethod
     def read(cls, content: Any, origin: str | Path) -> Provenance:
@@ -45,6 +49,8 @@ class Provenance:
             known = {name: checked[name] for name in RECORDED_OPTIONS if checked[name] is not None}
             fields.update(model=checked["model"], options=known)
             fields.update(trial=list(map(float, fields.get("trial", ()))))
+            choice = parsing.convert_values(WeightChoice, fields.get("choice", {}))
+            fields.update(choice=WeightChoice(**choice).given())
             return cls(**fields)
         except (KeyError, TypeError, AttributeError, UserError):
             raise UserError(
@@ -67,6 +73,13 @@ class Provenance:
                 )
         return replace(options, **recorded | given).of(model or self._find(self.model))
 
+    def weight_choice(self, model: str | None) -> WeightChoice:
+        """A `model` of the user's that is no run, such as an export, holds the chosen weights."""
+        if model and not is_run(model):
+            return OWN_WEIGHTS
+        found = {k: self._find(x) if isinstance(x, str) else x for k, x in self.choice.items()}
+        return parsing.build(WeightChoice, found)
+
     def differs_from(self, other: Provenance) -> bool:
         """Whether the two are known to be features of different kinds."""
         if self.features != other.features:
@@ -80,7 +93,7 @@ class Provenance:
 
     def _without_places(self) -> Provenance:
         options = self.options | {"pretrained": None}
-        return replace(self, model="", folder=None, options=options, trial=())
+        return replace(self, model="", folder=None, options=options, trial=(), choice={})
 
     def _find(self, text: str) -> str:
         """A path after any prefix such as `hf:`, as it was meant in the working folder of then."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hvdclip.config.data import ReadConfig
+from hvdclip.config.weights import OWN_WEIGHTS
 from hvdclip.data.dataset import Dataset, DatasetInfo
 from hvdclip.data.index.cache import digest_of
 from hvdclip.data.index.stats import number_classes
@@ -150,9 +151,8 @@ class SavedSource:
         assert self.saved is not None
         own = {"model": self.saved.spec, "pretrained": None, "modality": None}
         summary = self.saved.folder.summary if self.saved.folder else {}
-        return (
-            own | {k: summary[k] for k in (*own, "step", "pooling") if k in summary} | {"notes": []}
-        )
+        names = (*own, "step", "pooling", *vars(OWN_WEIGHTS))
+        return own | {k: summary[k] for k in names if k in summary} | {"notes": []}
 
     def provenance(self, features: str, reading: ReadConfig) -> Provenance | None:
         return self.saved.provenance if self.saved else None
