@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from hvdclip.assembly.setup import RunSetup, refuse_flags
@@ -20,7 +22,10 @@ from hvdclip.training.optimizer import (
 
 
 def build_optimizer(
-    setup: RunSetup, workload: Workload, factory: OptimizerFactory | None
+    setup: RunSetup,
+    workload: Workload,
+    lr_factors: Mapping[Tensor, float],
+    factory: OptimizerFactory | None,
 ) -> tuple[RunSetup, Optimizer]:
     """The setup that it returns has the peak learning rate, and AdamW's presets."""
     config, parameters = setup.config.optimizer, trained_parameters(workload.objective.network)
@@ -29,9 +34,10 @@ def build_optimizer(
         presets = adamw.with_presets(OptimizerConfig(), workload.model.vit_width)
         unset = {x: getattr(presets, x) for x in FIRST_PRESETS if setup.defaults[x] is None}
         setup = replace(setup, defaults=setup.defaults | unset)
-        optimizer: Optimizer = adamw.build_adamw(parameters, config)
+        optimizer: Optimizer = adamw.build_adamw(parameters, config, lr_factors)
     else:
         refuse_flags(config, but=["optimizer", "lr", "wd"], because="an optimiser of your own")
+        refuse_flags(setup.config.layer_rates, because="an optimiser of your own")
         optimizer = build_custom_optimizer(
             factory,
             parameters,

@@ -23,7 +23,7 @@ class RunSetup:
     origin: Origin | None
     """What the job continues or branches from."""
     config: TrainConfig
-    given: Collection[str]
+    given: Mapping[str, Any]
     """The flags that the user set."""
     defaults: dict[str, Any]
     """Those that the run began with."""
@@ -44,7 +44,11 @@ class RunSetup:
         if origin and was_amended_by(origin.identity, command):
             given = {**given, "amend": False}
         defaults = defaults_of(origin.identity) if origin else current_defaults()
-        return cls(path, origin, with_defaults(given, defaults), set(given), defaults)
+        return cls(path, origin, with_defaults(given, defaults), given, defaults)
+
+    def with_defaults(self, more: Mapping[str, Any]) -> RunSetup:
+        defaults = self.defaults | dict(more)
+        return replace(self, config=with_defaults(self.given, defaults), defaults=defaults)
 
     def computing_on(self, compute: Compute) -> RunSetup:
         """A new run's default precision follows its first device, and is then the run's own."""

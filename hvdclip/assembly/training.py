@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,20 @@ from hvdclip.assembly.earlier_stages import EarlierStages
 from hvdclip.assembly.objects import CustomObjects
 from hvdclip.assembly.optimizers import build_optimizer
 from hvdclip.assembly.setup import RunSetup
+from hvdclip.assembly.starting_model import StartingModel
 from hvdclip.assembly.workload import Workload
 from hvdclip.config.training import BatchConfig
 from hvdclip.distributed.discovery import current_group
+from hvdclip.elastic.environment import speaks_for_the_job
 from hvdclip.elastic.job import join, run_call
 from hvdclip.errors import UserError
+from hvdclip.evaluation.changes import report_changes
+from hvdclip.models.base import TrainableModel
 from hvdclip.models.compute import Compute, tf32_allowed
 from hvdclip.models.memory import is_out_of_memory
 from hvdclip.training.adamw import accept_state_of
 from hvdclip.training.auto_batch_size import find_batch_size
+from hvdclip.training.average import WeightAverage
 from hvdclip.training.bad_samples import BadSampleLimit
 from hvdclip.training.callbacks.base import Callback
 from hvdclip.training.callbacks.custom import CustomCallback
@@ -46,7 +52,7 @@ from hvdclip.training.slow_workers import SharePolicy
 from hvdclip.training.state import TrainState
 from hvdclip.training.step import TrainStep
 from hvdclip.training.trainer import Trainer
-from hvdclip.training.validator import Validator, check_best_metric
+from hvdclip.training.validator import Validator, check_best_metric, with_average
 
 log = logging.getLogger(__name__)
 
@@ -64,16 +70,21 @@ def train(
     """
     setup = RunSetup.find(given, command)
     compute = Compute.claim(setup.config.compute)
-    setup = setup.computing_on(compute)
     objects = objects.with_plugins(setup.config)
     callbacks = [*callbacks, *map(CustomCallback, objects.callbacks)]
     with contextlib.ExitStack() as cleanup:
         if setup.config.compute.tf32 and compute.device.type == "cuda":
             cleanup.enter_context(tf32_allowed())
-        workload = _workload(setup, objects, compute, cleanup)
+        start, workload = _workload(setup, objects, compute, cleanup)
+        setup, optimizer = build_optimizer(
+            start.setup, workload, start.lr_factors, objects.optimizer
+        )
+        decay = setup.config.average.ema_decay
+        average = None if decay is None else WeightAverage(workload.model.network, decay)
+        workload = replace(workload, evaluators=with_average(workload.evaluators, average))
         check_best_metric(setup.config.checkpoints.best_metric, workload.evaluators)
-        setup, optimizer = build_optimizer(setup, workload, objects.optimizer)
-        identity = identify(setup.config, workload.data.dataset, setup.defaults) | workload.identity
+        identity = identify(setup.config, workload.data.dataset, setup.defaults)
+        identity |= workload.identity | start.identity()
         identity |= {"command": command} if command else {}
         if objects.optimizer is not None:
             identity["optimizer"] = describe_optimizer(optimizer)
@@ -85,12 +96,26 @@ def train(
         budget = PrefetchBudget.on(compute.device, setup.config.batch.prefetch_mb)
         size = _micro_batch_size(setup.config.batch, workload, trace, compute, budget)
         join()
-        gradients = setup.config.gradients
         step = TrainStep(
-            workload.objective, trace, compute, optimizer, gradients, overlap=workload.overlap
+            workload.objective,
+            trace,
+            compute,
+            optimizer,
+            setup.config.gradients,
+            overlap=workload.overlap,
+            after_update=[average.update] if average else [],
         )
         cleanup.callback(step.close)
-        trainer = _trainer(setup, workload, step, planner, identity, size, budget, callbacks)
+        state = TrainState(
+            workload.model.network,
+            optimizer,
+            step.scaler,
+            workload.initial_weights,
+            start.adapters,
+            average,
+            **workload.other_modules,
+        )
+        trainer = _trainer(setup, workload, state, step, planner, identity, size, budget, callbacks)
         earlier = EarlierStages(setup, workload, identity)
         job = TrainingJob(trainer, planner, identity, workload.check_replicas, earlier)
         reached = _run(job, trainer, setup)
@@ -101,13 +126,13 @@ def train(
 
 def _workload(
     setup: RunSetup, objects: CustomObjects, compute: Compute, cleanup: contextlib.ExitStack
-) -> Workload:
+) -> tuple[StartingModel[TrainableModel], Workload]:
     if objects.model is None:
-        model = starting_model.from_flags(setup, compute)
-        return builtin_model.build_workload(setup, model, objects, compute, cleanup)
+        ours = starting_model.from_flags(setup, compute)
+        return ours, builtin_model.build_workload(ours.setup, ours.model, objects, compute, cleanup)
     custom_model.refuse_what_does_not_apply(setup, objects)
     own = starting_model.from_module(setup, objects.model, compute, cleanup)
-    return custom_model.build_workload(setup, own, objects, compute, cleanup)
+    return own, custom_model.build_workload(own.setup, own.model, objects, compute, cleanup)
 
 
 def _planner(setup: RunSetup, workload: Workload, peak: float) -> Planner:
@@ -159,6 +184,7 @@ def _micro_batch_size(
 def _trainer(
     setup: RunSetup,
     workload: Workload,
+    state: TrainState,
     step: TrainStep,
     planner: Planner,
     identity: Identity,
@@ -167,13 +193,6 @@ def _trainer(
     callbacks: Sequence[Callback],
 ) -> Trainer:
     config, model = setup.config, workload.model
-    state = TrainState(
-        model.network,
-        step.optimizer,
-        step.scaler,
-        workload.initial_weights,
-        **workload.other_modules,
-    )
     directory = RunDirectory(
         setup.path,
         state,
@@ -188,6 +207,7 @@ def _trainer(
         directory,
         library=model.library,
         save_architecture=model.save_architecture,
+        keeps_start=model.fine_tuning_lr is not None,
     )
     return Trainer(
         state=state,
@@ -195,7 +215,9 @@ def _trainer(
         train_step=step,
         directory=directory,
         checkpointer=checkpointer,
-        validator=Validator(workload.evaluators, state, checkpointer),
+        validator=Validator(
+            workload.evaluators, state, checkpointer, at_start=config.monitoring.eval_at_start
+        ),
         bad_sample_limit=BadSampleLimit(
             config.reading.max_bad_fraction, len(workload.data.dataset)
         ),
@@ -238,4 +260,7 @@ def _run(job: TrainingJob, trainer: Trainer, setup: RunSetup) -> int:
         ending = "Finished" if reached == identity["steps"] else "Stopped at"
         spent = describe_time(state.progress.seconds)
         log.info(f"{ending} step {reached} of {identity['steps']}. {spent}. Run: {setup.path}")
+        if speaks_for_the_job():
+            with contextlib.suppress(OSError):  # The run is saved, whatever its storage does now.
+                report_changes(setup.path, reached, setup.config.checkpoints.best_metric)
     return reached

@@ -9,6 +9,7 @@ from typing import Literal
 
 from hvdclip.config.data import ReadConfig, TrainDataConfig
 from hvdclip.config.fields import MAX_FACTOR, MAX_SEED, flag
+from hvdclip.config.fine_tuning import AverageConfig, LayerRateConfig, LoraConfig
 from hvdclip.config.loss import LossConfig
 from hvdclip.config.model import ModelConfig, TowerConfig, TrainComputeConfig
 from hvdclip.config.validation import ValidationConfig
@@ -77,7 +78,8 @@ class OptimizerConfig:
     lr: float | None = flag(
         None,
         "The peak learning rate.",
-        unset="5e-4; 4e-4 from ViT-L up",
+        unset="from pretrained weights 1e-5, or 3e-5 for a text encoder, and ten times that with "
+        "LoRA; else 5e-4, or 4e-4 from ViT-L up",
         minimum=0,
         maximum=MAX_FACTOR,
         trajectory=True,
@@ -96,7 +98,8 @@ class OptimizerConfig:
     )
     wd: float = flag(
         0.2,
-        "The weight decay. Gains, biases and temperatures have none.",
+        "The weight decay, except of gains, biases and temperatures. From pretrained weights the "
+        "default is 0.1, or 0.01 for a text encoder.",
         minimum=0,
         trajectory=True,
     )
@@ -228,6 +231,9 @@ class MonitoringConfig:
     report_to: str = flag(
         "tensorboard", "Where to log the metrics: tensorboard, wandb, both or none."
     )
+    eval_at_start: bool = flag(
+        True, "Run the evaluations at step 0 too, to show what training has changed."
+    )
     profile: bool = flag(False, "Write a profiler trace of a few steps to the run folder.")
     callbacks: tuple[str, ...] = flag(
         (), "Your own callbacks as package.module:name, which are given each step's record."
@@ -245,6 +251,9 @@ class TrainConfig:
     gradients: GradientConfig
     loss: LossConfig
     towers: TowerConfig
+    layer_rates: LayerRateConfig
+    lora: LoraConfig
+    average: AverageConfig
     compute: TrainComputeConfig
     validation: ValidationConfig
     run: RunConfig

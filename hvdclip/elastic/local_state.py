@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
@@ -14,10 +15,12 @@ from hvdclip.elastic.values import independent_copy
 class LocalState:
     """The parts are attributes of `owner`. Nothing here is a collective."""
 
-    def __init__(self, owner: object, names: list[str], *, copy_weights: bool) -> None:
+    def __init__(
+        self, owner: object, names: list[str], *, copy_weights: bool, frozen: Collection[str] = ()
+    ) -> None:
         self._owner, self._copy_weights = owner, copy_weights
         self.parts: dict[str, Part] = {
-            name: part_for(owner, name, copy_weights=copy_weights) for name in names
+            name: part_for(owner, name, copy_weights=copy_weights, frozen=frozen) for name in names
         }
         self.version = NEW
         self._sort_parts()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -54,12 +55,24 @@ class Part:
 
 
 class ModulePart(Part):
-    def __init__(self, subject: nn.Module) -> None:
+    def __init__(self, subject: nn.Module, frozen: Collection[str] = ()) -> None:
+        """Every worker has the `frozen` entries of its `state_dict` already."""
         super().__init__(subject)
+        self._frozen = frozen
         saved = subject.state_dict().keys()
         self._names = [name for name, _ in subject.named_buffers() if name in saved]
         owners = {f"{name}._extra_state".lstrip("."): x for name, x in subject.named_modules()}
         self._with_extra_state = {name: x for name, x in owners.items() if name in saved}
+
+    def full(self) -> Any:
+        state = super().full()
+        for name in self._frozen:
+            del state[name]
+        return state
+
+    def load_full(self, state: Any) -> None:
+        own = self.subject.state_dict() if self._frozen else {}
+        super().load_full({name: own[name] for name in self._frozen} | state if own else state)
 
     def small(self) -> dict[str, Any]:
         extra = {name: x.get_extra_state() for name, x in self._with_extra_state.items()}
@@ -190,12 +203,12 @@ class HandlerPart(Part):
             drop_gradients(self.handler.value)
 
 
-def part_for(owner: Any, name: str, *, copy_weights: bool) -> Part:
+def part_for(owner: Any, name: str, *, copy_weights: bool, frozen: Collection[str] = ()) -> Part:
     subject = getattr(owner, name)
     if (handler := users_handler(subject)) is not None:
         return HandlerPart(handler)
     if isinstance(subject, nn.Module):
-        return ModulePart(subject)
+        return ModulePart(subject, frozen if name == "model" else ())
     if isinstance(subject, Optimizer):
         return OptimizerPart(subject, one_step_a_commit=not copy_weights)
     if isinstance(subject, torch.amp.GradScaler):

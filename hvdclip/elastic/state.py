@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import nn
@@ -38,6 +38,8 @@ class ElasticState(State):
     """
 
     _pickles = True
+    _frozen: Collection[str] = ()
+    """Keys of the model's `state_dict` that are neither sent nor compared."""
 
     def __init__(
         self,
@@ -58,7 +60,9 @@ class ElasticState(State):
                 raise UserError(f"ElasticState uses the name {name!r} itself. Choose another.")
             setattr(self, name, value)
         usual = [x for x in _USUAL if getattr(self, x) is not None]
-        self._local = LocalState(self, [*usual, *others], copy_weights=copy_weights)
+        self._local = LocalState(
+            self, [*usual, *others], copy_weights=copy_weights, frozen=self._frozen
+        )
         fall_back = functools.partial(load_checkpoint, self) if load_checkpoint else None
         self._synchronizer = Synchronizer(self._local, fall_back, pickles=self._pickles)
 

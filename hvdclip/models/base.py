@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from hvdclip.config.model import TowerConfig
 from hvdclip.data.batch import Transform
 from hvdclip.errors import UserError
+from hvdclip.models.layers import Layer
 
 Collated = dict[str, Tensor]
 
+FINE_TUNING_LR = 1e-5
 _MAX_LOG_SCALE = math.log(100)
 
 
@@ -105,6 +107,8 @@ class TrainableModel(ABC):
     vit_width: int | None = None
     """The width of the first tower if it is a vision transformer. It picks the AdamW preset."""
     default_loss = "clip"
+    fine_tuning_lr: float | None = None
+    """The default learning rate for its weights, if they are known to be pretrained."""
 
     @abstractmethod
     def loss_parameters(self) -> dict[str, nn.Parameter]:
@@ -117,6 +121,10 @@ class TrainableModel(ABC):
     @abstractmethod
     def save_architecture(self, folder: Path) -> None:
         """Write all but the weights that rebuilding it needs: configs, tokenizer files."""
+
+    def new_parts(self) -> list[nn.Module]:
+        """Those that hvdclip has added to a pretrained model, and that LoRA trains in full."""
+        return []
 
     def loss_arguments(self) -> dict[str, Tensor]:
         """The loss parameters as losses take them: scales exponentiated."""
@@ -149,6 +157,10 @@ class TwoTowerModel(TrainableModel):
     @property
     def has_text_tower(self) -> bool:
         return True
+
+    def tower_layers(self) -> tuple[list[Layer], list[Layer]]:
+        """Each tower's, from the input up. A text encoder has only the second."""
+        raise NotImplementedError
 
     def require_text_tower(self) -> None:
         """Raises a `UserError` for a single tower."""

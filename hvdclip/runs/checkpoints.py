@@ -22,13 +22,15 @@ from hvdclip.atomic import atomic_path, flush_to_disk
 from hvdclip.distributed import trees
 from hvdclip.errors import JobStop, UserError
 from hvdclip.runs.files import read_versioned
-from hvdclip.runs.layout import checkpoint_folders, step_of, version_for
+from hvdclip.runs.layout import best_path, checkpoint_folders, start_path, step_of, version_for
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 WEIGHTS = "model.safetensors"
 AVERAGE = "ema.safetensors"
+# The entries of a state that have files of their own. Only the first is always there.
+_MODEL_FILES = {"model": WEIGHTS, "ema": AVERAGE, "lora": "lora.safetensors"}
 ARCHITECTURE = "architecture"
 _REST = "state.safetensors"
 MANIFEST = "state.json"
@@ -53,8 +55,10 @@ def write(path: Path, content: Content, still_wanted: Callable[[], None]) -> Non
         for folder in (path.parent, aside, aside / ARCHITECTURE):
             folder.mkdir(exist_ok=True)  # Never the run folder, which may only be away.
         content.save_architecture(aside / ARCHITECTURE)
-        skeleton, tensors = trees.flatten({k: v for k, v in content.state.items() if k != "model"})
-        save_tensors(aside / WEIGHTS, content.state["model"], {"format": "pt"})
+        rest = dict(content.state)
+        for name in _MODEL_FILES.keys() & rest:
+            save_tensors(aside / _MODEL_FILES[name], rest.pop(name), {"format": "pt"})
+        skeleton, tensors = trees.flatten(rest)
         numbered = {str(number): tensor for number, tensor in enumerate(tensors)}
         save_tensors(aside / _REST, numbered, {"skeleton": json.dumps(skeleton)})
         files = sorted(x for x in aside.rglob("*") if x.is_file())
@@ -125,21 +129,35 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     return safetensors.torch.load_file(path / WEIGHTS)
 
 
+def read_models(path: Path) -> dict[str, dict[str, Tensor]]:
+    """The weights under "model", and what `--ema-decay` and LoRA add under "ema" and "lora"."""
+    listed = read_versioned(path / MANIFEST, FORMAT_VERSION)["checksums"]
+    files = {name: path / file for name, file in _MODEL_FILES.items() if file in listed}
+    return {name: safetensors.torch.load_file(file) for name, file in files.items()}
+
+
 def read_state(path: Path) -> dict[str, Any]:
     with safetensors.safe_open(path / _REST, "pt") as file:
         # Copied, or the optimiser would keep the file mapped after it is pruned.
         tensors = [file.get_tensor(str(number)).clone() for number in range(len(file.keys()))]
         rest = trees.unflatten(json.loads(file.metadata()["skeleton"]), tensors)
-    return {"model": read_weights(path), **rest}
+    return read_models(path) | rest
 
 
 def prune(run: Path, keep: int) -> None:
     """Keep the `keep` newest, and the one that `best` points to."""
-    best = (run / "checkpoints/best").resolve()
+    best = best_path(run).resolve()
     for path in checkpoint_folders(run)[:-keep] if keep else []:
         if path.resolve() != best:
             doomed = path.rename(path.with_name(f".{path.name}.pruned"))
             shutil.rmtree(doomed, ignore_errors=True)
+
+
+def discard_start(run: Path) -> None:
+    """For a job that begins at step 0, perhaps with another model than the last that did."""
+    best_path(run).unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(start_path(run))
 
 
 def set_aside_after(run: Path, step: int) -> None:

@@ -34,6 +34,11 @@ def start_path(run: Path) -> Path:
     return run / "checkpoints" / "start"
 
 
+def best_path(run: Path) -> Path:
+    """A link to a checkpoint."""
+    return run / "checkpoints" / "best"
+
+
 def checkpoint_folders(run: Path) -> list[Path]:
     """The published ones, oldest first."""
     found = (x for x in run.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", x.name))

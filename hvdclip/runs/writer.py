@@ -66,17 +66,17 @@ class RunWriter:
         line = records.to_line(record)
         self._write(self._run / "events.jsonl", lambda: self._append("events", [line]))
 
-    def save(self, step: int, content: checkpoints.Content, *, wait: bool) -> None:
-        """Write this step's checkpoint unless it exists; without `wait`, while training goes on."""
+    def save(self, path: Path, content: checkpoints.Content, *, wait: bool) -> None:
+        """Write this checkpoint unless it exists; without `wait`, while training goes on."""
         self.finish_saving()
-        if layout.checkpoint_path(self._run, step).exists():
+        if path.exists():
             return
         size = sum(tensor.nbytes for tensor in trees.flatten(content.state)[1])
         if wait or 2 * size > available_memory():
-            self._write_checkpoint(step, content)
+            self._write_checkpoint(path, content)
         else:
             content = replace(content, state=trees.copy_to_cpu(content.state))
-            self._saving = self._background.submit(self._write_checkpoint, step, content)
+            self._saving = self._background.submit(self._write_checkpoint, path, content)
 
     def is_saving(self) -> bool:
         return self._saving is not None and not self._saving.done()
@@ -86,12 +86,12 @@ class RunWriter:
         if saving is not None:
             saving.result()
 
-    def mark_best(self, step: int) -> None:
+    def mark_best(self, checkpoint: Path) -> None:
         def write() -> None:
-            with atomic_path(self._run / "checkpoints/best", fsync=False) as link:
-                link.symlink_to(layout.checkpoint_path(self._run, step).name)
+            with atomic_path(layout.best_path(self._run), fsync=False) as link:
+                link.symlink_to(checkpoint.name)
 
-        self._write(self._run / "checkpoints/best", write)
+        self._write(layout.best_path(self._run), write)
 
     def close(self) -> None:
         try:
@@ -108,8 +108,9 @@ class RunWriter:
         retry_on_outage(what, attempt)
 
     def _clear_leftovers(self) -> None:
-        for leftover in self._run.glob("checkpoints/.step_*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        for pattern in ("checkpoints/.step_*", "checkpoints/.start.*"):
+            for leftover in self._run.glob(pattern):
+                shutil.rmtree(leftover, ignore_errors=True)
         for link in self._run.glob("checkpoints/.best*"):
             link.unlink(missing_ok=True)
 
@@ -126,8 +127,8 @@ class RunWriter:
         self._trackers.begin(self._run_id, self._lease.generation, journal, missing)
         self._last_written = journal.entries[-1] if journal.entries else None
 
-    def _write_checkpoint(self, step: int, content: checkpoints.Content) -> None:
-        path, start = layout.checkpoint_path(self._run, step), time.monotonic()
+    def _write_checkpoint(self, path: Path, content: checkpoints.Content) -> None:
+        step, start = content.metadata["step"], time.monotonic()
 
         def write() -> None:
             for kind in records.KINDS:  # A resume cuts records back, but cannot fill them in.

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hvdclip.config.training import OptimizerConfig
 from hvdclip.errors import UserError
-from hvdclip.training.optimizer import split_by_decay
+from hvdclip.training.optimizer import LR_FACTOR, split_by_decay
 
 _VIT_BASE_WIDTH = 896  # Base is 768 wide and its "plus" variant 896; large is 1024.
 
@@ -29,12 +30,20 @@ def with_presets(config: OptimizerConfig, vit_width: int | None) -> OptimizerCon
 
 
 def build_adamw(
-    parameters: Mapping[str, nn.Parameter], config: OptimizerConfig
+    parameters: Mapping[str, nn.Parameter],
+    config: OptimizerConfig,
+    lr_factors: Mapping[Tensor, float] = MappingProxyType({}),
 ) -> torch.optim.AdamW:
-    """`config` has been through `with_presets`."""
+    """`config` has been through `with_presets`. A parameter without a factor has 1."""
     assert config.lr is not None and config.beta2 is not None and config.eps is not None
-    free, decayed = split_by_decay(parameters)
-    groups: list[dict[str, Any]] = [{"params": free, "weight_decay": 0}, {"params": decayed}]
+    by_factor: dict[float, dict[str, nn.Parameter]] = {1: {}}
+    for name, parameter in parameters.items():
+        by_factor.setdefault(lr_factors.get(parameter, 1), {})[name] = parameter
+    groups: list[dict[str, Any]] = []
+    for factor, members in sorted(by_factor.items()):
+        free, decayed = split_by_decay(members)
+        own = {} if factor == 1 else {LR_FACTOR: factor}
+        groups += [{"params": free, "weight_decay": 0} | own, {"params": decayed} | own]
     betas = (config.beta1, config.beta2)
     return torch.optim.AdamW(groups, config.lr, betas, config.eps, config.wd, fused=True)
 

@@ -15,7 +15,7 @@ from hvdclip.elastic.pausing import pause
 from hvdclip.elastic.state import is_intact
 from hvdclip.runs import checkpoints
 from hvdclip.runs.files import retry_on_outage
-from hvdclip.runs.layout import read_records
+from hvdclip.runs.layout import checkpoint_path, read_records, start_path
 from hvdclip.training.run_directory import RunDirectory
 from hvdclip.training.state import TrainState
 
@@ -33,7 +33,9 @@ class Checkpointer:
         *,
         library: str,
         save_architecture: Callable[[Path], None],
+        keeps_start: bool = False,
     ) -> None:
+        self._keeps_start = keeps_start
         self._config, self._state, self._directory = config, state, directory
         self._library, self._save_architecture = library, save_architecture
         self.saved_step = 0
@@ -44,6 +46,7 @@ class Checkpointer:
         state.load_from_checkpoint(retry_on_outage(run, lambda: checkpoints.read_state(checkpoint)))
         if checkpoint.resolve().parents[1] != run.resolve():
             state.journal.entries, state.progress.best = [], None  # They are the other run's.
+            state.progress.evaluated = state.progress.evaluated if state.cursor.step else {}
 
     def timer_has_run_out(self) -> bool:
         """By this worker's clock."""
@@ -63,9 +66,15 @@ class Checkpointer:
         if self._state.progress.save_wanted > self.saved_step:
             self.save(group, wait=False)
 
+    def save_start(self, group: Group) -> None:
+        """It waits, since weights that a step has moved could not make up for a lost save."""
+        if self._keeps_start and self._state.cursor.step == 0:
+            self._save_as_start(group, as_best=False)
+
     def save(self, group: Group, *, wait: bool = True, as_best: bool = False) -> None:
         self._state.sync_statistics(group)
-        group.run_on_rank0(lambda: self._write(wait=wait, as_best=as_best), "run.save")
+        path = checkpoint_path(self._directory.path, self._state.cursor.step)
+        group.run_on_rank0(lambda: self._write(path, wait=wait, as_best=as_best), "run.save")
         self.saved_step, self._saved_time = self._state.cursor.step, time.monotonic()
 
     def save_alone(self) -> None:
@@ -73,7 +82,8 @@ class Checkpointer:
         if self._state.progress.identity is not None and is_intact(self._state):
             with self._directory.claimed_alone() as may_write:
                 if may_write:
-                    self._write(wait=True, as_best=False)
+                    path = checkpoint_path(self._directory.path, self._state.cursor.step)
+                    self._write(path, wait=True, as_best=False)
 
     def pause(self, group: Group) -> None:
         """Let workers join or leave. One that is told to go may be the first of many, so save."""
@@ -88,14 +98,14 @@ class Checkpointer:
         name, progress = self._config.best_metric, self._state.progress
         if name is None or (value := metrics.get(name)) is None:
             return
-        sign = -1 if name.endswith(("loss", "rank", "mean_neg")) else 1
+        sign = direction_of(name)
 
         def is_best() -> bool:
             best = self._best_so_far(name)
             return math.isfinite(value) and (best is None or sign * (value - best) > 0)
 
         if group.run_on_rank0(is_best, "best"):
-            self.save(group, as_best=True)
+            (self.save if self._state.cursor.step else self._save_as_start)(group, as_best=True)
             progress.best, progress.best_metric = value, name
 
     def _best_so_far(self, name: str) -> float | None:
@@ -107,7 +117,11 @@ class Checkpointer:
         values = (x["metrics"].get(name) for x in read_records(self._directory.path, "results"))
         return progress.best if progress.best in values else None
 
-    def _write(self, *, wait: bool, as_best: bool) -> None:
+    def _save_as_start(self, group: Group, *, as_best: bool) -> None:
+        path = start_path(self._directory.path)
+        group.run_on_rank0(lambda: self._write(path, wait=True, as_best=as_best), "run.start")
+
+    def _write(self, path: Path, *, wait: bool, as_best: bool) -> None:
         state = self._state.for_checkpoint()
         manifest = {
             **self._state.cursor.state_dict(),
@@ -116,4 +130,9 @@ class Checkpointer:
             "run": self._state.progress.identity,
         }
         content = checkpoints.Content(state, manifest, self._save_architecture)
-        self._directory.write_checkpoint(content, wait=wait, as_best=as_best)
+        self._directory.write_checkpoint(path, content, wait=wait, as_best=as_best)
+
+
+def direction_of(metric: str) -> int:
+    """1 if higher is better, and else -1."""
+    return -1 if metric.endswith(("loss", "rank", "mean_neg")) else 1

@@ -66,12 +66,23 @@ FIRST_DEFAULTS: dict[str, Any] = {
     "lock_image_freeze_bn_stats": False,
     "lock_text": False,
     "lock_text_unlocked_layers": 0,
+    "image_lr_factor": 1.0,
+    "text_lr_factor": 1.0,
+    "image_layer_decay": 1.0,
+    "text_layer_decay": 1.0,
+    "lora_rank": None,
+    "lora_alpha": None,
+    "lora_train_fully": [],
+    "ema_decay": None,
     "precision": "fp32",
     "tf32": False,
 }
 
 # What None stood for in those runs, by the architecture.
 FIRST_PRESETS = {"lr": (5e-4, 4e-4), "beta2": (0.98, 0.999), "eps": (1e-6, 1e-8)}
+
+# Among a run's defaults, the one that is no flag but an option of its loss.
+TEMPERATURE = "temperature"
 
 
 def current_defaults() -> dict[str, Any]:

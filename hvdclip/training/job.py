@@ -23,6 +23,7 @@ from hvdclip.training.plan import Planner, TrainingPlan
 from hvdclip.training.resume.identity import Identity
 from hvdclip.training.resume.opening import Opening
 from hvdclip.training.resume.stages import Stage, last_stage, stage_at
+from hvdclip.training.state import trained_weights
 from hvdclip.training.train_data import TrainData
 from hvdclip.training.trainer import Trainer
 from hvdclip.training.workers import describe_group, describe_reset, gather_workers
@@ -82,9 +83,10 @@ class TrainingJob:
         def read() -> dict[str, Tensor]:
             # A later call of the same script may have gone on with the run, and pruned that step.
             kept = [x for x in layout.checkpoint_folders(run) if layout.step_of(x) >= step]
-            return checkpoints.read_weights(kept[0] if kept else layout.checkpoint_path(run, step))
+            path = kept[0] if kept else layout.checkpoint_path(run, step)
+            return trained_weights(checkpoints.read_models(path))
 
-        self._state.model.load_state_dict(retry_on_outage(run, read))
+        self._state.load_weights(retry_on_outage(run, read))
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
@@ -148,7 +150,7 @@ class TrainingJob:
     def _start_from(self, opening: Opening) -> list[layout.Record]:
         state = self._state
         if opening.starts_again:  # The model may be that of a checkpoint which is damaged.
-            state.model.load_state_dict(state.initial_weights())
+            state.load_initial_weights()
         if opening.checkpoint is not None:
             self._checkpointer.load(Path(opening.checkpoint))
         state.progress.identity = opening.identity

@@ -13,6 +13,7 @@ from hvdclip.errors import UserError
 
 OptimizerFactory = Callable[[list[dict[str, Any]]], Optimizer]
 
+LR_FACTOR = "hvdclip_lr_factor"
 _EXAMPLE = "as in optimizer=lambda groups: torch.optim.SGD(groups, lr=0.1)"
 
 
@@ -39,9 +40,9 @@ def peak_lr(optimizer: Optimizer) -> float:
 
 
 def lr_factors(optimizer: Optimizer) -> list[float]:
-    """Each group follows the schedule at its own share of the peak."""
-    peak = peak_lr(optimizer)
-    return [float(group["lr"]) / peak if peak else 1.0 for group in optimizer.param_groups]
+    """Each group follows the schedule at its own multiple of the peak."""
+    peak, groups = peak_lr(optimizer), optimizer.param_groups
+    return [(float(x["lr"]) / peak if peak else 1.0) * x.get(LR_FACTOR, 1) for x in groups]
 
 
 def build_custom_optimizer(

@@ -93,12 +93,14 @@ class RunDirectory:
         """Whether this worker is writing a checkpoint in the background."""
         return self._writer is not None and self._writer.is_saving()
 
-    def write_checkpoint(self, content: checkpoints.Content, *, wait: bool, as_best: bool) -> None:
+    def write_checkpoint(
+        self, path: Path, content: checkpoints.Content, *, wait: bool, as_best: bool
+    ) -> None:
         """On the worker that writes."""
         assert self._writer is not None
-        self._writer.save(self._state.cursor.step, content, wait=wait)
+        self._writer.save(path, content, wait=wait)
         if as_best:
-            self._writer.mark_best(self._state.cursor.step)
+            self._writer.mark_best(path)
 
     @contextlib.contextmanager
     def claimed_alone(self) -> Iterator[bool]:
@@ -176,7 +178,9 @@ class NoRunDirectory(RunDirectory):
     def start_writing(self, group: Group, history: Sequence[layout.Record]) -> int:
         return 0
 
-    def write_checkpoint(self, content: checkpoints.Content, *, wait: bool, as_best: bool) -> None:
+    def write_checkpoint(
+        self, path: Path, content: checkpoints.Content, *, wait: bool, as_best: bool
+    ) -> None:
         pass
 
     def mark_finished(self, group: Group) -> None:

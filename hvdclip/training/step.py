@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -67,12 +67,13 @@ class TrainStep:
         config: GradientConfig,
         *,
         overlap: bool = True,
+        after_update: Sequence[Callable[[], None]] = (),
     ) -> None:
         """Build it once the job has been joined. `optimizer` holds its peak learning rates.
 
         With `overlap`, gradients are sent during the last backward pass, and otherwise after it.
         """
-        self._overlap = overlap
+        self._overlap, self._after_update = overlap, [objective.after_update, *after_update]
         self.objective, self.compute, self.optimizer = objective, compute, optimizer
         self.scaler = LossScaler(enabled=compute.precision == "amp")
         self._trace, self._clip = trace, config.grad_clip_norm
@@ -188,7 +189,8 @@ class TrainStep:
         self.optimizer.step()
         if parameters:
             self.scaler.note_clean_step()
-        self.objective.after_update()
+        for hook in self._after_update:
+            hook()
         self._gradients.zero()
 
 

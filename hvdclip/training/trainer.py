@@ -49,6 +49,7 @@ class Trainer:
         cursor = self.state.cursor
         slow = SlowWorkers(self.share_policy, group, plan, self.micro_batch_size, self.directory)
         with self._prefetching(plan, slow) as batches, self._callbacks_running(group, plan):
+            self.checkpointer.save_start(group)
             while cursor.step < plan.end:
                 self.checkpointer.save_if_due(group)
                 self._validate(group, last=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -13,11 +14,14 @@ from hvdclip.distributed.group import Group
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError, unknown_name
 from hvdclip.runs.layout import Record
+from hvdclip.training.average import WeightAverage
 from hvdclip.training.checkpointer import Checkpointer
 from hvdclip.training.modes import eval_mode
 from hvdclip.training.state import TrainState
 
 log = logging.getLogger(__name__)
+
+_OF_AVERAGE = "ema/"
 
 
 class Evaluator(Protocol):
@@ -37,6 +41,38 @@ class Evaluator(Protocol):
         reset, with the model in eval mode and gradients off."""
 
 
+@dataclass(frozen=True)
+class OfAverage:
+    """Another evaluator, run on the average of the weights."""
+
+    evaluator: Evaluator
+    average: WeightAverage
+
+    @property
+    def name(self) -> str:
+        return _OF_AVERAGE + self.evaluator.name
+
+    @property
+    def metrics(self) -> Collection[str]:
+        return [_OF_AVERAGE + name for name in self.evaluator.metrics]
+
+    def due(self, step: int, epoch: int, epoch_ended: bool, last: bool) -> bool:
+        return self.evaluator.due(step, epoch, epoch_ended, last)
+
+    def __call__(self, work: SharedWork) -> dict[str, Any]:
+        with self.average.applied():
+            found = self.evaluator(work)
+        return {name if name == "details" else _OF_AVERAGE + name: x for name, x in found.items()}
+
+
+def with_average(evaluators: Sequence[Evaluator], average: WeightAverage | None) -> list[Evaluator]:
+    if average is None:
+        return list(evaluators)
+    if any(x.name.startswith(_OF_AVERAGE) for x in evaluators):
+        raise UserError("with --ema-decay, the average's scores are named ema. Rename that set.")
+    return [*evaluators, *(OfAverage(x, average) for x in evaluators)]
+
+
 def check_best_metric(name: str | None, evaluators: Sequence[Evaluator]) -> None:
     known = {metric for evaluator in evaluators for metric in evaluator.metrics}
     if name is not None and not known:
@@ -53,7 +89,10 @@ class Validator:
         evaluators: Sequence[Evaluator],
         state: TrainState,
         checkpointer: Checkpointer,
+        *,
+        at_start: bool = True,
     ) -> None:
+        self._never = -1 if at_start else 0
         self._evaluators, self._state, self._checkpointer = evaluators, state, checkpointer
         self._unfinished: dict[tuple[int, str], SharedWork] = {}
 
@@ -64,7 +103,7 @@ class Validator:
         """
         cursor, evaluated = self._state.cursor, self._state.progress.evaluated
         for evaluator in self._evaluators:
-            done = evaluated.get(evaluator.name, 0) >= cursor.step
+            done = evaluated.get(evaluator.name, self._never) >= cursor.step
             if done or not evaluator.due(cursor.step, cursor.epoch, cursor.epoch_step == 0, last):
                 continue
             metrics = self._evaluate(group, evaluator)

@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from hvdclip.config.parsing import build, flags_of, flat_values
 from hvdclip.config.training import TrainConfig
 from hvdclip.data.dataset import Dataset
 from hvdclip.runs.libraries import library_versions
-from hvdclip.training.defaults import FIRST_DEFAULTS, FIRST_PRESETS, defaults_of
+from hvdclip.training.defaults import FIRST_DEFAULTS, FIRST_PRESETS, TEMPERATURE, defaults_of
 from hvdclip.training.resume.amendable import AMENDABLE_FLAGS
 
 Identity = dict[str, Any]
@@ -22,7 +23,11 @@ Identity = dict[str, Any]
 
 def with_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> TrainConfig:
     typed = {name: tuple(x) if isinstance(x, list) else x for name, x in defaults.items()}
-    return build(TrainConfig, typed | dict(given))
+    config = build(TrainConfig, typed | dict(given))
+    if TEMPERATURE not in defaults or TEMPERATURE in config.loss.options():
+        return config
+    options = (*config.loss.loss_options, f"{TEMPERATURE}={defaults[TEMPERATURE]}")
+    return replace(config, loss=replace(config.loss, loss_options=options))
 
 
 def run_folder(given: Mapping[str, Any]) -> Path:
@@ -89,6 +94,8 @@ def differences(stored: Identity, current: Identity) -> list[str]:
     if names := [name for name in old | new if old.get(name) != new.get(name)]:
         was, now = (x.get(names[0], "absent") for x in (old, new))
         found.append(f"the model's {names[0]} was {was}, and is {now} now")
+    if not found and stored.get("frozen_weights") != current.get("frozen_weights"):
+        found.append("the weights that LoRA leaves frozen are other ones")
     if not found and stored.get("optimizer") != current.get("optimizer"):
         found.append(f"the optimiser was {stored['optimizer']}, and is {current['optimizer']} now")
     if not found and _computes_otherwise(stored, current):

@@ -129,6 +129,8 @@ def record_run(
     """Writes `run.json` and `config.yaml` for a job that goes on from `checkpoint`, at `step`."""
     version = {"format_version": layout.version_for(identity)}
     checkpoints.set_aside_after(run, step)
+    if step == 0 and not (checkpoint and checkpoint.resolve().is_relative_to(run.resolve())):
+        checkpoints.discard_start(run)
     write_text(run / layout.IDENTITY, json.dumps(version | identity, indent=2))
     write_text(run / layout.CONFIG, yaml.safe_dump(version | settings, sort_keys=False))
     recorded = (layout.last_record(run, "metrics") or {"step": 0})["step"]

@@ -63,7 +63,7 @@ def complete_command(given: Mapping[str, Any]) -> Command:
 
 def _is_checkpoint(path: Path) -> bool:
     return path.absolute().parent.name == "checkpoints" and bool(
-        re.fullmatch(r"step_\d+|best", path.name)
+        re.fullmatch(r"step_\d+|best|start", path.name)
     )
 
 
