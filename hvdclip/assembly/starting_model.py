@@ -59,7 +59,7 @@ def from_flags(setup: RunSetup, compute: Compute) -> StartingModel[TwoTowerModel
     compute.place(model.network.train())
     if adapters:
         factors |= {x: factors.get(weight, 1) for x, weight in adapters.weight_of.items()}
-        _load_frozen(adapters, setup.origin)
+        adapters.load_frozen(_stored_weights(setup.origin))
     return StartingModel(setup, model, adapters, factors)
 
 
@@ -80,7 +80,10 @@ def from_module(
         log.info("These parts are in eval mode, and stay so: %s.", ", ".join(in_eval[:8]))
     if adapters := _adapt(model, setup.config):
         cleanup.callback(adapters.merge_and_remove)
-        _load_frozen(adapters, setup.origin)
+        if replaced := adapters.load_frozen(_stored_weights(setup.origin)):
+            log.info("The module's frozen weights are replaced by those saved in %s.", setup.path)
+            # A call that is refused leaves the module as it was.
+            cleanup.callback(lambda: adapters.add_nothing() and adapters.load_frozen(replaced))
     return StartingModel(setup, model, adapters, {})
 
 
@@ -115,11 +118,11 @@ def _adapt(model: TrainableModel, config: TrainConfig) -> Adapters | None:
     )
 
 
-def _load_frozen(adapters: Adapters, origin: Origin | None) -> None:
+def _stored_weights(origin: Origin | None) -> dict[str, Tensor]:
     if origin is None or origin.checkpoint is None:
-        return
+        return {}
     stored = checkpoints.read_models(origin.checkpoint)
-    adapters.load_frozen(stored["model"] | stored.get("lora", {}))
+    return stored["model"] | stored.get("lora", {})
 
 
 def _build(config: TrainConfig, origin: Origin | None) -> TwoTowerModel:

@@ -15,7 +15,7 @@ from hvdclip.training.checkpointer import direction_of
 log = logging.getLogger(__name__)
 
 # The first of these that an evaluation has says whether the model has become worse.
-_JUDGED = ("nDCG@10", "acc1", "map", "R@1", "spearman_cosine", "val_loss")
+_JUDGED = ("nDCG@10", "acc1", "map", "mean_average_precision", "R@1", "spearman_cosine", "val_loss")
 # Less than this share of the starting value is taken for noise.
 _NOTABLE = 0.005
 

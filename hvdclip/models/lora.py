@@ -49,7 +49,7 @@ class Adapters:
         self.weight_of: dict[Tensor, Tensor] = {}
         """The frozen weight to which each parameter of an adapter belongs."""
         self._redirected = {module for module, _ in self._layers if _is_plain_linear(module)}
-        adapters = _peft_layers(weights, rank, alpha, seed)
+        self._adapters = adapters = _peft_layers(weights, rank, alpha, seed)
         for (module, name), weight, adapter in zip(self._layers, weights, adapters, strict=True):
             adapter.base_layer = _FrozenLinear(module)
             parametrize.register_parametrization(module, name, _Sum(adapter), unsafe=True)
@@ -78,15 +78,22 @@ class Adapters:
         kept = self.frozen_keys() & set(self._keys)
         return {k: x for k, x in self._network.state_dict().items() if k not in kept}
 
-    def load_frozen(self, stored: Mapping[str, Tensor]) -> None:
-        """From `merged() | unmerged()`. A weight less its adapter would differ by rounding.
+    def load_frozen(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """From `merged() | unmerged()`, since a weight less its adapter would differ by rounding.
 
-        What does not fit is left as it is, for the comparison of the runs to report.
+        Returns what it has replaced. What does not fit is left for the run's refusal to report.
         """
-        state = self._network.state_dict()
+        state, replaced = self._network.state_dict(), {}
         for key in self.frozen_keys() & stored.keys():
-            if stored[key].shape == state[key].shape:
-                state[key].copy_(stored[key])
+            own, new = state[key], stored[key].to(state[key])
+            if new.shape == own.shape and not torch.equal(new, own):
+                replaced[key] = own.to("cpu", copy=True)
+                own.copy_(new)
+        return replaced
+
+    def add_nothing(self) -> bool:
+        """As at the start."""
+        return not any(x.lora_B[_ADAPTER].weight.any() for x in self._adapters)
 
     def merge_and_remove(self) -> None:
         """Leaves the network as it was found, but for what it has learned."""
@@ -141,7 +148,7 @@ class _Sum(nn.Module):
 
 
 class _FrozenLinear(nn.Module):
-    """A linear layer without its adapter. The layer is no child of this, which is one of its own."""
+    """A linear layer without its adapter. It is a part of that layer, so it hides it in a tuple."""
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()

@@ -10,7 +10,7 @@ from hvdclip.models.base import TwoTowerModel
 
 
 def layer_lr_factors(model: TwoTowerModel, config: LayerRateConfig) -> dict[Tensor, float]:
-    """Multiples of the run's learning rate. What is in no tower, such as a temperature, has none."""
+    """Multiples of the run's learning rate. A temperature is in no tower, and has none."""
     if config == LayerRateConfig():
         return {}
     image, text = model.tower_layers()
