@@ -54,8 +54,11 @@ def from_flags(setup: RunSetup, compute: Compute) -> StartingModel[TwoTowerModel
     setup = following_the_model(setup, model).computing_on(compute)
     factors = layer_lr_factors(model, setup.config.layer_rates)
     adapters = _adapt(model, setup.config)
-    if adapters and setup.origin is None and model.fine_tuning_lr is None and speaks_for_the_job():
-        log.warning("the model's weights are random, and LoRA leaves them so. Add --pretrained.")
+    notes = list(model.notes) if model.has_text_tower else []
+    if adapters and model.fine_tuning_lr is None:
+        notes.append("the model's weights are random, and LoRA leaves them so. Add --pretrained.")
+    for note in notes if speaks_for_the_job() else ():
+        log.warning("%s", note)
     compute.place(model.network.train())
     if adapters:
         factors |= {x: factors.get(weight, 1) for x, weight in adapters.weight_of.items()}

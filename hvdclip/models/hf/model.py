@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from hvdclip.config.model import PRESETS, ModelConfig, TowerConfig
 from hvdclip.errors import UserError
 from hvdclip.models import layers
-from hvdclip.models.base import TwoTowerModel
+from hvdclip.models.base import FINE_TUNING_LR, TwoTowerModel
 from hvdclip.models.hf.towers import TOKENIZER_LOCK, AudioTower, ImageTower, TextTower
 from hvdclip.models.loading import explaining, hub_json, quiet_transformers, read_weights
 from hvdclip.models.loss_needs import LossNeeds
@@ -93,6 +93,20 @@ class TransformersModel(TwoTowerModel):
             return super().head_features(a, b)
         return {"a_mlp": self.network.audio_transform(a), "b_mlp": self.network.text_transform(b)}
 
+    def new_parts(self) -> list[nn.Module]:
+        projections = (
+            [] if self._family.locks_projections else [self.a.projection, self.b.projection]
+        )
+        heads = [getattr(self.network, name, None) for name in _HEADS]
+        return [x for x in (*projections, *heads) if x is not None]
+
+    def tower_layers(self) -> tuple[list[layers.Layer], list[layers.Layer]]:
+        image, text = (
+            layers.layers_of(x.encoder, x.projection.parameters() if x.projection else ())
+            for x in (self.a, self.b)
+        )
+        return image, text
+
     def configure_training(self, config: TowerConfig) -> None:
         for tower, is_locked, unlocked in [
             (self.a, config.lock_image, config.lock_image_unlocked_groups),
@@ -124,6 +138,7 @@ class TransformersModel(TwoTowerModel):
         """Load a file of weights, if any, and add what the loss `needs` and the network lacks."""
         if weights is not None:
             self._load(Path(weights))
+            self.fine_tuning_lr = FINE_TUNING_LR
         self._add(bias=needs.bias, heads=needs.heads)
         return self
 
@@ -153,6 +168,7 @@ def build(name: str, config: ModelConfig, needs: LossNeeds) -> TransformersModel
     if is_empty and not config.pretrained and config.model not in PRESETS:
         log.warning("%s holds no weights, so the model starts from random ones", name)
     model = _open(name, config, with_weights=not is_empty and not config.pretrained)
+    model.fine_tuning_lr = None if is_empty else FINE_TUNING_LR
     return model.start(config.pretrained, needs)
 
 

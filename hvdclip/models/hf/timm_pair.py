@@ -24,6 +24,8 @@ from hvdclip.models.timm_models import create_trunk, data_config, has_weights
 log = logging.getLogger(__name__)
 
 _MOST_TOKENS = 512
+# The towers are pretrained, but have yet to learn a shared space through new projections.
+_ALIGNING_LR = 1e-4
 
 
 def build(name: str, config: ModelConfig, needs: LossNeeds) -> TransformersModel:
@@ -56,7 +58,9 @@ def build(name: str, config: ModelConfig, needs: LossNeeds) -> TransformersModel
         )
         network.vision_model.timm_model.load_state_dict(trunk.state_dict())
         network.text_model.load_state_dict(encoder_of(text).state_dict())
-    return TransformersModel(network, _processor(data), tokenizer).start(config.pretrained, needs)
+    model = TransformersModel(network, _processor(data), tokenizer)
+    model.fine_tuning_lr = _ALIGNING_LR if has_weights(image_name) else None
+    return model.start(config.pretrained, needs)
 
 
 def _text_tower(name: str, config: ModelConfig) -> tuple[Any, Any]:

@@ -14,11 +14,13 @@ from torch import nn
 
 from hvdclip.config.model import PRESETS, ModelConfig, TowerConfig
 from hvdclip.errors import UserError, unknown_name
-from hvdclip.models.base import TwoTowerModel
-from hvdclip.models.layers import timm_vit_width
+from hvdclip.models.base import FINE_TUNING_LR, TwoTowerModel
+from hvdclip.models.layers import Layer, timm_vit_width
 from hvdclip.models.loading import explaining
 from hvdclip.models.loss_needs import LossNeeds
 from hvdclip.models.open_clip.coca import CaptionDecoder
+from hvdclip.models.open_clip.fast_path.paths import text_module
+from hvdclip.models.open_clip.private import plain_text_layer_groups
 from hvdclip.models.open_clip.towers import ImageTower, TextTower
 
 _CONFIG = "open_clip_config.json"
@@ -46,6 +48,11 @@ class OpenClipModel(TwoTowerModel):
     def loss_parameters(self) -> dict[str, nn.Parameter]:
         found = {name: getattr(self.network, name, None) for name in ("logit_scale", "logit_bias")}
         return {name: parameter for name, parameter in found.items() if parameter is not None}
+
+    def tower_layers(self) -> tuple[list[Layer], list[Layer]]:
+        text = text_module(self.network)
+        groups = plain_text_layer_groups(text) if text is self.network else text.layer_groups()
+        return _layers(self.network.visual.layer_groups()), _layers(groups)
 
     def configure_training(self, config: TowerConfig) -> None:
         if config.lock_image:
@@ -106,7 +113,26 @@ def _build(
             open_clip.load_checkpoint(network, file, weights_only=True)
     if not isinstance(network, open_clip.CLIP | open_clip.CustomTextCLIP | open_clip.CoCa):
         raise UserError(f"open_clip's {name} is not a two-tower model. Use a CLIP, SigLIP or CoCa.")
-    return OpenClipModel(network, tokenizer, model_cfg | overrides, fast_path=config.fast_path)
+    model = OpenClipModel(network, tokenizer, model_cfg | overrides, fast_path=config.fast_path)
+    model.fine_tuning_lr = FINE_TUNING_LR if pretrained or _brings_weights(name) else None
+    return model
+
+
+def _brings_weights(name: str) -> bool:
+    scheme, _, place = name.partition(":")
+    files = (x for suffix in ("safetensors", "bin", "pth") for x in Path(place).glob(f"*.{suffix}"))
+    return scheme == "hf-hub" or (scheme == "local-dir" and any(files))
+
+
+def _layers(groups: list[tuple[str, list[nn.Module | nn.Parameter]]]) -> list[Layer]:
+    return [
+        [
+            x
+            for part in parts
+            for x in (part.parameters() if isinstance(part, nn.Module) else [part])
+        ]
+        for _, parts in groups
+    ]
 
 
 def _locate_text_tower(name: str, model_cfg: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from open_clip import transformer
 from torch import Tensor
+
+
+def plain_text_layer_groups(clip: Any) -> list[Any]:
+    """Every other tower has a public `layer_groups`, but a plain CLIP is its own text tower."""
+    return transformer._text_layer_groups(clip)
 
 
 def encode_image_with_tokens(coca: Any, images: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,7 +20,7 @@ from hvdclip.models.base import TwoTowerModel
 from hvdclip.models.compiling import compile_tower
 from hvdclip.models.loading import explaining, hub_file, hub_json, quiet_transformers, read_weights
 from hvdclip.models.loss_needs import LossNeeds
-from hvdclip.models.text.recipe import Dense, TextRecipe, dense_path, read_recipe
+from hvdclip.models.text.recipe import Dense, TextRecipe, dense_path, missing_prompts, read_recipe
 from hvdclip.models.text.tower import EncoderTower
 
 _LOSS_PARAMETERS = ("logit_scale", "logit_bias")
@@ -33,6 +33,7 @@ class TextModel(TwoTowerModel):
 
     library = "sentence-transformers"
     default_loss = "infonce"
+    fine_tuning_lr = 3e-5
     network: Any
     a: EncoderTower
     b: EncoderTower
@@ -45,14 +46,19 @@ class TextModel(TwoTowerModel):
     def loss_parameters(self) -> dict[str, nn.Parameter]:
         return {x: getattr(self.network, x) for x in _LOSS_PARAMETERS if hasattr(self.network, x)}
 
+    def tower_layers(self) -> tuple[list[layers.Layer], list[layers.Layer]]:
+        return [], layers.layers_of(self._encoder(), self.network.dense_layers.parameters())
+
+    def _encoder(self) -> nn.Module:
+        # Its own pooler is never used, and must not count as a layer.
+        below = [x for name, x in self.network.named_children() if name != "pooler"]
+        return nn.Sequential(*(x for x in below if x is not self.network.dense_layers))
+
     def configure_training(self, config: TowerConfig) -> None:
         if config.lock_image:
             raise UserError("a text encoder has no image tower. Leave out --lock-image.")
         if config.lock_text:
-            # The encoder's own pooler is never used, and must not count as a layer.
-            below = [x for name, x in self.network.named_children() if name != "pooler"]
-            encoder = nn.Sequential(*(x for x in below if x is not self.network.dense_layers))
-            layers.lock(layers.layers_of(encoder, []), config.lock_text_unlocked_layers)
+            layers.lock(layers.layers_of(self._encoder(), []), config.lock_text_unlocked_layers)
         if config.grad_checkpointing:
             layers.recompute_in_backward(self.network)
         if config.torchcompile:
@@ -78,7 +84,9 @@ class TextModel(TwoTowerModel):
 
 
 def build(name: str, config: ModelConfig, needs: LossNeeds) -> TextModel:
-    return _build(name, config.pretrained, config, needs)
+    model = _build(name, config.pretrained, config, needs)
+    model.notes = missing_prompts(name, model.recipe, config)
+    return model
 
 
 def restore(folder: Path, weights: Path, config: ModelConfig, needs: LossNeeds) -> TextModel:

@@ -7,6 +7,7 @@ written, which every release loads.
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,11 @@ _POOLING_KEYS = {
     "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
+}
+# By the model's name, from its makers' model cards.
+_KNOWN_PROMPTS = {
+    r"(?<![a-z0-9])e5-(small|base|large)(?!-instruct)": ("query: ", "passage: "),
+    r"nomic-embed-text": ("search_query: ", "search_document: "),
 }
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 _SETTINGS = "sentence_bert_config.json"
@@ -110,6 +116,17 @@ class TextRecipe:
         for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(json.dumps(content, indent=2))
+
+
+def missing_prompts(name: str, recipe: TextRecipe, config: ModelConfig) -> list[str]:
+    """Advice for a model that was trained with prompts which its files do not state."""
+    if recipe.query_prompt or config.query_prompt is not None:
+        return []
+    for pattern, (query, document) in _KNOWN_PROMPTS.items():
+        if re.search(pattern, name.lower()):
+            flags = f"--query-prompt '{query}' --document-prompt '{document}'"
+            return [f"{name} was trained with prompts, and has none here. Add {flags}."]
+    return []
 
 
 def dense_path(number: int) -> str:
