@@ -78,15 +78,15 @@ def train_command(folder: Path, name: str, steps: int, micro: int) -> list[str]:
     return [*HVDCLIP, "train", *SETTINGS, *map(str, flags), "--logs", str(folder), "--name", name]
 
 
-def recall(folder: Path, model: str | Path) -> float:
+def score(folder: Path, model: str | Path, metric: str = "R@1") -> float:
     flags = ["--model", model, "--task", "retrieval", "--data", folder / "test.jsonl"]
     flags += ["--output", folder / "result.json"]
     subprocess.run([*HVDCLIP, "eval", *map(str, flags)], check=True, capture_output=True)
-    return json.loads((folder / "result.json").read_text())["metrics"]["R@1"]
+    return json.loads((folder / "result.json").read_text())["metrics"][metric]
 
 
 def accuracy(folder: Path, splits: dict[str, list[dict[str, str]]], steps: int = 60) -> None:
-    print(f"before training: R@1 {recall(folder, f'hf:{MODEL}'):.1%}", flush=True)
+    print(f"before training: R@1 {score(folder, f'hf:{MODEL}'):.1%}", flush=True)
     run = folder / "killed"
     hosts = ["--min-np", "1", "-H", "localhost:1,127.0.0.1:1", "--network-interface", "lo"]
     command = [*HOROVODRUN, "-np", "2", *hosts, *train_command(folder, run.name, steps, BATCH)]
@@ -97,7 +97,7 @@ def accuracy(folder: Path, splits: dict[str, list[dict[str, str]]], steps: int =
         os.kill(next(read_records(run, "events"))["workers"][0]["pid"], signal.SIGKILL)
         assert job.wait() == 0, f"see {log.name}"
     assert {record["world_size"] for record in read_records(run, "metrics")} == {1, 2}
-    print(f"hvdclip, one of two workers killed: R@1 {recall(folder, run):.1%}", flush=True)
+    print(f"hvdclip, one of two workers killed: R@1 {score(folder, run):.1%}", flush=True)
     peer, _ = train_peer(folder, splits["train"], steps, BATCH)
     glosses, words = (
         peer.encode([row[key] for row in splits["test"]], convert_to_tensor=True)

@@ -42,7 +42,7 @@ def build_adamw(
     groups: list[dict[str, Any]] = []
     for factor, members in sorted(by_factor.items()):
         free, decayed = split_by_decay(members)
-        own = {} if factor == 1 else {LR_FACTOR: factor}
+        own: dict[str, Any] = {} if factor == 1 else {LR_FACTOR: factor}
         groups += [{"params": free, "weight_decay": 0} | own, {"params": decayed} | own]
     betas = (config.beta1, config.beta2)
     return torch.optim.AdamW(groups, config.lr, betas, config.eps, config.wd, fused=True)
