@@ -12,7 +12,7 @@ from hvdclip.training.defaults import TEMPERATURE
 log = logging.getLogger(__name__)
 
 # Adapters start at zero and have few values, so they need longer steps than the weights would.
-_LORA_LR_FACTOR = 10
+_LORA_LR_FACTOR = 20
 _WEIGHT_DECAY = {"clip": 0.1, "infonce": 0.01}
 # Text encoders are mostly trained at this. InfoNCE's own 0.01 weighs the hardest negative alone.
 _TEMPERATURE = 0.05

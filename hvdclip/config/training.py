@@ -78,7 +78,7 @@ class OptimizerConfig:
     lr: float | None = flag(
         None,
         "The peak learning rate.",
-        unset="from pretrained weights 1e-5, or 3e-5 for a text encoder, and ten times that with "
+        unset="from pretrained weights 1e-5, or 5e-5 for a text encoder, and 20 times that with "
         "LoRA; else 5e-4, or 4e-4 from ViT-L up",
         minimum=0,
         maximum=MAX_FACTOR,

@@ -10,6 +10,7 @@ import torch
 
 import hvdclip
 from hvdclip.models.open_clip import private
+from tests.datasets import write_model
 from tests.multitask.corpus import write_coca
 
 
@@ -32,6 +33,13 @@ def test_the_private_encoders_give_the_tokens_that_cocas_own_decoder_reads(coca)
     assert set(own) == {"image_features", "text_features", "logit_scale", "logits"}
 
 
+def test_a_plain_clip_names_its_text_layers_only_in_private(tmp_path):
+    clip = open_clip.create_model(write_model(tmp_path))
+    assert not hasattr(clip, "layer_groups")
+    parts = [x for _, group in private.plain_text_layer_groups(clip) for x in group]
+    assert parts[0] is clip.token_embedding and parts[-1] is clip.text_projection
+
+
 def test_no_other_module_reaches_for_a_private_name_of_open_clips():
     modules = [x for x in vars(open_clip).values() if inspect.ismodule(x)]
     modules = [x for x in modules if x.__name__.startswith("open_clip.")]
@@ -47,4 +55,4 @@ def test_no_other_module_reaches_for_a_private_name_of_open_clips():
                 used |= {(path.name, node.attr)} if node.attr in theirs else set()
             elif isinstance(node, ast.ImportFrom) and node.module.startswith("open_clip"):
                 used |= {(path.name, x.name) for x in node.names if x.name in theirs}
-    assert used == {("private.py", "_encode_image"), ("private.py", "_encode_text")}
+    assert used == {("private.py", x) for x in ("_encode_image", "_encode_text", "_text_layer_groups")}

@@ -33,7 +33,7 @@ class TextModel(TwoTowerModel):
 
     library = "sentence-transformers"
     default_loss = "infonce"
-    fine_tuning_lr = 3e-5
+    fine_tuning_lr = 5e-5
     network: Any
     a: EncoderTower
     b: EncoderTower
