@@ -8,9 +8,8 @@ val-data: val.csv
 global-batch-size: 1024
 batch-size: 128
 epochs: 10
-lr: 1e-5
 warmup: 0.1
-wd: 0.1
+mask-duplicates: true
 grad-clip-norm: 1
 precision: amp_bf16
 best-metric: image_to_text_R@1

@@ -2,13 +2,11 @@
 #   hvdclip launch -np 4 -- train --config launch/recipes/siglip.yaml \
 #       --train-data train.csv --val-data val.csv
 model: hf:google/siglip-base-patch16-224
-siglip: true
 train-data: train.csv
 val-data: val.csv
 global-batch-size: 1024
 batch-size: 64
 epochs: 5
-lr: 1e-5
 beta2: 0.95
 warmup: 0.1
 wd: 0  # Weight decay would shrink the pretrained weights.

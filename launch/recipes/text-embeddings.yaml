@@ -4,16 +4,12 @@
 model: hf:sentence-transformers/all-MiniLM-L6-v2
 train-data: train.jsonl
 val-data: val.jsonl
-loss: infonce
-loss-options: [temperature=0.05]
 mask-duplicates: true
 global-batch-size: 512
 batch-size: 32
 fixed-micro-batches: true  # Dropout is then the same for any number of workers.
 epochs: 1
-lr: 2e-5
 warmup: 0.1
-wd: 0.01
 grad-clip-norm: 1
 best-metric: nDCG@10
 name: text-embeddings
