@@ -39,7 +39,9 @@ def test_three_workers_with_a_kill_end_as_one_does(files, training, tmp_path):
         torch.testing.assert_close(stored(three, name), stored(one, name), rtol=0, atol=1e-9)
     start = load_file(one / "checkpoints/start/model.safetensors")
     key = "visual.transformer.resblocks.0.attn.in_proj_weight"
-    weights = torch.stack([x[key].flatten() for x in (start, stored(one, "model"), stored(one, "ema"))])
+    weights = torch.stack(
+        [x[key].flatten() for x in (start, stored(one, "model"), stored(one, "ema"))]
+    )
     assert torch.pdist(weights).min() > 1e-3
     for found, expected in zip(records(three, "results"), records(one, "results"), strict=True):
         assert found["step"] == expected["step"]

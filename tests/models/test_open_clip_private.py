@@ -55,4 +55,6 @@ def test_no_other_module_reaches_for_a_private_name_of_open_clips():
                 used |= {(path.name, node.attr)} if node.attr in theirs else set()
             elif isinstance(node, ast.ImportFrom) and node.module.startswith("open_clip"):
                 used |= {(path.name, x.name) for x in node.names if x.name in theirs}
-    assert used == {("private.py", x) for x in ("_encode_image", "_encode_text", "_text_layer_groups")}
+    assert used == {
+        ("private.py", x) for x in ("_encode_image", "_encode_text", "_text_layer_groups")
+    }
