@@ -31,8 +31,7 @@ _INSTEAD = {
 }
 
 _UNSUPPORTED = """
-    --opt-fallback-list --wd-exclude --text-layer-decay
-    --image-layer-decay --visual-layer-decay --audio-layer-decay --text-pooler-own-group
+    --opt-fallback-list --wd-exclude --text-pooler-own-group
     --lock-text-freeze-layer-norm --distill-model --distill-pretrained --use-bnb-linear
     --torchscript --trace --copy-codebase --imagenet-v2 --torchcompile-strategy
     --torchcompile-backend --torchcompile-mode --torchcompile-dynamic --torchcompile-pass-break

@@ -1,6 +1,7 @@
 """LoRA and the average of the weights, against dense loops and on every kind of model."""
 
 import copy
+import re
 import shutil
 
 import pytest
@@ -10,7 +11,6 @@ from safetensors.torch import load_file
 from torch import nn
 
 import hvdclip
-from hvdclip.cli.main import main
 from hvdclip.models.lora import Adapters
 from hvdclip.training.average import WeightAverage
 from hvdclip.training.loss_scaler import LossScaler
@@ -18,10 +18,9 @@ from hvdclip.training.state import TrainState
 from tests.api import parts
 from tests.datasets import write_model
 from tests.fine_tuning.conftest import with_weights
-from tests.models.folders import command, train, train_words
+from tests.models.folders import command, train
 from tests.multitask.corpus import write_coca
 from tests.runs import assert_same_run, last_checkpoint, records
-from tests.text.encoders import write_encoder
 
 RANK, ALPHA, DECAY = 2, 3, 0.7
 
@@ -122,17 +121,17 @@ def test_lora_is_that_of_a_dense_loop(tmp_path):
         parts.train(tmp_path, model, **settings)
 
 
-@pytest.mark.parametrize("kind", ["vit", "resnet", "coca", "siglip", "clap", "gpt2", "timm"])
+@pytest.mark.parametrize("kind", ["vit", "resnet", "coca", "siglip", "clap", "text", "timm"])
 def test_every_kind_of_model_trains_resumes_and_exports(files, folder_of, sounds, tmp_path, kind):
     resnet = {"layers": [1, 1, 1, 1], "width": 8, "image_size": 32, "head_width": 64}
     model = {
         "vit": lambda: f"local-dir:{files}/vit",
         "resnet": lambda: with_weights(write_model(tmp_path / kind, resnet)),
         "coca": lambda: with_weights(write_coca(tmp_path / kind)),
-        "gpt2": lambda: f"hf:{write_encoder(tmp_path / kind, kind)}",
-        "timm": lambda: f"timm:test_resnet+hf:{folder_of('distilbert')}",
+        "text": lambda: f"hf:{files}/encoder",
+        "timm": lambda: f"timm:test_resnet+hf:{folder_of('gpt2')}",
     }.get(kind, lambda: f"hf:{folder_of(kind)}")()
-    data = {"clap": sounds / "train", "gpt2": files / "pairs.jsonl"}.get(kind, files / "train.csv")
+    data = {"clap": sounds / "train", "text": files / "pairs.jsonl"}.get(kind, files / "train.csv")
     flags = ["--lora-rank", RANK, "--lr", 1e-2, "--batch-size", 4, "--keep-checkpoints", 0]
     run = train(model, data, tmp_path / "run", *flags, "--stop-at-step", 1)
     first = load_file(last_checkpoint(run) / "model.safetensors")
@@ -142,7 +141,7 @@ def test_every_kind_of_model_trains_resumes_and_exports(files, folder_of, sounds
     moved = {key for key in last if not torch.equal(first[key], last[key])}
     assert not [x for x in last if "lora" in x or "parametrizations" in x]
     assert not [x for x in moved if "token_embedding" in x or "word_embeddings" in x or "wte" in x]
-    attention = {x for x in last if x.endswith(("_proj_weight", "_proj.weight", "query.weight"))}
+    attention = {x for x in last if re.search(r"(_proj|query|c_attn)[._]weight$", x)}
     assert attention <= moved and len(moved) >= 8, attention - moved
     command("export", run, "--output", tmp_path / "exported")
 
@@ -224,7 +223,6 @@ def test_merging_changes_no_output():
         (["--lora-rank", 2, "--lock-image", "--lock-text"], "Lock fewer layers"),
     ],
 )
-def test_mistakes(files, tmp_path, capsys, caplog, flags, message):
-    words = train_words(f"local-dir:{files}/vit", files / "train.csv", tmp_path / "run", *flags)
-    assert main(list(map(str, words))) == 2
-    assert message in capsys.readouterr().err + caplog.text
+def test_mistakes(files, tmp_path, flags, message):
+    with pytest.raises(hvdclip.UserError, match=message):
+        train(f"local-dir:{files}/vit", files / "train.csv", tmp_path / "run", *flags)

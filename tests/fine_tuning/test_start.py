@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 from unittest import mock
 
@@ -11,8 +12,9 @@ import yaml
 from safetensors.torch import load_file
 
 from hvdclip.assembly import starting_model
-from hvdclip.cli.main import main
+from hvdclip.errors import UserError
 from hvdclip.evaluation.changes import changes_in
+from tests.datasets import write_model
 from tests.models.folders import command
 from tests.runs import assert_same_run, last_checkpoint, records
 
@@ -23,17 +25,11 @@ def log(caplog):
     return caplog
 
 
-def words(model, data, run, *more):
-    usual = ["--steps", 4, "--global-batch-size", 8, "--save-frequency", 0, "--report-to", "none"]
-    place = ["--logs", run.parent, "--name", run.name]
-    return [
-        str(x) for x in ("train", "--model", model, "--train-data", data, *usual, *place, *more)
-    ]
-
-
 def train(model, data, run, *more):
     """Returns the settings that it used."""
-    command(*words(model, data, run, *more))
+    usual = ["--steps", 4, "--global-batch-size", 8, "--save-frequency", 0, "--report-to", "none"]
+    place = ["--logs", run.parent, "--name", run.name]
+    command("train", "--model", model, "--train-data", data, *usual, *place, *more)
     return yaml.safe_load((run / "config.yaml").read_text())
 
 
@@ -60,7 +56,7 @@ def test_defaults_follow_the_starting_point(files, training, folder_of, tmp_path
         run = tmp_path / str(number)
         used = train(model, data, run, "--warmup", 0, *flags)
         assert (records(run)[0]["lr"], used["wd"]) == (lr, wd), number
-        assert f"the defaults are {stated}.\n" in log.text if stated else "defaults" not in log.text
+        assert re.findall(r"the defaults are (.*)\.", log.text) == [stated] * bool(stated)
         assert (run / "checkpoints/start").exists() == bool(stated)
     for model, data, default, flags in [
         (siglip, pictures, "4", ["--lr", 1e-3, "--siglip"]),
@@ -95,21 +91,21 @@ def test_a_model_that_wants_prompts_says_so(files, tmp_path, log):
 def test_a_fall_is_reported_and_the_start_can_be_the_best(files, tmp_path, log):
     """The second run learns the colours under the wrong names."""
     scored = ["--zeroshot-data", files / "pictures/test", "--templates", files / "templates.txt"]
-    scored += ["--lr", 3e-3, "--steps", 24, "--global-batch-size", 24, "--zeroshot-frequency", 99]
-    scored += ["--best-metric", "zeroshot_acc1"]
+    scored += ["--lr", 1e-3, "--warmup", 2, "--steps", 30, "--global-batch-size", 24]
+    scored += ["--best-metric", "zeroshot_acc1", "--zeroshot-frequency", 99]
     good, bad = tmp_path / "good", tmp_path / "bad"
-    train(f"local-dir:{files}/vit", files / "pictures/train", good, *scored)
+    train(write_model(tmp_path / "new", text={"width": 32}), files / "pictures/train", good, *scored)
     first, last = (x["metrics"]["zeroshot_acc1"] for x in records(good, "results"))
     row = f"zeroshot_acc1 {first:.4f} {last:.4f} {last - first:+.4f}"
     assert last > first + 0.1 and row in " ".join(log.text.split())
-    assert "worse" not in log.text and "are those of step 24" in log.text
+    assert "worse" not in log.text and "are those of step 30" in log.text
 
     classes = sorted((files / "pictures/train").iterdir())
     for folder, wrong in zip(classes, [*classes[3:], *classes[:3]], strict=True):
         shutil.copytree(folder, tmp_path / "wrong" / wrong.name)
     train(good, tmp_path / "wrong", bad, *scored, "--stop-at-step", 5)
     command("train", "--resume", bad)
-    assert [x["step"] for x in records(bad, "results")] == [0, 24]
+    assert [x["step"] for x in records(bad, "results")] == [0, 30]
     start, end = (x["metrics"]["zeroshot_acc1"] for x in records(bad, "results"))
     assert start == last
     assert f"worse than it began: zeroshot_acc1 went from {start:.4f} to {end:.4f}" in log.text
@@ -181,7 +177,8 @@ def test_each_layer_moves_at_its_own_rate(files, folder_of, tmp_path, kind):
     flags += ["--text-lr-factor", 3, "--text-layer-decay", 0.25]
     image, run = ["--image-lr-factor", 2, "--image-layer-decay", 0.5], tmp_path / "run"
     if kind == "text":
-        assert main(words(*start, run, *image)) == 2
+        with pytest.raises(UserError, match="no image tower"):
+            train(*start, run, *image)
     else:
         flags += image
     train(*start, run, *flags, "--stop-at-step", 1)
