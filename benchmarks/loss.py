@@ -2,11 +2,14 @@
 
     python benchmarks/loss.py
     python benchmarks/loss.py --batch 65536 --only hvdclip --repeats 1
+    python benchmarks/loss.py --only hvdclip few_duplicates many_duplicates
 
 Each contestant has a new process, and they take turns of a quarter of a second, since a shared
 machine's speed drifts within one call. Memory is the peak above the process after its imports, so
 it includes the features and their gradients. The products take whichever size of tile is fastest
-for them, and compiled open_clip is timed on its second call.
+for them, and compiled open_clip is timed on its second call. With few duplicates, one pair in a
+hundred repeats a file and one a caption. With many, each file has five pairs and there are 30
+captions.
 """
 
 import argparse
@@ -17,7 +20,8 @@ import torch
 from peak_memory import PeakMemory
 from turns import calls_in_turns, speed_up
 
-CONTESTANTS = ["hvdclip", "products", "open_clip", "compiled_open_clip"]
+MASKED = ["few_duplicates", "many_duplicates"]
+CONTESTANTS = ["hvdclip", *MASKED, "products", "open_clip", "compiled_open_clip"]
 SIDES = [512, 1024, 2048, 4096]
 
 
@@ -31,7 +35,17 @@ def products(a, b, scale):
     block.pull_back(block.sweep(), 1.0)
 
 
-def load(name, side):
+def repeating_ids(batch, distinct):
+    return (torch.arange(batch) % distinct)[torch.randperm(batch)]
+
+
+def load(name, side, batch):
+    if name in MASKED:
+        from hvdclip import ClipLoss
+
+        distinct = [batch - batch // 100] * 2 if name == "few_duplicates" else [batch // 5, 30]
+        a_ids, b_ids = (repeating_ids(batch, max(x, 1)) for x in distinct)
+        return functools.partial(ClipLoss(), a_ids=a_ids, b_ids=b_ids)
     if name == "products":
         from hvdclip.losses import tiles
 
@@ -47,7 +61,7 @@ def load(name, side):
 def prepare(name, options, side):
     """The call to time, which gives its peak memory and the loss."""
     torch.set_num_threads(options.threads)
-    loss_of = load(name, side)
+    loss_of = load(name, side, options.batch)
     if name == "compiled_open_clip":
         forward_and_backward(loss_of, *inputs(options))
     memory, arguments = PeakMemory(), inputs(options)
@@ -109,6 +123,8 @@ def main():
         for name, theirs in seconds.items():
             if name == "products":
                 print(f"{speed_up(theirs, ours)} the time of its matrix products")
+            elif name in MASKED:
+                print(f"{speed_up(ours, theirs)} its own time with {name.replace('_', ' ')}")
             else:
                 print(f"{speed_up(ours, theirs)} the speed of {name}")
 

@@ -11,6 +11,8 @@ from hvdclip.assembly.custom_data import held_out_datasets, open_loader, start_t
 from hvdclip.assembly.labelled_data import caption_training_data, check_prompt_files
 from hvdclip.assembly.objects import CustomObjects
 from hvdclip.assembly.setup import RunSetup
+from hvdclip.assembly.teacher import load_teacher
+from hvdclip.assembly.transforms import training_transform
 from hvdclip.assembly.workload import Workload
 from hvdclip.config.training import TrainConfig
 from hvdclip.data.custom.dataset import CustomDataset
@@ -18,7 +20,6 @@ from hvdclip.data.custom.loader import Decode
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.loader import Loader
 from hvdclip.data.loader_count import count_loaders
-from hvdclip.data.modalities.image import with_fast_resize
 from hvdclip.data.opening import open_training_dataset
 from hvdclip.elastic import environment
 from hvdclip.errors import UserError
@@ -26,9 +27,11 @@ from hvdclip.evaluation.validation import build_evaluators, custom_evaluators
 from hvdclip.models.base import TwoTowerModel
 from hvdclip.models.compute import Compute
 from hvdclip.models.modalities import other_modalities, reader_of
+from hvdclip.training.callbacks.duplicates import DuplicateAdvice
 from hvdclip.training.file_counts import TRAINING, FileCounts
 from hvdclip.training.objectives.base import Objective
 from hvdclip.training.objectives.choice import build_objective
+from hvdclip.training.objectives.distilled import DistilledObjective
 from hvdclip.training.objectives.trace import depends_on_cuts
 from hvdclip.training.resume.origin import identify_model_files
 from hvdclip.training.train_data import TrainData
@@ -69,25 +72,30 @@ def build_workload(
         own_sets=objects.val_data,
     )
     check_prompt_files(config, opened, evaluators)
-    data, digests = _start_loading(config, dataset, reader, objective, compute, cleanup)
+    teacher = load_teacher(setup, dataset.info.modality, compute)
+    trained = DistilledObjective(objective, teacher.teacher, config.loss) if teacher else objective
+    data, digests = _start_loading(config, dataset, reader, trained, compute, cleanup)
 
     def open_other_data(other: TrainConfig) -> TrainData:
         files = _open_training_data(
             other, CustomObjects(), model, FileCounts({}, allow_missing=None)
         )
         captioned = caption_training_data(other, files)
-        return _start_loading(other, captioned, reader, objective, compute, cleanup)[0]
+        return _start_loading(other, captioned, reader, trained, compute, cleanup)[0]
 
     identity = {"model_files": identify_model_files(origin, config), "files": file_counts.counts}
+    identity = teacher.added_to(identity) if teacher else identity
     return Workload(
         model=model,
-        objective=objective,
+        objective=trained,
         data=data,
         evaluators=evaluators,
         identity=identity | ({"items": digests} if digests else {}),
         depends_on_cuts=depends_on_cuts(model.network),
         initial_weights=lambda: starting_model.initial_weights(setup),
         given_weights=lambda: starting_model.given_weights(setup),
+        callbacks=[DuplicateAdvice(data, objective.unmasked_sides())],
+        check_replicas=teacher.check_replicas if teacher else None,
         open_other_data=open_other_data,
     )
 
@@ -111,12 +119,16 @@ def _start_loading(
     compute: Compute,
     cleanup: contextlib.ExitStack,
 ) -> tuple[TrainData, dict[str, str]]:
-    transform = reader.a.transform(config.data.aug_cfg)
-    if config.data.image_resize == "torch":
-        transform = with_fast_resize(transform)
+    transform, sides = training_transform(reader.a, config.data), objective.side_transforms
     if isinstance(dataset, CustomDataset):
-        own = open_loader(dataset, Decode(transform), config, cleanup)
+        own = open_loader(dataset, Decode(transform, sides), config, cleanup)
         return start_training_loader(own, config, objective, compute)
     workers = count_loaders(config.reading.workers, model_on_cpu=compute.device.type == "cpu")
-    loader = Loader(dataset, transform, workers=workers, hard_negatives=config.loss.hard_negatives)
+    loader = Loader(
+        dataset,
+        transform,
+        workers=workers,
+        hard_negatives=config.loss.hard_negatives,
+        side_transforms=sides,
+    )
     return TrainData.start(dataset, cleanup.enter_context(loader), objective, compute), {}

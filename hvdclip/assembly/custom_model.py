@@ -11,10 +11,12 @@ from torch.utils.data import ConcatDataset, Subset, default_collate
 from hvdclip.assembly.custom_data import held_out_datasets, open_loader, start_training_loader
 from hvdclip.assembly.objects import CustomObjects
 from hvdclip.assembly.setup import RunSetup, refuse_flags
+from hvdclip.assembly.teacher import load_module_teacher, require_independent_rows
 from hvdclip.assembly.workload import Workload
 from hvdclip.config.named_values import by_name, spelled
 from hvdclip.data.custom.dataset import CustomDataset
 from hvdclip.data.custom.loader import Collate
+from hvdclip.distributed.group import Group
 from hvdclip.distributed.trees import copy_to_cpu
 from hvdclip.elastic.replicas import checksum
 from hvdclip.errors import UserError
@@ -23,8 +25,11 @@ from hvdclip.models.compute import Compute
 from hvdclip.models.custom import CustomModel
 from hvdclip.training.objectives.contract import ModuleContract
 from hvdclip.training.objectives.custom import CustomObjective
+from hvdclip.training.objectives.distilled import DistilledObjective
 
 _MODALITY = "custom"
+_LOSS_FLAGS = ("loss", "loss_options", "siglip", "mlp_loss", "kappa")
+_LOSS_PARTS = ("mask_duplicates", "matryoshka_dims", "distill_model", "distill_weight")
 
 
 def build_workload(
@@ -37,39 +42,50 @@ def build_workload(
     config, module = setup.config, model.network
     objective = CustomObjective(model, config.loss)
     compute.place(objective.network)
+    teacher = load_module_teacher(setup, module, compute)
+    trained = DistilledObjective(objective, teacher.teacher, config.loss) if teacher else objective
 
     def collate(items: Any) -> Collate:
         return Collate(objects.collate_fn or _own_collate_fn(items) or default_collate)
 
     dataset = CustomDataset(objects.train_data, config.data.train_data, _MODALITY)
     loader = open_loader(dataset, collate(dataset.items), config, cleanup)
-    data, digests = start_training_loader(loader, config, objective, compute)
+    data, digests = start_training_loader(loader, config, trained, compute)
     contract = ModuleContract(objective, compute, data.loader, len(dataset))
     findings = contract.check(cuts_are_fixed=config.batch.fixed_micro_batches)
+    if teacher:
+        require_independent_rows(trained, data.loader, len(dataset))
     evaluators = []
     for name, held_out in held_out_datasets(config, objects, _MODALITY).items():
         load = collate(held_out.items if _own_collate_fn(held_out.items) else dataset.items)
         loader = open_loader(held_out, load, config, cleanup)
         evaluators += custom_evaluators(config.validation, name, loader, objective, compute)
     start: dict[str, Tensor] = copy_to_cpu(module.state_dict())
+    identity = {
+        "model_files": {},
+        "items": digests,
+        "shapes": _describe_shapes(module),
+        "trial": findings.trial,
+        "start_weights": f"{checksum(start) % 2**64:016x}",
+    }
+
+    def check_replicas(group: Group) -> None:
+        contract.check_replicas(group)
+        if teacher:
+            teacher.check_replicas(group)
+
     return Workload(
         model=model,
-        objective=objective,
+        objective=trained,
         data=data,
         evaluators=evaluators,
-        identity={
-            "model_files": {},
-            "items": digests,
-            "shapes": _describe_shapes(module),
-            "trial": findings.trial,
-            "start_weights": f"{checksum(start) % 2**64:016x}",
-        },
+        identity=teacher.added_to(identity) if teacher else identity,
         depends_on_cuts=findings.depends_on_cuts,
         overlap=findings.accumulates_once,
         initial_weights=lambda: start,
         given_weights=lambda: start,
         other_modules={"loss_parameters": model.own},
-        check_replicas=contract.check_replicas,
+        check_replicas=check_replicas,
     )
 
 
@@ -106,7 +122,7 @@ def refuse_what_does_not_apply(setup: RunSetup, objects: CustomObjects) -> None:
         (config.towers, ["torchcompile"]),
         (config.data, data_flags),
         (config.reading, ["workers", "max_bad_fraction"]),
-        (config.loss, ["loss", "loss_options", "siglip", "mlp_loss", "kappa"]),
+        (config.loss, [*_LOSS_FLAGS, *_LOSS_PARTS]),
         (config.validation, ["val_data", "val_frequency", "eval_by_steps", "eval_batch_size"]),
     ]:
         refuse_flags(part, but=kept, because="a module of your own")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hvdclip.config.training import TrainConfig
 from hvdclip.distributed.group import Group
 from hvdclip.models.base import TrainableModel
+from hvdclip.training.callbacks.base import Callback
 from hvdclip.training.objectives.base import Objective
 from hvdclip.training.train_data import TrainData
 from hvdclip.training.validator import Evaluator
@@ -31,6 +32,8 @@ class Workload:
     """Makes those of `--model`."""
     other_modules: dict[str, nn.Module] = field(default_factory=dict)
     """Trained with the model, but stored apart from it."""
+    callbacks: Sequence[Callback] = ()
+    """Those that advise on its data."""
     overlap: bool = True
     """Whether gradients can be sent while the backward pass runs."""
     check_replicas: Callable[[Group], None] | None = None

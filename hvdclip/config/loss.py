@@ -43,18 +43,22 @@ class LossConfig:
     )
     mask_duplicates: bool = flag(
         False,
-        "In text data, do not count a duplicate of a row's positive as a negative.",
+        "Do not count a pair with the same caption or the same file as a negative; with infonce, a "
+        "copy of the row's positive.",
         trajectory=True,
     )
     matryoshka_dims: tuple[int, ...] = flag(
         (),
-        "Also train the first values of each vector, at each of these widths (Matryoshka).",
+        "Also train the vectors cut to each of these widths, such as 256 64, which must be below "
+        "the model's own (Matryoshka training).",
         minimum=1,
         trajectory=True,
     )
     distill_model: str | None = flag(
         None,
-        "A teacher whose similarities the model also learns: anything that --model takes.",
+        "A frozen teacher whose similarities the model also learns (distillation), named as for "
+        "--model.",
+        unset="none",
         trajectory=True,
         place="source",
     )
@@ -62,7 +66,7 @@ class LossConfig:
         None, "The teacher's weights, as an open_clip tag or a file.", unset="none", trajectory=True
     )
     distill_weight: float = flag(
-        1.0, "The weight of the distillation loss.", minimum=0, trajectory=True
+        1.0, "The weight with which the distillation loss is added.", minimum=0, trajectory=True
     )
     coca_caption_loss_weight: float = flag(
         2.0, "The weight of a CoCa model's caption loss.", minimum=0, trajectory=True
@@ -79,6 +83,13 @@ class LossConfig:
             raise UserError(f"--siglip and --loss {self.loss} name two losses. Keep one.")
         if "hard_negatives" in self.options():
             raise UserError("give --hard-negatives, which is not one of the --loss-options.")
+        if len(set(self.matryoshka_dims)) < len(self.matryoshka_dims):
+            raise UserError("--matryoshka-dims has a width twice. Give each once.")
+        if self.distill_model and not self.distill_weight:
+            raise UserError("--distill-weight 0 ignores the teacher. Leave out --distill-model.")
+        for name in () if self.distill_model else ("distill_pretrained", "distill_weight"):
+            if getattr(self, name) != getattr(LossConfig, name):
+                raise UserError(f"--{name.replace('_', '-')} needs a teacher. Add --distill-model.")
 
     def name(self, default: str) -> str:
         return "siglip" if self.siglip else self.loss or default

@@ -32,7 +32,7 @@ _INSTEAD = {
 
 _UNSUPPORTED = """
     --opt-fallback-list --wd-exclude --text-pooler-own-group
-    --lock-text-freeze-layer-norm --distill-model --distill-pretrained --use-bnb-linear
+    --lock-text-freeze-layer-norm --use-bnb-linear
     --torchscript --trace --copy-codebase --imagenet-v2 --torchcompile-strategy
     --torchcompile-backend --torchcompile-mode --torchcompile-dynamic --torchcompile-pass-break
     --fsdp --fsdp-no-reshard-after-forward --fsdp-offload-cpu --fsdp-checkpoint --use-naflex

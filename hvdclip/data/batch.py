@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 from typing import Any, Protocol
 
@@ -34,6 +34,8 @@ class LoadedBatch:
     samples: list[Sample]
     """With no `content` but a text. In training, `texts` is the one caption drawn this epoch."""
     bad: list[BadRecord]
+    side_inputs: dict[str, list[Any]] = field(default_factory=dict, kw_only=True)
+    """By name, what each of the loader's `side_transforms` made of the same content."""
 
 
 @dataclass(frozen=True)

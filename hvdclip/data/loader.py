@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from random import Random
@@ -16,10 +17,11 @@ import numpy as np
 
 from hvdclip.data.batch import Key, LoadedBatch, Transform
 from hvdclip.data.dataset import BLOCK, Dataset
+from hvdclip.data.digests import ContentDigest
 from hvdclip.data.forks.child import stop_if_cancelled
 from hvdclip.data.forks.pool import ForkPool
 from hvdclip.data.pooled_loader import PooledLoader
-from hvdclip.data.sample import BadRecord, BadSample, Sample
+from hvdclip.data.sample import BadRecord, BadSample, Content, Sample
 from hvdclip.errors import DataUnavailable
 from hvdclip.losses.refill import choose_negatives
 
@@ -29,7 +31,8 @@ _RUN_BYTES = 1 << 20
 
 class Loader(PooledLoader):
     """`hard_negatives` cuts each non-empty list of negatives to that length, or refills it from
-    itself.
+    itself. Each of the `side_transforms` also reads every sample, with the draws that `transform`
+    gets, so that it sees the same crop.
 
     Remote data is fetched by blocks, and cached in the process that fetched it. So several loaders
     get it from as many readers, each of which has its own blocks.
@@ -42,10 +45,16 @@ class Loader(PooledLoader):
         *,
         workers: int,
         hard_negatives: int | None = None,
+        side_transforms: Mapping[str, Transform] | None = None,
     ) -> None:
-        super().__init__(_Load(_Reader(dataset), transform, hard_negatives), workers)
+        load = _Load(_Reader(dataset), transform, hard_negatives, side_transforms or {})
+        super().__init__(load, workers)
         readers = workers if dataset.remote and workers > 1 else 0
         self._readers = ForkPool(_Reader(dataset, sharers=readers), readers)
+
+    def submit_digests(self, ids: Iterable[int], *, seed: int, epoch: int) -> Future[LoadedBatch]:
+        """As `submit`, but nothing is decoded: the inputs are the digests of the contents."""
+        return self._submit(_load_digests, ids, (seed, epoch), lambda answer: answer.value)
 
     def close(self) -> None:
         super().close()
@@ -108,6 +117,7 @@ class _Load:
     reader: _Reader
     transform: Transform
     hard_negatives: int | None
+    side_transforms: Mapping[str, Transform]
 
     def __call__(self, ids: list[int], key: Key, *fetched: np.ndarray) -> LoadedBatch:
         known = {index: x for part in fetched for index, x in pickle.loads(part.data).items()}
@@ -120,22 +130,39 @@ class _Load:
                 if isinstance(sample, BadSample):
                     raise sample
                 texts, negatives = _caption(sample, random), self._negatives(sample, random)
-                rows.inputs.append(self.transform(sample.content, random))
+                prepared, sides = self._prepare(sample.content, random)
             except BadSample as defect:
                 rows.bad.append(BadRecord(index, *self.reader.dataset.locate(index), str(defect)))
                 continue
             rows.ids.append(index)
+            rows.inputs.append(prepared)
+            for name, side in sides.items():
+                rows.side_inputs.setdefault(name, []).append(side)
             kept = sample.content if isinstance(sample.content, str) else b""
             rows.samples.append(
                 dataclasses.replace(sample, content=kept, texts=texts, negatives=negatives)
             )
         return rows
 
+    def _prepare(self, content: Content, random: Random | None) -> tuple[Any, dict[str, Any]]:
+        others = {
+            name: transform(content, copy.copy(random))
+            for name, transform in self.side_transforms.items()
+            if transform != self.transform
+        }
+        prepared = self.transform(content, random)
+        return prepared, dict.fromkeys(self.side_transforms, prepared) | others
+
     def _negatives(self, sample: Sample, random: Random | None) -> tuple[str, ...]:
         own, wanted = sample.negatives, self.hard_negatives
         if wanted is None:
             return own
         return tuple(own[pick] for pick in choose_negatives(len(own), wanted, random))
+
+
+def _load_digests(subject: tuple[_Load, Any], *arguments: Any) -> LoadedBatch:
+    load = dataclasses.replace(subject[0], transform=ContentDigest(), side_transforms={})
+    return load(*arguments)
 
 
 def _in_runs(samples: Iterator[Sample | BadSample]) -> Iterator[Sample | BadSample]:

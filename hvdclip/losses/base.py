@@ -16,6 +16,8 @@ INPUTS = (
     "b_mlp",
     "negatives",
     "negative_counts",
+    "a_ids",
+    "b_ids",
     "positive_ids",
     "negative_ids",
     "sample_keys",
@@ -55,13 +57,18 @@ class LossSignature:
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
     labels: LabelRange | None = None
+    keywords: tuple[str, ...] = ()
+    """Further inputs, which it takes by name where they are offered."""
 
     def __contains__(self, name: str) -> bool:
-        return name in self.required + self.optional
+        return name in self.required + self.optional + self.keywords
 
     def pick(self, offered: Mapping[str, Any]) -> list[Any]:
         """The arguments to call the loss with."""
         return [offered[x] for x in self.required] + [offered.get(x) for x in self.optional]
+
+    def pick_keywords(self, offered: Mapping[str, Any]) -> dict[str, Any]:
+        return {x: offered[x] for x in self.keywords if x in offered}
 
 
 class Loss(nn.Module):

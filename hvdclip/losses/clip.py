@@ -24,8 +24,10 @@ from hvdclip.distributed.group import SingleProcess
 from hvdclip.errors import UserError
 from hvdclip.losses import foreign
 from hvdclip.losses.base import Loss, LossSignature
+from hvdclip.losses.duplicates import Duplicates, PairIds
 from hvdclip.losses.fused.choice import negatives_of
 from hvdclip.losses.gradients import Gradients, attach
+from hvdclip.losses.ids import Integers
 from hvdclip.losses.shares import Shares, agree, scalar_mistake
 from hvdclip.losses.tiles import merge_logsumexp
 
@@ -57,7 +59,7 @@ class ClipLoss(Loss):
         self.weight_loss_kappa = weight_loss_kappa
         self.aggregate = aggregate
         heads = ("logit_scale_t", "a_mlp", "b_mlp") if mlp_loss else ()
-        self.takes = LossSignature(("a", "b", "logit_scale", *heads))
+        self.takes = LossSignature(("a", "b", "logit_scale", *heads), keywords=("a_ids", "b_ids"))
 
     def forward(
         self,
@@ -68,11 +70,17 @@ class ClipLoss(Loss):
         a_mlp: Any = None,
         b_mlp: Any = None,
         *,
+        a_ids: Integers | None = None,
+        b_ids: Integers | None = None,
         logit_bias: Tensor | float | None = None,
         output_dict: bool = False,
         **other_names: Any,
     ) -> Any:
-        """`a`, `b`: this worker's pairs, [n, d] with n ≥ 0. Scales are already exponentiated."""
+        """`a`, `b`: this worker's pairs, [n, d] with n ≥ 0. Scales are already exponentiated.
+
+        Two pairs with equal `a_ids` or equal `b_ids` [n] are not each other's negatives.
+        """
+        ids = PairIds(a_ids, b_ids)
         if isinstance(a_mlp, bool):  # open_clip's order: logit_bias, then output_dict.
             logit_bias, output_dict, logit_scale_t, a_mlp = logit_scale_t, a_mlp, None, None
         a, b, scale, a_mlp, b_mlp = foreign.under_our_names(
@@ -80,12 +88,12 @@ class ClipLoss(Loss):
         )
         if not self.mlp_loss:
             # A softmax ignores a bias, but DistributedDataParallel waits for its zero gradient.
-            loss = self._term(a, b, scale, (b, a), unused=(logit_bias, logit_scale_t))
+            loss = self._term(a, b, scale, ids, (b, a), unused=(logit_bias, logit_scale_t))
         elif a_mlp is None or b_mlp is None:
             raise UserError("ClipLoss: mlp_loss=True needs a_mlp, b_mlp and logit_scale_t.")
         else:
-            first = self._term(a, b_mlp, scale, (a, a), unused=(logit_bias,))
-            loss = (first + self._term(a_mlp, b, logit_scale_t, (b, b))) / 2
+            first = self._term(a, b_mlp, scale, ids, (a, a), unused=(logit_bias,))
+            loss = (first + self._term(a_mlp, b, logit_scale_t, ids, (b, b))) / 2
         return foreign.as_output(loss, output_dict)
 
     def _term(
@@ -93,12 +101,14 @@ class ClipLoss(Loss):
         a: Tensor,
         b: Tensor,
         scale: Tensor | float,
+        ids: PairIds,
         weighted_by: tuple[Tensor, Tensor],
         unused: tuple[Any, ...] = (),
     ) -> Tensor:
         group = resolve_group(self.group)
-        mistake = scalar_mistake(logit_scale=scale)
-        shares = agree(group, "ClipLoss", a, b, others=[scale], mistake=mistake)
+        mistake = scalar_mistake(logit_scale=scale) or ids.mistake(a)
+        shares = agree(group, "ClipLoss", a, b, others=[scale], extras=ids.given, mistake=mistake)
+        own_ids = ids.agreed(shares, "ClipLoss", a.device)
         part = 1.0
         if not self.aggregate:
             part = len(a) / shares.total
@@ -107,7 +117,10 @@ class ClipLoss(Loss):
             by_row = self._log_weights(shares, weighted_by[0])
             same = weighted_by[0] is weighted_by[1] and self.mlp_loss
             by_column = by_row if same else self._log_weights(shares, weighted_by[1])
-            value, gradients = _cross_entropies(shares, a, b, scale, by_row[shares.own], by_column)
+            duplicates = Duplicates.gather(shares, own_ids, "ClipLoss")
+            value, gradients = _cross_entropies(
+                shares, a, b, scale, duplicates, by_row[shares.own], by_column
+            )
             if not self.aggregate:
                 value = group.reduce(value[None] * part, "ClipLoss.value")[0]
         zeros = [(x, torch.zeros_like(x)) for x in unused if isinstance(x, Tensor)]
@@ -123,11 +136,19 @@ class ClipLoss(Loss):
 
 
 def _cross_entropies(
-    shares: Shares, a: Tensor, b: Tensor, scale: Tensor | float, log_u: Tensor, log_v: Tensor
+    shares: Shares,
+    a: Tensor,
+    b: Tensor,
+    scale: Tensor | float,
+    duplicates: Duplicates | None,
+    log_u: Tensor,
+    log_v: Tensor,
 ) -> tuple[Tensor, Gradients]:
     group, own = shares.group, shares.own
     all_b = group.gather(shares.working(b), "ClipLoss.b")
-    negatives = negatives_of(shares.working(a), all_b, shares.scalar(scale, a.device), own.start)
+    negatives = negatives_of(
+        shares.working(a), all_b, shares.scalar(scale, a.device), own.start, duplicates
+    )
     by_row, by_column, positives = negatives.logsumexps(keep=shares.wants_gradients)
     u, v = log_u.exp(), log_v.exp()
     sums = log_v.new_zeros(shares.total + 1)

@@ -19,15 +19,12 @@ from hvdclip.distributed.discovery import resolve_group
 from hvdclip.errors import UserError
 from hvdclip.losses.base import Loss, LossSignature
 from hvdclip.losses.gradients import attach, global_mean
+from hvdclip.losses.ids import Integers, length_mistake, on_device
 from hvdclip.losses.refill import choose_negatives
 from hvdclip.losses.shares import Shares, agree, raise_together
-from hvdclip.losses.tiles import Block, Tile
+from hvdclip.losses.tiles import LEFT_OUT, Block, Tile
 
 _FAKE_MARGIN = 0.1
-# Finite, so that a tile whose whole row is left out still has a log-sum-exp.
-_LEFT_OUT = -1e30
-
-Integers = Tensor | Sequence[int]
 
 
 class InfoNCELoss(Loss):
@@ -80,7 +77,7 @@ class InfoNCELoss(Loss):
         group = resolve_group(self.group)
         negatives = positives[:0] if negatives is None else negatives
         counts, mistake = self._split(anchors, negatives, negative_counts)
-        mistake = mistake or _length_mistake(
+        mistake = mistake or length_mistake(
             positive_ids=(positive_ids, len(anchors)),
             negative_ids=(negative_ids, len(negatives)),
             sample_keys=(sample_keys, len(anchors)),
@@ -101,7 +98,7 @@ class InfoNCELoss(Loss):
         ids = _candidate_ids(shares, positive_ids, negative_ids, anchors.device)
         if fixed is not None:
             keys = range(shares.total)[shares.own] if sample_keys is None else _listed(sample_keys)
-            chosen = _on(anchors.device, _choose(counts, fixed, keys))
+            chosen = on_device(anchors.device, _choose(counts, fixed, keys))
             negatives, counts = negatives[chosen], [fixed * (count > 0) for count in counts]
             if ids is not None:
                 ids = torch.cat([ids[: len(anchors)], ids[len(anchors) :][chosen]])
@@ -139,15 +136,15 @@ class InfoNCELoss(Loss):
     def _against_own(
         self, shares: Shares, a: Tensor, candidates: Tensor, ids: Tensor | None, counts: Integers
     ) -> Tensor:
-        n, sizes = len(a), _on(a.device, counts)
+        n, sizes = len(a), on_device(a.device, counts)
         places = torch.arange(len(candidates) - n, device=a.device)
         owners = torch.searchsorted(sizes.cumsum(0), places, right=True).clamp_(max=n - 1)
         gaps = (a[owners] * candidates[n:]).sum(1) - (a * candidates[:n]).sum(1)[owners]
         logits = gaps / self.temperature
         if self.mask_fake_negatives:
-            logits = logits.masked_fill(gaps > _FAKE_MARGIN, _LEFT_OUT)
+            logits = logits.masked_fill(gaps > _FAKE_MARGIN, LEFT_OUT)
         if ids is not None:
-            logits = logits.masked_fill(ids[n:] == ids[owners], _LEFT_OUT)
+            logits = logits.masked_fill(ids[n:] == ids[owners], LEFT_OUT)
         # Logits are relative to the positive's, which is therefore 0.
         top = a.new_zeros(n).scatter_reduce(0, owners, logits.detach(), "amax")
         sums = (-top).exp().index_add(0, owners, (logits - top[owners]).exp())
@@ -169,11 +166,11 @@ class InfoNCELoss(Loss):
         def masked(keep: bool) -> Iterator[Tile]:
             for tile in block.sweep(keep=keep):
                 if self.mask_fake_negatives:
-                    tile.values.masked_fill_(tile.values > limits[tile.rows, None], _LEFT_OUT)
+                    tile.values.masked_fill_(tile.values > limits[tile.rows, None], LEFT_OUT)
                 if all_ids is not None:
                     same = all_ids[start:][tile.rows, None] == all_ids[tile.columns]
                     Tile(tile.rows, tile.columns, same).pairs(start)[1].fill_(False)
-                    tile.values.masked_fill_(same, _LEFT_OUT)
+                    tile.values.masked_fill_(same, LEFT_OUT)
                 yield tile
 
         r, own = torch.full_like(limits, -math.inf), torch.empty_like(limits)
@@ -214,20 +211,8 @@ def _candidate_ids(
         mistake = "other workers pass positive_ids. Pass them everywhere or nowhere."
         forgot = positive is None and shares.counts[shares.group.rank]
         raise_together(shares.group, "InfoNCELoss", mistake if forgot else None)
-    return torch.cat([_on(device, [] if x is None else x) for x in (positive, negative)])
-
-
-def _on(device: torch.device, numbers: Integers) -> Tensor:
-    # A copy to a GPU need not wait for it; a copy from one must.
-    return torch.as_tensor(numbers).to(device, torch.int64, non_blocking=device.type != "cpu")
+    return torch.cat([on_device(device, [] if x is None else x) for x in (positive, negative)])
 
 
 def _listed(numbers: Integers) -> list[int]:
     return numbers.tolist() if isinstance(numbers, Tensor) else [int(x) for x in numbers]
-
-
-def _length_mistake(**arguments: tuple[Integers | None, int]) -> str | None:
-    for name, (numbers, rows) in arguments.items():
-        if numbers is not None and len(numbers) != rows:
-            return f"{name} holds {len(numbers)} numbers for {rows} rows. Pass one a row."
-    return None

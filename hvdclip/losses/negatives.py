@@ -1,6 +1,6 @@
 """The two sweeps of CLIP's loss over a worker's rows of S, in plain torch.
 
-A row's positive is its cell (i, i + offset), and all other cells are negatives.
+A row's positive is its cell (i, i + offset), and all other cells but duplicates are negatives.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from hvdclip.losses.duplicates import Duplicates
 from hvdclip.losses.tiles import Block, Tile
 
 _BITS = math.log2(math.e)
@@ -23,7 +24,7 @@ class Negatives(Protocol):
     def logsumexps(self, *, keep: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Over the negatives of each row [n] and of each column [m], and the positives [n].
 
-        Without a negative it is the lowest finite number. `keep` says that `pull_back` follows.
+        Without a negative it is finite, but below any logit. `keep` says that `pull_back` follows.
         """
 
     def pull_back(
@@ -42,8 +43,11 @@ class TiledNegatives:
     The tiles hold S in base 2, since torch's exp2 is fast on every CPU and its exp is not.
     """
 
-    def __init__(self, a: Tensor, b: Tensor, scale: Tensor, offset: int) -> None:
+    def __init__(
+        self, a: Tensor, b: Tensor, scale: Tensor, offset: int, duplicates: Duplicates | None
+    ) -> None:
         self._block, self._offset = Block(a, b, scale * _BITS), offset
+        self._duplicates = duplicates
         self._lowest = torch.finfo(a.dtype).min
         # 2 to ± this is a normal number, with room to spare for sums and for weights.
         self._reach = -0.8 * math.log2(torch.finfo(a.dtype).tiny)
@@ -59,6 +63,7 @@ class TiledNegatives:
             positives[paired] = cells
             cells.zero_()
             self._bottoms.append(bottom_of_all or self._bottom(tile.values))
+            self._leave_out_duplicates(tile)
             sides = (1, rows[tile.rows]), (0, columns[tile.columns])
             if self._bottoms[-1] == -math.inf:
                 cells.fill_(self._lowest)
@@ -81,9 +86,8 @@ class TiledNegatives:
         def tile_grads() -> Iterator[Tile]:
             for tile, bottom in zip(block.sweep(), self._bottoms, strict=True):
                 levels = row_bits[tile.rows, None], column_bits[tile.columns]
-                if bottom > -math.inf and all(
-                    x.amax().clamp(min=0) - bottom <= self._reach for x in levels
-                ):
+                self._leave_out_duplicates(tile)
+                if bottom > -math.inf and all(self._are_in_reach(x, bottom) for x in levels):
                     factors = torch.add(*(x.neg().exp2_() for x in levels), out=block.spare(tile))
                     tile.values.exp2_().mul_(factors)
                 else:
@@ -95,6 +99,16 @@ class TiledNegatives:
 
         da, db, dscale = block.pull_back(tile_grads(), weight / _BITS)
         return da, db, dscale * _BITS
+
+    def _leave_out_duplicates(self, tile: Tile) -> None:
+        if self._duplicates:
+            self._duplicates.leave_out(tile, self._block.spare(tile))
+
+    def _are_in_reach(self, levels: Tensor, bottom: float) -> bool:
+        # Where all its cells in the tile are duplicates, a level may lie far below `bottom`.
+        if self._duplicates and levels.amin() < -self._reach:
+            return False
+        return bool(levels.amax().clamp(min=0) - bottom <= self._reach)
 
     def _powers(self, tile: Tile, shift: Tensor, out: Tensor) -> Tensor:
         torch.sub(tile.values, shift, out=out)

@@ -19,7 +19,9 @@ from torch import Tensor
 from hvdclip.distributed.discovery import resolve_group
 from hvdclip.losses import foreign
 from hvdclip.losses.base import Loss, LossSignature
+from hvdclip.losses.duplicates import Duplicates, PairIds
 from hvdclip.losses.gradients import Gradients, attach
+from hvdclip.losses.ids import Integers
 from hvdclip.losses.shares import Shares, agree, scalar_mistake
 from hvdclip.losses.tiles import Block, Tile
 
@@ -31,7 +33,7 @@ _LINEAR_FROM = 40
 class SigLipLoss(Loss):
     """SigLIP's loss on the global batch. Every worker of `group` must call it."""
 
-    takes = LossSignature(("a", "b", "logit_scale", "logit_bias"))
+    takes = LossSignature(("a", "b", "logit_scale", "logit_bias"), keywords=("a_ids", "b_ids"))
 
     def __init__(self, group: Any = None, **ignored: Any) -> None:
         super().__init__(group)
@@ -44,23 +46,35 @@ class SigLipLoss(Loss):
         logit_scale: Any = None,
         logit_bias: Tensor | float | None = None,
         output_dict: bool = False,
+        *,
+        a_ids: Integers | None = None,
+        b_ids: Integers | None = None,
         **other_names: Any,
     ) -> Any:
-        """`a`, `b`: this worker's pairs, [n, d] with n ≥ 0. The scale is already exponentiated."""
+        """`a`, `b`: this worker's pairs, [n, d] with n ≥ 0. The scale is already exponentiated.
+
+        Two pairs with equal `a_ids` or equal `b_ids` [n] are not each other's negatives.
+        """
         a, b, scale = foreign.under_our_names(
             "SigLipLoss", other_names, a=a, b=b, logit_scale=logit_scale
         )
         bias = 0.0 if logit_bias is None else logit_bias
-        group = resolve_group(self.group)
-        mistake = scalar_mistake(logit_scale=scale, logit_bias=bias)
-        shares = agree(group, "SigLipLoss", a, b, others=[scale, bias], mistake=mistake)
+        group, ids, name = resolve_group(self.group), PairIds(a_ids, b_ids), "SigLipLoss"
+        mistake = scalar_mistake(logit_scale=scale, logit_bias=bias) or ids.mistake(a)
+        shares = agree(group, name, a, b, others=[scale, bias], extras=ids.given, mistake=mistake)
+        duplicates = Duplicates.gather(shares, ids.agreed(shares, name, a.device), name)
         with torch.no_grad(), torch.autocast(a.device.type, enabled=False):
-            value, gradients = _sigmoids(shares, a, b, scale, bias)
+            value, gradients = _sigmoids(shares, a, b, scale, bias, duplicates)
         return foreign.as_output(attach(value, gradients, group.gradient_factor), output_dict)
 
 
 def _sigmoids(
-    shares: Shares, a: Tensor, b: Tensor, scale: Tensor | float, bias: Tensor | float
+    shares: Shares,
+    a: Tensor,
+    b: Tensor,
+    scale: Tensor | float,
+    bias: Tensor | float,
+    duplicates: Duplicates | None,
 ) -> tuple[Tensor, Gradients]:
     group, start, weight = shares.group, shares.own.start, 1 / shares.total
     all_b = group.gather(shares.working(b), "SigLipLoss.b")
@@ -71,7 +85,10 @@ def _sigmoids(
     def signed() -> Iterator[Tile]:
         for tile in block.sweep():
             tile.values.add_(shift)
-            tile.pairs(start)[1].neg_()
+            positives = tile.pairs(start)[1].neg()
+            if duplicates:
+                duplicates.leave_out(tile, block.spare(tile))
+            tile.pairs(start)[1].copy_(positives)
             tile.values.clamp_(min=block.floor)
             total.add_(F.softplus(tile.values, threshold=_LINEAR_FROM).sum())
             yield tile

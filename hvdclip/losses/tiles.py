@@ -25,6 +25,9 @@ CPU_TILING = Tiling(side=1024, kept_cells=1 << 24)
 GPU_TILING = Tiling(side=8192, kept_cells=1 << 28)
 # Up to this many numbers, one gather of every worker's partial sums beats two reductions.
 GATHERED_PARTIALS = 1 << 20
+# The logit of a cell that does not count. It is finite, so that a tile whose whole row is left out
+# still has a log-sum-exp.
+LEFT_OUT = -1e30
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,6 @@ def largest_that_fits(share_of_memory: Callable[[int], float | None], most: int)
 def _forward_and_backward(objective: Objective, compute: Compute, batch: Batch) -> None:
     with torch.compiler.set_stance("force_eager"):
         with compute.autocast():
-            encoded = objective.encode(objective.to_device(batch, compute))
+            encoded = objective.encode_with_targets(objective.to_device(batch, compute))
         outputs = [*encoded.features.values(), encoded.sample_term]
         torch.autograd.backward([x.sum() for x in outputs if x is not None and x.requires_grad])

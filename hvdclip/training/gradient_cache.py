@@ -57,13 +57,14 @@ class GradientCache:
                 kept, other = micro_batch, kept
             if other is not None and self._trace.no_features:
                 with torch.no_grad():
-                    features = self._encode(other).features
+                    features = self._encode_targets(other) | self._encode(other).features
                 # A view, such as of the labels, would keep the whole micro-batch in memory.
                 self._features[other.start] = {name: x.clone() for name, x in features.items()}
         if kept is not None and self._trace.no_features:
             self.order.sort(key=lambda start: start != kept.start)
+            targets = self._encode_targets(kept)
             self._graphs[kept.start] = self._encode(kept)
-            self._features[kept.start] = self._graphs[kept.start].features
+            self._features[kept.start] = targets | self._graphs[kept.start].features
 
     def global_loss(self, group: Group) -> tuple[Tensor, Tensor]:
         """The global term and the logit scale. Every worker must call it."""
@@ -124,6 +125,11 @@ class GradientCache:
         batch = self._objective.to_device(micro_batch.batch, self._compute)
         with self._compute.autocast():
             return self._objective.encode(batch)
+
+    def _encode_targets(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
+        """The prefetcher has sent the batch to the device."""
+        with self._compute.autocast():
+            return self._objective.encode_targets(micro_batch.batch)
 
     def _backward(self) -> None:
         """One pass for all pending (output, gradient) pairs. A locked tower's need none."""

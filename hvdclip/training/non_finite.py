@@ -34,7 +34,7 @@ def explain_non_finite(
 
     def first_non_finite(batch: Batch) -> str | None:
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), compute.autocast():
-            features = objective.encode(objective.to_device(batch, compute)).features
+            features = objective.encode_with_targets(objective.to_device(batch, compute)).features
         names = [x for x in objective.embeddings if x in features]
         return next((x for x in names if not features[x].isfinite().all()), None)
 

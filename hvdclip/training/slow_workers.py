@@ -44,7 +44,7 @@ class SharePolicy:
             why = "Shares stay even, because of --no-balance-shares."
         elif gradients.fp16_allreduce:
             why = "Shares stay even, because --fp16-allreduce rounds each worker's own sum."
-        elif not getattr(getattr(objective, "loss", None), "aggregate", True):
+        elif objective.depends_on_shares:
             why = "Shares stay even, because this loss takes negatives from a worker's own rows."
         elif running_statistics(objective.network):
             why = "Shares stay even, because batch norm's running statistics follow rank 0's rows."

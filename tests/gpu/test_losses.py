@@ -104,7 +104,7 @@ def with_tf32():
         a, noise = (dense.unit_rows(rows, width, seed).detach() for seed in (0, 1))
         inputs = a, torch.nn.functional.normalize(noise + 0.3 * a), torch.tensor(scale)
         inputs = [x.to("cuda", dtype).requires_grad_() for x in inputs]
-        agree = choice.kernels_agree(inputs[0].device, width)
+        agree = choice.kernels_agree(inputs[0].device, width, 0)
         torch.cuda.set_sync_debug_mode("error" if dtype == torch.float32 else "default")
         loss = loss_of(*inputs)
         gradients = torch.autograd.grad(loss, inputs)

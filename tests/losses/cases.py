@@ -9,11 +9,16 @@ import torch
 from torch import nn
 
 import hvdclip
+from hvdclip.losses.distillation import DistillationLoss
+from hvdclip.losses.matryoshka import mean_over_widths
 from tests.losses import dense
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "reference-values.json").read_text())
 COUNTS = REFERENCE["inputs"]["ragged_counts"]
 IDS = [0, 1, 0, 2, 1, 3, 0, 4, 0, 2, 5, 6, 1, 7]
+# The first two differ in a bit that no float holds. The fourth pair has one negative left.
+PAIR_IDS = [2**62, 2**62 + 1, -5, 2**62, 9, 2**62], [1, 3, 3, 3, 4, 5]
+WIDTHS = 3, 2
 
 
 @hvdclip.register_loss("test_users_own")
@@ -34,6 +39,11 @@ def inputs():
     }
 
 
+def teacher(x, rows):
+    """It is narrower than the student."""
+    return x["a_mlp"][rows, :3], x["b_mlp"][rows, :3], 31.0
+
+
 def calls(x, start, stop, group):
     """By name, each loss on pairs `start` to `stop` of the six."""
     get = functools.partial(hvdclip.get_loss, group=group)
@@ -47,6 +57,9 @@ def calls(x, start, stop, group):
     ids = (IDS[own], IDS[6:][ragged])
     infonce = functools.partial(get, "infonce", temperature=0.05)
     logits, one_hot, multi_hot = x["logits"][twice], x["one_hot"][twice], x["multi_hot"][twice]
+    both = {"a_ids": PAIR_IDS[0][own], "b_ids": torch.tensor(PAIR_IDS[1])[own]}
+    captions = {"b_ids": both["b_ids"]} if len(a) else {}  # Without rows, none need be passed.
+    vectors = {"a": a, "b": b, "negatives": uneven[2]}
     users = get("test_users_own")
     users.dense.weight = x["weight"]
     return {
@@ -73,6 +86,15 @@ def calls(x, start, stop, group):
         "refilled": lambda: infonce(hard_negatives=5)(*uneven, *ids),
         "users_own": lambda: users(a, b, scale.reshape(1), COUNTS[own]),
         "unaggregated": lambda: get("clip", aggregate=False)(a, b, scale),
+        "clip_ids": lambda: get("clip")(a, b, scale, **both),
+        "clip_b_ids": lambda: get("clip")(a, b, scale, **captions),
+        "clap_ids": lambda: get("clip", mlp_loss=True, weight_loss_kappa=0.5)(*clap, **both),
+        "unaggregated_ids": lambda: get("clip", aggregate=False)(a, b, scale, **both),
+        "siglip_ids": lambda: get("siglip")(a, b, scale, x["bias"], **both),
+        "distillation": lambda: DistillationLoss(group)(a, b, scale, *teacher(x, own)),
+        "matryoshka": lambda: mean_over_widths(
+            lambda cut: infonce()(*cut.values(), COUNTS[own]), vectors, WIDTHS
+        ),
     }
 
 
@@ -86,7 +108,23 @@ def expected(name, cuts):
     ragged = (a, b, x["ragged_negatives"], COUNTS, 0.05)
     alone = calls(x, 0, 6, hvdclip.single_process_group())
     shares = [slice(*ends) for ends in itertools.pairwise(cuts) if ends[0] < ends[1]]
+    by_a, by_b = ([dense.kappa_weights(side, 0.5)] * 2 for side in (a, b))
     loss = {
+        "clip_ids": lambda: dense.clip(a, b, scale, ids=PAIR_IDS),
+        "clip_b_ids": lambda: dense.clip(a, b, scale, ids=PAIR_IDS[1:]),
+        "clap_ids": lambda: (
+            dense.clip(a, x["b_mlp"], scale, *by_a, PAIR_IDS) / 2
+            + dense.clip(x["a_mlp"], b, x["scale_t"], *by_b, PAIR_IDS) / 2
+        ),
+        "unaggregated_ids": lambda: sum(
+            dense.clip(a[s], b[s], scale, ids=[ids[s] for ids in PAIR_IDS]) * len(a[s]) / 6
+            for s in shares
+        ),
+        "siglip_ids": lambda: dense.siglip(a, b, scale, x["bias"], PAIR_IDS),
+        "distillation": lambda: dense.distillation(a, b, scale, *teacher(x, slice(6))),
+        "matryoshka": lambda: dense.matryoshka(
+            lambda *cut: dense.infonce(*cut, *ragged[3:]), ragged[:3], WIDTHS
+        ),
         "siglip": lambda: dense.siglip(a, b, scale, x["bias"]),
         "duplicates": lambda: dense.infonce(*ragged, ids=IDS),
         "own_duplicates": lambda: dense.infonce(*ragged, in_batch=False, mask=True, ids=IDS),

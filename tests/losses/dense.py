@@ -4,8 +4,17 @@ import torch
 import torch.nn.functional as F
 
 
-def clip(a, b, scale, row_weights=None, column_weights=None):
-    logits, target = scale * a @ b.T, torch.arange(len(a))
+def duplicates(rows, ids):
+    """The cells off the diagonal whose pairs agree in any of these lists."""
+    same = torch.zeros(rows, rows, dtype=torch.bool)
+    for side in map(torch.as_tensor, ids):
+        same |= side[:, None] == side
+    return same.fill_diagonal_(False)
+
+
+def clip(a, b, scale, row_weights=None, column_weights=None, ids=()):
+    logits = (scale * a @ b.T).masked_fill(duplicates(len(a), ids), -torch.inf)
+    target = torch.arange(len(a))
     total = 0
     for side, weights in ((logits, row_weights), (logits.T, column_weights)):
         terms = F.cross_entropy(side, target, reduction="none")
@@ -17,9 +26,21 @@ def kappa_weights(x, kappa):
     return (x @ x.mean(0) / kappa).exp().detach()
 
 
-def siglip(a, b, scale, bias):
+def siglip(a, b, scale, bias, ids=()):
     signs = 2 * torch.eye(len(a), dtype=a.dtype) - 1
-    return -F.logsigmoid(signs * (scale * a @ b.T + bias)).sum() / len(a)
+    terms = -F.logsigmoid(signs * (scale * a @ b.T + bias))
+    return terms[~duplicates(len(a), ids)].sum() / len(a)
+
+
+def distillation(a, b, scale, teacher_a, teacher_b, teacher_scale):
+    student, teacher = scale * a @ b.T, (teacher_scale * teacher_a @ teacher_b.T).detach()
+    sides = (student, teacher), (student.T, teacher.T)
+    return sum(F.cross_entropy(x, y.softmax(1)) for x, y in sides) / 2
+
+
+def matryoshka(loss, vectors, widths):
+    prefixes = [[x[:, :n] / x[:, :n].norm(dim=1, keepdim=True) for x in vectors] for n in widths]
+    return sum(loss(*x) for x in [vectors, *prefixes]) / (1 + len(widths))
 
 
 def infonce(a, b, negatives, counts, temperature, in_batch=True, mask=False, ids=None):

@@ -18,17 +18,20 @@ def test_interpreted_kernels_give_the_dense_loss_on_any_shares():
     assert run(*words, env={"TRITON_INTERPRET": 1}, fresh=True).count("checked the kernels") == 2
 
 
-@pytest.mark.parametrize(("capability", "shared_bytes"), [(86, 99 << 10), (90, 227 << 10)])
-def test_kernels_compile_for_tensor_cores_and_fit_their_memory(capability, shared_bytes):
+@pytest.mark.parametrize(
+    ("capability", "shared_bytes", "id_sides"), [(86, 99 << 10, 2), (90, 227 << 10, 0)]
+)
+def test_kernels_compile_for_tensor_cores_and_fit_their_memory(capability, shared_bytes, id_sides):
     triton = pytest.importorskip("triton", "3.3")
     from triton.backends.compiler import GPUTarget
 
     from hvdclip.losses.fused import kernels, sweeps
 
     halves = "a", "b", "grads", "features"
+    logits = sweeps._LOGITS | {"IDS": id_sides}
     for kernel, settings, in_float16 in [
-        (kernels.logsumexps, sweeps._LOGITS, halves),
-        (kernels.logit_grads, sweeps._LOGITS, (*halves, "out")),
+        (kernels.logsumexps, logits, halves),
+        (kernels.logit_grads, logits, (*halves, "out")),
         (kernels.add_product, sweeps._PRODUCTS | {"TRANSPOSED": True}, halves),
     ]:
         constants = {k: x for k, x in settings.items() if k.isupper()} | {"WIDTH": 512}
@@ -66,7 +69,7 @@ def test_a_trial_that_runs_out_of_memory_does_not_condemn_them():
         mock.patch.object(choice, "_trial", side_effect=torch.OutOfMemoryError),
         pytest.raises(torch.OutOfMemoryError),
     ):
-        choice.kernels_agree(torch.device("cpu"), 3)
+        choice.kernels_agree(torch.device("cpu"), 3, 0)
 
 
 def test_each_of_torchs_switches_allows_tf32():

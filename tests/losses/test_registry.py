@@ -59,6 +59,8 @@ def test_a_trainer_can_call_any_loss_from_what_it_takes(name, options, case):
         (lambda: hvdclip.InfoNCELoss()(X, X, X, [1, 1, 2]), "sum to 3"),
         (lambda: hvdclip.InfoNCELoss(in_batch=False)(X, X, X[:2]), "Pass negative_counts"),
         (lambda: hvdclip.InfoNCELoss()(X, X, X[None]), "one flat"),
+        (lambda: hvdclip.ClipLoss()(X, X, 1.0, a_ids=[1, 2]), "2 numbers for 3 rows"),
+        (lambda: hvdclip.ClipLoss()(X, X, 1.0, b_ids=[0.1, 0.2, 0.3]), "one integer for each"),
         (lambda: hvdclip.ClipLoss()(X, X), "logit_scale is missing"),
         (lambda: hvdclip.ClipLoss(mlp_loss=True)(X, X, 1.0), "needs a_mlp"),
         (lambda: hvdclip.ClipLoss("world")(X, X, 1.0), "single_process_group"),

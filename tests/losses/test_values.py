@@ -14,6 +14,7 @@ import hvdclip
 from hvdclip.distributed.discovery import current_group
 from hvdclip.distributed.group import SingleProcess
 from hvdclip.losses import tiles
+from hvdclip.losses.distillation import DistillationLoss
 from hvdclip.losses.refill import choose_negatives
 from tests.gpu.device import require_cuda_without_a_driver
 from tests.losses import cases, dense, worker
@@ -73,6 +74,36 @@ def test_clip_with_logits_of_any_range(dtype, scale, kappa, tiling, seed):
         ours = hvdclip.ClipLoss(weight_loss_kappa=kappa)(a, b, scale)
     tolerance = 1e-10 if dtype == torch.float64 else 1e-6 * max(abs(scale), 20)
     assert_same(ours, dense.clip(*wide, scale, *weights), [a, b], tolerance)
+
+
+@given(
+    st.sampled_from([torch.float32, torch.float64]),
+    st.sampled_from([-100, 1, 30, 70, 100, 600, 1e4]),
+    st.sampled_from([1, 2, 5, 50]),
+    tilings,
+    seeds,
+)
+def test_duplicates_and_a_teacher_with_logits_of_any_range(dtype, scale, kinds, tiling, seed):
+    """The first positive lies far below the rest. With one kind of id, no negative is left."""
+    a, b, *teacher = (dense.unit_rows(12, 3, seed + x).detach() for x in range(4))
+    a[0], b[0] = 1, -1
+    a, b = ((x * 4).round().div(8).to(dtype).requires_grad_() for x in (a, b))
+    ids = torch.randint(kinds, (2, 12), generator=torch.Generator().manual_seed(seed))
+    given, wide = {"a_ids": ids[0], "b_ids": ids[1]}, (a.double(), b.double(), scale)
+    tolerance = 1e-10 if dtype == torch.float64 else 2e-6 * max(abs(scale), 20)
+    with mock.patch.object(tiles, "CPU_TILING", tiling):
+        for ours, theirs in [
+            (hvdclip.ClipLoss()(a, b, scale, **given), dense.clip(*wide, ids=ids)),
+            (hvdclip.SigLipLoss()(a, b, scale, -3, **given), dense.siglip(*wide, -3, ids)),
+            (DistillationLoss()(a, b, scale, *teacher, 9), dense.distillation(*wide, *teacher, 9)),
+        ]:
+            assert_same(ours, theirs, [a, b], tolerance)
+
+
+def test_a_positive_far_below_its_duplicates_has_no_gradient():
+    a, b = torch.tensor([[1.0, 0], [0, 1]], requires_grad=True), -torch.eye(2)
+    loss = hvdclip.ClipLoss()(a, b, 100, b_ids=[7, 7])
+    assert loss == 0 and torch.autograd.grad(loss, a)[0].abs().max() < 1e-15
 
 
 @pytest.mark.parametrize("scale", [30, 80])

@@ -104,6 +104,12 @@ def check_one_workers_mistake_reaches_all(job):
         "rank 1: other workers": lambda: hvdclip.InfoNCELoss()(
             x, x, positive_ids=None if wrong else [1, 2]
         ),
+        "rank 1: other workers pass a_ids": lambda: hvdclip.ClipLoss()(
+            x, x, 1.0, a_ids=None if wrong else [1, 2]
+        ),
+        "rank 1: b_ids must be one integer": lambda: hvdclip.SigLipLoss()(
+            x, x, 1.0, b_ids=["a", "b"] if wrong else [1, 2]
+        ),
         "on rank 1. Pass the same": lambda: hvdclip.get_loss("test_users_own")(
             x, x, 1.0, None if wrong else [1, 2]
         ),

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from hvdclip.data.batch import Key, LoadedBatch, Transform
@@ -56,10 +56,13 @@ class Decode:
     """For a model that hvdclip builds, which takes the items as it would a table's rows."""
 
     transform: Transform
+    side_transforms: Mapping[str, Transform] = field(default_factory=dict)
 
     def __call__(self, dataset: CustomDataset, ids: list[int]) -> LoadedBatch:
         seed, epoch = dataset.key
-        with Loader(dataset, self.transform, workers=0) as loader:
+        with Loader(
+            dataset, self.transform, workers=0, side_transforms=self.side_transforms
+        ) as loader:
             return loader.submit(ids, seed=seed, epoch=epoch).result()
 
 

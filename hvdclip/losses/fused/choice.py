@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hvdclip.errors import describe_error
+from hvdclip.losses.duplicates import Duplicates
 from hvdclip.losses.negatives import Negatives, TiledNegatives
 
 log = logging.getLogger(__name__)
@@ -20,14 +21,17 @@ _WIDEST = 1 << 16  # Places in a tile's features are 32-bit numbers.
 _TOLERANCE = 1e-2
 
 
-def negatives_of(a: Tensor, b: Tensor, scale: Tensor, offset: int) -> Negatives:
+def negatives_of(
+    a: Tensor, b: Tensor, scale: Tensor, offset: int, duplicates: Duplicates | None
+) -> Negatives:
     """For this worker's `a` [n, d] and everyone's `b` [m, d]. The choice does not depend on n."""
     fits = len(a) > 0 and len(b) >= FUSED_FROM and 0 < a.shape[1] <= _WIDEST
-    if fits and a.dtype == torch.float32 and _may_round(a) and kernels_agree(a.device, a.shape[1]):
+    fits = fits and a.dtype == torch.float32 and _may_round(a)
+    if fits and kernels_agree(a.device, a.shape[1], len(duplicates.rows) if duplicates else 0):
         from hvdclip.losses.fused.sweeps import FusedNegatives
 
-        return FusedNegatives(a, b, scale, offset)
-    return TiledNegatives(a, b, scale, offset)
+        return FusedNegatives(a, b, scale, offset, duplicates)
+    return TiledNegatives(a, b, scale, offset, duplicates)
 
 
 def allows_tf32() -> bool:
@@ -45,12 +49,13 @@ def _may_round(x: Tensor) -> bool:
 
 
 @functools.cache
-def kernels_agree(device: torch.device, width: int) -> bool:
-    """It compiles every kernel that this width needs, and waits for the device."""
+def kernels_agree(device: torch.device, width: int, id_sides: int) -> bool:
+    """It compiles every kernel that this width and these ids need, and waits for the device."""
     try:
         from hvdclip.losses.fused.sweeps import FusedNegatives
 
-        ours, plain = (_trial(x, device, width) for x in (FusedNegatives, TiledNegatives))
+        kinds = FusedNegatives, TiledNegatives
+        ours, plain = (_trial(x, device, width, id_sides) for x in kinds)
         if all((x - y).norm() <= _TOLERANCE * y.norm() for x, y in zip(ours, plain, strict=True)):
             return True
         problem = "give other numbers than torch"
@@ -62,12 +67,14 @@ def kernels_agree(device: torch.device, width: int) -> bool:
     return False
 
 
-def _trial(kind: type, device: torch.device, width: int) -> list[Tensor]:
+def _trial(kind: type, device: torch.device, width: int, id_sides: int) -> list[Tensor]:
     """Both sweeps over several blocks, with padding on each side and positives off the middle."""
     noise = torch.randn(700, width, generator=torch.Generator(), dtype=torch.float32, device="cpu")
     b = F.normalize(noise[:400]).to(device)
     a = F.normalize(noise[400:] + noise[70:370]).to(device)
-    negatives = kind(a, b, a.new_full((), 2 * width**0.5), 70)
+    ids = torch.stack([torch.arange(400).to(a) % kinds for kinds in (3, 7)])[:id_sides]
+    duplicates = Duplicates(ids[:, 70:370], ids) if id_sides else None
+    negatives = kind(a, b, a.new_full((), 2 * width**0.5), 70, duplicates)
     rows, columns, positives = negatives.logsumexps(keep=False)
     gradients = negatives.pull_back(rows, columns, torch.full_like(rows, 0.25), 0.5)
     return [rows.exp(), columns.exp(), positives, *gradients]

@@ -27,9 +27,21 @@ def _logits(
 
 @triton.jit
 def _is_negative(
-    i: tl.tensor, j: tl.tensor, rows: tl.tensor, columns: tl.tensor, offset: tl.tensor
+    i: tl.tensor,
+    j: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    offset: tl.tensor,
+    row_ids: tl.tensor,
+    column_ids: tl.tensor,
+    IDS: tl.constexpr,
 ) -> tl.tensor:
-    return (i < rows)[:, None] & (j < columns)[None, :] & ((i + offset)[:, None] != j[None, :])
+    """Each row and each column has `IDS` ids side by side, which may be none."""
+    counts = (i < rows)[:, None] & (j < columns)[None, :] & ((i + offset)[:, None] != j[None, :])
+    for side in tl.static_range(IDS):
+        own, other = tl.load(row_ids + i * IDS + side), tl.load(column_ids + j * IDS + side)
+        counts = counts & (own[:, None] != other[None, :])
+    return counts
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -42,6 +54,9 @@ def logsumexps(
     rows: tl.int32,
     columns: tl.int32,
     offset: tl.int32,
+    row_ids: tl.tensor,
+    column_ids: tl.tensor,
+    IDS: tl.constexpr,
     WIDTH: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> None:
@@ -49,8 +64,9 @@ def logsumexps(
     down, across = tl.program_id(0), tl.program_id(1)
     i, j = down * SIDE + tl.arange(0, SIDE), across * SIDE + tl.arange(0, SIDE)
     logits = _logits(a, b, scale, i, j, WIDTH)
+    counts = _is_negative(i, j, rows, columns, offset, row_ids, column_ids, IDS)
     # Finite, so that a row without negatives does not subtract one infinity from another.
-    logits = tl.where(_is_negative(i, j, rows, columns, offset), logits, -3e38)
+    logits = tl.where(counts, logits, -3e38)
     top = tl.max(logits, 1)
     total = tl.sum(tl.exp2(logits - top[:, None]), 1)
     tl.store(by_row + across * tl.num_programs(0) * SIDE + i, top + tl.log2(total))
@@ -71,6 +87,9 @@ def logit_grads(
     rows: tl.int32,
     columns: tl.int32,
     offset: tl.int32,
+    row_ids: tl.tensor,
+    column_ids: tl.tensor,
+    IDS: tl.constexpr,
     WIDTH: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> None:
@@ -80,7 +99,8 @@ def logit_grads(
     logits = _logits(a, b, scale, i, j, WIDTH)
     grads = tl.exp2(logits - tl.load(row_levels + i)[:, None])
     grads += tl.exp2(logits - tl.load(column_levels + j)[None, :])
-    grads = tl.where(_is_negative(i, j, rows, columns, offset), grads * tl.load(gain), 0.0)
+    counts = _is_negative(i, j, rows, columns, offset, row_ids, column_ids, IDS)
+    grads = tl.where(counts, grads * tl.load(gain), 0.0)
     tl.store(out + i[:, None] * (tl.num_programs(1) * SIDE) + j[None, :], grads.to(tl.float16))
 
 

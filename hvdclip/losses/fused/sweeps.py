@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hvdclip.losses.duplicates import Duplicates
 from hvdclip.losses.fused import kernels
 
 # A tile's gradients take 512 MB, and its products give each processor of a large GPU some work.
@@ -28,12 +29,16 @@ _BITS = math.log2(math.e)
 class FusedNegatives:
     """`Negatives` for float32 features on the current CUDA device, with at least one row."""
 
-    def __init__(self, a: Tensor, b: Tensor, scale: Tensor, offset: int) -> None:
+    def __init__(
+        self, a: Tensor, b: Tensor, scale: Tensor, offset: int, duplicates: Duplicates | None
+    ) -> None:
         (self._rows, self._width), self._columns = a.shape, len(b)
         self._scale, self._offset = scale, offset
         (self._a, self._a_gain), (self._b, self._b_gain) = _in_float16(a), _in_float16(b)
         self._to_logits = scale / self._a_gain / self._b_gain
         self._to_bits = self._to_logits * _BITS
+        ids = (duplicates.rows, duplicates.columns) if duplicates else ()
+        self._ids = [F.pad(x, (0, -x.shape[1] % _SIDE)).T.contiguous() for x in ids]
         # The highest negative of each row and of each column is no higher than these.
         self._logsumexps: list[Tensor] = []
 
@@ -86,7 +91,14 @@ class FusedNegatives:
                 a, b = self._a[cuts[0]], self._b[cuts[1]]
                 sizes = {"rows": self._rows - top, "columns": self._columns - left}
                 sizes |= {"offset": self._offset + top - left, "WIDTH": a.shape[1]}
+                sizes |= self._ids_of(*cuts)
                 yield cuts, (len(a) // _SIDE, len(b) // _SIDE), (a, b, self._to_bits), sizes
+
+    def _ids_of(self, rows: slice, columns: slice) -> dict[str, Any]:
+        if not self._ids:  # The kernels then read neither pointer.
+            return {"row_ids": self._to_bits, "column_ids": self._to_bits, "IDS": 0}
+        by_row, by_column = self._ids
+        return {"row_ids": by_row[rows], "column_ids": by_column[columns], "IDS": by_row.shape[1]}
 
 
 def _add_product(grads: Tensor, features: Tensor, out: Tensor, *, transposed: bool) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hvdclip.data.batch import LoadedBatch
+from hvdclip.data.batch import LoadedBatch, Transform
 from hvdclip.data.dataset import Dataset
 from hvdclip.distributed.group import Group, SingleProcess
 from hvdclip.models.compute import Compute
@@ -33,6 +33,10 @@ class Objective(ABC):
     network: nn.Module
     embeddings: Mapping[str, str] = MappingProxyType({})
     """For messages: the features that come straight from a tower, each with its description."""
+    side_transforms: Mapping[str, Transform] = MappingProxyType({})
+    """What the training loader must also make of each sample's content, for `collate`."""
+    depends_on_shares = False
+    """Whether the global term changes with the way in which workers share the batch."""
 
     @abstractmethod
     def collate(self, rows: LoadedBatch) -> Batch:
@@ -48,6 +52,14 @@ class Objective(ABC):
     @abstractmethod
     def encode(self, batch: Batch) -> Encoded:
         """Without gradients enabled, it may leave out the per-sample term."""
+
+    def encode_targets(self, batch: Batch) -> dict[str, Tensor]:
+        """Further features that depend on no trained weight, and so are encoded once a step."""
+        return {}
+
+    def encode_with_targets(self, batch: Batch) -> Encoded:
+        targets, encoded = self.encode_targets(batch), self.encode(batch)
+        return Encoded(encoded.features | targets, encoded.sample_term)
 
     def check(self, dataset: Dataset, flag: str) -> None:  # noqa: B027
         """Refuse data that it cannot use. `flag` is where the user named it."""

@@ -15,7 +15,7 @@ from hvdclip.models.base import TwoTowerModel
 # What any model and any batch of pairs can give, or refuse by themselves.
 _OFFERED = (
     *("a", "b", "a_mlp", "b_mlp", "negatives", "negative_counts"),
-    *("positive_ids", "negative_ids", "sample_keys", "labels"),
+    *("a_ids", "b_ids", "positive_ids", "negative_ids", "sample_keys", "labels"),
 )
 _ROWS_SEARCHED = 10_000
 
@@ -28,12 +28,25 @@ def check_loss(name: str, loss: Loss, config: LossConfig, model: TwoTowerModel) 
             f"the loss {name} takes {missing}, but this model gives only {', '.join(offered)}. "
             f"{remedy}"
         )
-    for flag, needed, given in [
-        ("--mask-duplicates", "positive_ids", config.mask_duplicates),
-        ("--hard-negatives", "negatives", config.hard_negatives),
-    ]:
-        if given and needed not in loss.takes:
-            raise UserError(f"the loss {name} takes no {needed}. Leave out {flag}, or use infonce.")
+    if config.mask_duplicates:
+        require_ids(name, loss.takes)
+    if config.hard_negatives and "negatives" not in loss.takes:
+        raise UserError(
+            f"the loss {name} takes no negatives. Leave out --hard-negatives, or use infonce."
+        )
+
+
+def ids_taken(takes: LossSignature) -> list[str]:
+    """The inputs by which a loss can be told of duplicates."""
+    return [x for x in ("a_ids", "b_ids", "positive_ids") if x in takes]
+
+
+def require_ids(name: str, takes: LossSignature) -> None:
+    if not ids_taken(takes):
+        raise UserError(
+            f"the loss {name} takes no a_ids, b_ids or positive_ids. Leave out --mask-duplicates, "
+            "or use clip, siglip or infonce."
+        )
 
 
 def check_data(

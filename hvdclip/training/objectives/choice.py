@@ -6,12 +6,11 @@ from hvdclip.config.loss import LossConfig
 from hvdclip.data.dataset import Dataset
 from hvdclip.errors import UserError
 from hvdclip.models.base import TwoTowerModel
-from hvdclip.training.objectives.base import Objective
 from hvdclip.training.objectives.captions import CaptionObjective
 from hvdclip.training.objectives.pairs import PairObjective
 
 
-def build_objective(config: LossConfig, model: TwoTowerModel, dataset: Dataset) -> Objective:
+def build_objective(config: LossConfig, model: TwoTowerModel, dataset: Dataset) -> PairObjective:
     weight = config.coca_caption_loss_weight
     if model.decoder is not None and weight:
         return CaptionObjective(model, config, dataset)

@@ -20,7 +20,7 @@ from hvdclip.models.compute import Compute
 from hvdclip.models.custom import LOSS_PARAMETERS
 from hvdclip.training.modes import eval_mode
 from hvdclip.training.objectives.base import Batch
-from hvdclip.training.objectives.custom import CustomObjective, describe
+from hvdclip.training.objectives.custom import CustomObjective, call_forward, describe
 from hvdclip.training.objectives.trace import (
     depends_on_cuts,
     leaves_of,
@@ -94,7 +94,7 @@ class ModuleContract:
 
     def _check_returned_scale(self) -> None:
         with self._explaining():
-            outputs = self._objective.call_forward(self._on_device(self._batch))
+            outputs = call_forward(self._objective.model, self._on_device(self._batch))
         for name in outputs.keys() & LOSS_PARAMETERS:
             given, own = outputs[name], getattr(self._objective.model.network, name, None)
             allowed = [] if own is None or not isinstance(given, Tensor) else [own, own.exp()]

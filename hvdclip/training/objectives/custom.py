@@ -17,6 +17,7 @@ from hvdclip.models.base import unit_vectors
 from hvdclip.models.compute import Compute
 from hvdclip.models.custom import LOSS_PARAMETERS, CustomModel
 from hvdclip.training.objectives.base import Batch, Encoded
+from hvdclip.training.objectives.checks import ids_taken, require_ids
 from hvdclip.training.objectives.feature_loss import FeatureLossObjective
 from hvdclip.training.objectives.nested import map_tensors
 
@@ -30,6 +31,8 @@ class CustomObjective(FeatureLossObjective):
         super().__init__(model, config)
         self.model, self.embeddings = model, _EMBEDDINGS
         self.network = nn.ModuleDict({"model": model.network, "loss": model.own})
+        if config.mask_duplicates:
+            require_ids(self.loss_name, self.takes)
 
     def collate(self, rows: LoadedBatch) -> Batch:
         assert isinstance(rows, CollatedBatch)
@@ -39,18 +42,10 @@ class CustomObjective(FeatureLossObjective):
         return map_tensors(Tensor.pin_memory, batch) if compute.device.type == "cuda" else batch
 
     def to_device(self, batch: Batch, compute: Compute) -> Batch:
-        def send(tensor: Tensor) -> Tensor:
-            dtype = compute.dtype if tensor.is_floating_point() else tensor.dtype
-            sent = tensor.detach()
-            if sent.is_cpu and sent.layout == torch.strided:
-                sent = compute.send({"": sent})[""]
-            # A copy, since a micro-batch is encoded twice, and `forward` may change its inputs.
-            return sent.to(compute.device, dtype, copy=tensor.device == compute.device)
-
-        return map_tensors(send, batch)
+        return copy_to_device(batch, compute)
 
     def encode(self, batch: Batch) -> Encoded:
-        outputs, ids = self.call_forward(batch), batch["ids"]
+        outputs, ids = call_forward(self.model, batch), batch["ids"]
         features = {name: x for name, x in outputs.items() if name not in LOSS_PARAMETERS}
         self._check_features(features, len(ids))
         if "negatives" in features:
@@ -64,31 +59,17 @@ class CustomObjective(FeatureLossObjective):
                     f"the loss {self.loss_name} takes {name}, but {self.model.name}.forward gives "
                     f"only {', '.join(outputs)}. Return a dict that has it."
                 )
+        if self._config.mask_duplicates and not features.keys() & ids_taken(self.takes):
+            raise UserError(
+                f"--mask-duplicates cannot tell which of your samples are equal. Let "
+                f"{self.model.name}.forward return a dict with {' or '.join(ids_taken(self.takes))}"
+                ", which hold one integer for each row."
+            )
         return Encoded(features)
-
-    def call_forward(self, batch: Batch) -> dict[str, Any]:
-        """Its outputs under the names of the loss's inputs."""
-        inputs, forward = batch["inputs"], self.model.forward
-        if isinstance(inputs, Mapping):
-            output = forward(**inputs)
-        else:
-            output = forward(*inputs) if isinstance(inputs, tuple | list) else forward(inputs)
-        if isinstance(output, tuple | list) and 2 <= len(output) <= 4:  # open_clip's has 3 or 4.
-            output = dict(zip(("a", "b", "logit_scale", "logit_bias"), output, strict=False))
-        if not isinstance(output, Mapping):
-            raise UserError(f"{self.model.name}.forward returned {describe(output)}. {_RETURN}")
-        return {OUR_NAMES.get(name) or name: x for name, x in output.items() if x is not None}
 
     def _check_features(self, features: dict[str, Any], rows: int) -> None:
         forward = f"{self.model.name}.forward"
-        pair = [
-            x for x in map(features.get, "ab") if isinstance(x, Tensor) and x.is_floating_point()
-        ]
-        if len(pair) < 2 or any(x.shape != (rows, *pair[0].shape[-1:]) for x in pair):
-            raise UserError(
-                f"{forward} returned {describe(features)} for {rows} sample(s). {_RETURN} Both "
-                "need a row for each sample, and the same width."
-            )
+        check_pair(self.model, features, rows)
         for name, x in features.items():
             if name not in self.takes:
                 raise UserError(
@@ -99,6 +80,11 @@ class CustomObjective(FeatureLossObjective):
                 raise UserError(
                     f"{forward} returned {describe(x)} as {name}, but the loss's inputs are joined "
                     "over micro-batches. Return a tensor with rows."
+                )
+            if name in ("a_ids", "b_ids") and (x.shape != (rows,) or x.is_floating_point()):
+                raise UserError(
+                    f"{forward} returned {describe(x)} as {name} for {rows} sample(s). Return one "
+                    "integer for each."
                 )
 
     def _flat_negatives(self, features: dict[str, Tensor], rows: int) -> dict[str, Tensor]:
@@ -112,6 +98,42 @@ class CustomObjective(FeatureLossObjective):
             )
         counts = torch.full([rows], len(negatives) // rows, device=negatives.device)
         return {"negatives": negatives, "negative_counts": counts}
+
+
+def copy_to_device(batch: Batch, compute: Compute) -> Batch:
+    """A copy, since a micro-batch is encoded twice, and `forward` may change its inputs."""
+
+    def send(tensor: Tensor) -> Tensor:
+        dtype = compute.dtype if tensor.is_floating_point() else tensor.dtype
+        sent = tensor.detach()
+        if sent.is_cpu and sent.layout == torch.strided:
+            sent = compute.send({"": sent})[""]
+        return sent.to(compute.device, dtype, copy=tensor.device == compute.device)
+
+    return map_tensors(send, batch)
+
+
+def call_forward(model: CustomModel, batch: Batch) -> dict[str, Any]:
+    """Its outputs under the names of the loss's inputs."""
+    inputs, forward = batch["inputs"], model.forward
+    if isinstance(inputs, Mapping):
+        output = forward(**inputs)
+    else:
+        output = forward(*inputs) if isinstance(inputs, tuple | list) else forward(inputs)
+    if isinstance(output, tuple | list) and 2 <= len(output) <= 4:  # open_clip's has 3 or 4.
+        output = dict(zip(("a", "b", "logit_scale", "logit_bias"), output, strict=False))
+    if not isinstance(output, Mapping):
+        raise UserError(f"{model.name}.forward returned {describe(output)}. {_RETURN}")
+    return {OUR_NAMES.get(name) or name: x for name, x in output.items() if x is not None}
+
+
+def check_pair(model: CustomModel, outputs: dict[str, Any], rows: int) -> None:
+    pair = [x for x in map(outputs.get, "ab") if isinstance(x, Tensor) and x.is_floating_point()]
+    if len(pair) < 2 or any(x.shape != (rows, *pair[0].shape[-1:]) for x in pair):
+        raise UserError(
+            f"{model.name}.forward returned {describe(outputs)} for {rows} sample(s). {_RETURN} "
+            "Both need a row for each sample, and the same width."
+        )
 
 
 def describe(tree: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC
 from collections.abc import Mapping
 
@@ -12,6 +13,7 @@ from hvdclip.config.loss import LossConfig
 from hvdclip.distributed.group import Group
 from hvdclip.errors import UserError
 from hvdclip.losses.dense import DenseLoss
+from hvdclip.losses.matryoshka import mean_over_widths
 from hvdclip.losses.registry import configured_loss
 from hvdclip.models.base import TrainableModel
 from hvdclip.training.objectives.base import Objective
@@ -23,6 +25,7 @@ class FeatureLossObjective(Objective, ABC):
         self.loss_name = config.name(model.default_loss)
         self.loss = configured_loss(config, model.default_loss).to(next(self.network.parameters()))
         self.takes = self.loss.takes
+        self.depends_on_shares = not getattr(self.loss, "aggregate", True)
         for own, _ in self.loss.named_parameters():
             raise UserError(
                 f"the loss {self.loss_name} has a parameter of its own, "
@@ -34,8 +37,12 @@ class FeatureLossObjective(Objective, ABC):
         return {k: x for k, x in self._trained.loss_arguments().items() if k in self.takes}
 
     def global_term(self, inputs: dict[str, Tensor], group: Group) -> Tensor:
+        at_one_width = functools.partial(self._loss_of, group=group)
+        return mean_over_widths(at_one_width, inputs, self._config.matryoshka_dims)
+
+    def _loss_of(self, inputs: dict[str, Tensor], group: Group) -> Tensor:
         self.loss.group = group
-        value = self.loss(*self.takes.pick(inputs))
+        value = self.loss(*self.takes.pick(inputs), **self.takes.pick_keywords(inputs))
         terms = list(value.values()) if isinstance(value, Mapping) else [value]
         if not terms or not all(isinstance(x, Tensor) and x.numel() == 1 for x in terms):
             raise UserError(

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +12,12 @@ from torch import Tensor
 from hvdclip.config.loss import LossConfig
 from hvdclip.data.batch import LoadedBatch
 from hvdclip.data.dataset import Dataset
+from hvdclip.data.digests import ContentDigest, content_digest
 from hvdclip.data.modalities.registry import find_modality
 from hvdclip.distributed.group import Group
 from hvdclip.models.base import Collated, TwoTowerModel
 from hvdclip.training.objectives.base import Batch, Encoded
-from hvdclip.training.objectives.checks import check_data, check_loss
+from hvdclip.training.objectives.checks import check_data, check_loss, ids_taken
 from hvdclip.training.objectives.feature_loss import FeatureLossObjective
 
 
@@ -33,6 +34,11 @@ class PairObjective(FeatureLossObjective):
             "b": f"text tower's embedding of the {second}",
             "negatives": "text tower's embedding of a negative",
         }
+        self._ids = [
+            x for x in ids_taken(self.takes) if config.mask_duplicates or x in self.takes.required
+        ]
+        if "a_ids" in self._ids:
+            self.side_transforms = {"a_ids": ContentDigest()}
         self._labelled = "labels" in self.takes and dataset.info.has_scores
         self.check(dataset, "--train-data")
 
@@ -41,6 +47,12 @@ class PairObjective(FeatureLossObjective):
         if self._labelled:
             takes = replace(takes, required=(*takes.required, "labels"))
         check_data(self.loss_name, takes, self._config, self._model, dataset, flag)
+
+    def unmasked_sides(self) -> set[str]:
+        """Those of `a` and `b` whose duplicates count as negatives, but need not."""
+        if self._ids or not getattr(self.loss, "in_batch", True):
+            return set()
+        return {"a" if name == "a_ids" else "b" for name in ids_taken(self.takes)}
 
     def collate(self, rows: LoadedBatch) -> Batch:
         positives = [sample.texts[0] for sample in rows.samples]
@@ -52,7 +64,11 @@ class PairObjective(FeatureLossObjective):
         }
         if self._labelled:
             extras["labels"] = torch.tensor([x.score for x in rows.samples], dtype=torch.float64)
-        if self._config.mask_duplicates or "positive_ids" in self.takes.required:
+        if "a_ids" in self._ids:
+            extras["a_ids"] = _content_ids(rows)
+        if "b_ids" in self._ids:
+            extras["b_ids"] = _digests(positives)
+        if "positive_ids" in self._ids:
             extras |= {"positive_ids": _digests(positives), "negative_ids": _digests(negatives)}
         return {
             "a": self._model.a.collate(rows.inputs),
@@ -81,8 +97,12 @@ class PairObjective(FeatureLossObjective):
         return super().global_term(inputs, group)
 
 
-def _digests(texts: Sequence[str]) -> Tensor:
-    encoded = (text.encode(errors="surrogatepass") for text in texts)
-    digests = (hashlib.blake2b(text, digest_size=8).digest() for text in encoded)
-    numbers = [int.from_bytes(digest, "little", signed=True) for digest in digests]
-    return torch.tensor(numbers, dtype=torch.int64)
+def _digests(inputs: Sequence[Any]) -> Tensor:
+    contents = (x if isinstance(x, str) else x.tobytes() for x in inputs)
+    return torch.tensor([content_digest(x) for x in contents], dtype=torch.int64)
+
+
+def _content_ids(rows: LoadedBatch) -> Tensor:
+    if "a_ids" in rows.side_inputs:
+        return torch.tensor(rows.side_inputs["a_ids"], dtype=torch.int64)
+    return _digests(rows.inputs)  # Validation does not augment, so equal files give equal inputs.

@@ -46,7 +46,7 @@ def trace_objective(
     """Changes neither weights nor statistics, calls no collective, and warms the worker up."""
     batch = objective.collate(load_some(loader, samples))
     with eval_mode(objective.network), torch.compiler.set_stance("force_eager"), compute.autocast():
-        encoded = objective.encode(objective.to_device(batch, compute))
+        encoded = objective.encode_with_targets(objective.to_device(batch, compute))
     terms = [] if encoded.sample_term is None else [encoded.sample_term]
     if encoded.features:
         terms.append(trial_loss(objective, encoded.features | objective.arguments()))
