@@ -39,12 +39,12 @@ class CustomObjects:
         """With those that the flags name. What their functions draw follows from the seed."""
         flags = {"model": config.model.model, "train_data": config.data.train_data}
         made = {
-            name: _make(name, spec, config.batch.seed)
+            name: call_plugin(name, spec, config.batch.seed)
             for name, spec in flags.items()
             if getattr(self, name) is None and names_plugin(spec)
         }
         made["val_data"] = dict(self.val_data) | {
-            name: _make("val_data", spec, config.batch.seed)
+            name: call_plugin("val_data", spec, config.batch.seed)
             for name, spec in by_name(config.validation.val_data).items()
             if name not in self.val_data and names_plugin(spec)
         }
@@ -60,7 +60,8 @@ def precision_of(model: nn.Module | None) -> dict[str, str]:
     return {"precision": "fp64"} if dtypes == {torch.float64} else {}
 
 
-def _make(name: str, spec: str, seed: int) -> Any:
+def call_plugin(name: str, spec: str, seed: int) -> Any:
+    """What the flag `name` stands for, where its value is `package.module:function`."""
     flag = f"--{name.replace('_', '-')}"
     function = load_plugin(flag, spec)
     if isinstance(function, nn.Module) or not callable(function):

@@ -239,6 +239,7 @@ def _monitors(
         Introduction(subject, compute, setup.path, depends_on_cuts=workload.depends_on_cuts),
         RequestListener(setup.path),
         LoadingAdvice(workload.data.loader.workers, budget),
+        *workload.callbacks,
         ProgressDisplay(monitoring.log_every_n_steps),
         *([Profiler(setup.path / "trace.json")] if monitoring.profile else []),
     ]

@@ -24,11 +24,12 @@ _LARGEST_LOG_SCALE = math.log(1000)
 class CustomModel(TrainableModel):
     library = LIBRARY
 
-    def __init__(self, module: nn.Module, needed: Collection[str]) -> None:
+    def __init__(self, module: nn.Module, needed: Collection[str], *, is_trained: bool = True) -> None:
         """Those loss parameters that are `needed` and that the module lacks go into `own`."""
         self.network, self.name = module, type(module).__name__
         self.forward: Any = module
-        self._check_module()
+        if is_trained:
+            self._check_module()
         # The CLIP paper's temperature, or the SigLIP paper's with its bias.
         scale = math.log(10 if "logit_bias" in needed else 1 / 0.07)
         self.own = nn.ParameterDict()

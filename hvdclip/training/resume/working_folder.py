@@ -17,7 +17,7 @@ from typing import Any
 from hvdclip.elastic import environment
 from hvdclip.errors import UserError
 
-_MODELS = ("model", "pretrained")
+_MODELS = ("model", "pretrained", "distill_model", "distill_pretrained")
 _SOURCES = ("train_data", "val_data", "zeroshot_data", "probe_train_data", "probe_test_data")
 _FILES = ("media_root", "classnames", "templates")
 
