@@ -11,6 +11,7 @@ from hvdclip.assembly.custom_data import held_out_datasets, open_loader, start_t
 from hvdclip.assembly.labelled_data import caption_training_data, check_prompt_files
 from hvdclip.assembly.objects import CustomObjects
 from hvdclip.assembly.setup import RunSetup
+from hvdclip.assembly.sources import build_objectives
 from hvdclip.assembly.teacher import load_teacher
 from hvdclip.assembly.transforms import training_transform
 from hvdclip.assembly.workload import Workload
@@ -30,7 +31,7 @@ from hvdclip.models.modalities import other_modalities, reader_of
 from hvdclip.training.callbacks.duplicates import DuplicateAdvice
 from hvdclip.training.file_counts import TRAINING, FileCounts
 from hvdclip.training.objectives.base import Objective
-from hvdclip.training.objectives.choice import build_objective
+from hvdclip.training.objectives.by_source import SourceObjective
 from hvdclip.training.objectives.distilled import DistilledObjective
 from hvdclip.training.objectives.trace import depends_on_cuts
 from hvdclip.training.resume.origin import identify_model_files
@@ -56,7 +57,7 @@ def build_workload(
     opened = _open_training_data(config, objects, model, file_counts)
     dataset = caption_training_data(config, opened)
     reader = reader_of(model, dataset.info.modality, replace(config.reading, views=1))
-    objective = build_objective(config.loss, reader, dataset)
+    by_source, objective = build_objectives(config, model, dataset)
     evaluators = []
     for name, held_out in held_out_datasets(config, objects, dataset.info.modality).items():
         load = Decode(reader.a.transform())
@@ -73,7 +74,10 @@ def build_workload(
     )
     check_prompt_files(config, opened, evaluators)
     teacher = load_teacher(setup, dataset.info.modality, compute)
-    trained = DistilledObjective(objective, teacher.teacher, config.loss) if teacher else objective
+    taught = [
+        DistilledObjective(x, teacher.teacher, config.loss) if teacher else x for x in by_source
+    ]
+    trained = SourceObjective(taught) if len(taught) > 1 else taught[0]
     data, digests = _start_loading(config, dataset, reader, trained, compute, cleanup)
 
     def open_other_data(other: TrainConfig) -> TrainData:
@@ -94,7 +98,7 @@ def build_workload(
         depends_on_cuts=depends_on_cuts(model.network),
         initial_weights=lambda: starting_model.initial_weights(setup),
         given_weights=lambda: starting_model.given_weights(setup),
-        callbacks=[DuplicateAdvice(data, objective.unmasked_sides())],
+        callbacks=[DuplicateAdvice(data, [x.unmasked_sides() for x in by_source])],
         check_replicas=teacher.check_replicas if teacher else None,
         open_other_data=open_other_data,
     )

@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hvdclip.assembly.setup import RunSetup
+from hvdclip.assembly.sources import has_settings_by_source
 from hvdclip.assembly.workload import Workload
 from hvdclip.config.parsing import build, convert_values, flat_values
 from hvdclip.config.training import TrainConfig
+from hvdclip.data.dataset import Dataset
+from hvdclip.data.mixture import Mixture
 from hvdclip.data.sampler import Sampler
 from hvdclip.errors import UserError
 from hvdclip.training.file_counts import TRAINING
@@ -53,11 +56,11 @@ class EarlierStages:
             data = self._workload.open_other_data(config)
         except UserError as error:
             raise self._refusal(stage, f"it cannot be opened ({str(error).rstrip('.')})") from None
-        old, new = data.dataset.info, self._workload.data.dataset.info
+        old = data.dataset.info
         missing = stage.identity.get("files", {}).get(TRAINING, {}).get("missing", 0)
         if old.fingerprint != stage.identity["data"] or len(old.missing_files) > missing:
             raise self._refusal(stage, "it has changed")
-        if len({(x.modality, x.has_scores, x.has_negatives) for x in (old, new)}) > 1:
+        if _kinds(config, data.dataset) != _kinds(config, self._workload.data.dataset):
             raise self._refusal(stage, "it is of another kind than the new data")
         return data
 
@@ -69,3 +72,10 @@ class EarlierStages:
             "Restore the data or the checkpoint, or branch from an older checkpoint with --resume "
             "CHECKPOINT --name NEW --amend and the new settings."
         )
+
+
+def _kinds(config: TrainConfig, dataset: Dataset) -> list[tuple[str, bool, bool]]:
+    """What an objective was built for."""
+    is_by_source = has_settings_by_source(config)
+    parts = dataset.parts if isinstance(dataset, Mixture) and is_by_source else [dataset]
+    return [(x.info.modality, x.info.has_scores, x.info.has_negatives) for x in parts]

@@ -78,7 +78,9 @@ def load_teacher(setup: RunSetup, modality: str, compute: Compute) -> LoadedTeac
             "data. Name a model that it builds, such as a run folder or hf:NAME."
         )
     with _naming_the_teachers_flags():
-        name, step = _checkpoint_of(spec, _known(setup).get("step")) if is_run(spec) else (spec, None)
+        name, step = (
+            _checkpoint_of(spec, _known(setup).get("step")) if is_run(spec) else (spec, None)
+        )
         chosen = ModelConfig(
             model=name,
             pretrained=config.loss.distill_pretrained,
@@ -135,7 +137,7 @@ def require_independent_rows(objective: Objective, loader: BatchLoader, samples:
                 "--distill-model a module that takes the same inputs as the student."
             ) from error
 
-    ids = load_some(loader, samples, _TRIAL_ROWS).ids
+    ids = load_some(loader, range(samples), _TRIAL_ROWS).ids
     if (taught(ids) - torch.cat([taught([x]) for x in ids])).norm(dim=1).max() > _TOLERANCE:
         raise UserError(
             "the teacher gives a sample other vectors alone than in a batch. Let it draw no random "

@@ -153,24 +153,18 @@ class TrainDataConfig:
     )
     single_source_batches: bool = flag(
         False,
-        "Take each batch from one dataset of `--train-data A::B` alone.",
-        trajectory=True,
-    )
-    source_losses: str | None = flag(
-        None,
-        "The loss of each dataset of `--train-data A::B`, such as infonce::cosine_similarity.",
-        unset="--loss for all",
+        "Take each global batch from one dataset of `--train-data A::B` alone.",
         trajectory=True,
     )
     source_query_prompts: str | None = flag(
         None,
-        "The query prompt of each dataset of `--train-data A::B`, separated by `::`.",
+        "The query prompt for training on each dataset of `--train-data A::B`, joined by `::`.",
         unset="--query-prompt for all",
         trajectory=True,
     )
     source_document_prompts: str | None = flag(
         None,
-        "The document prompt of each dataset of `--train-data A::B`, separated by `::`.",
+        "The document prompt for training on each dataset of `--train-data A::B`, joined by `::`.",
         unset="--document-prompt for all",
         trajectory=True,
     )

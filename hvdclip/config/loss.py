@@ -7,6 +7,7 @@ from typing import Any
 
 from hvdclip.config.fields import flag
 from hvdclip.config.key_values import key_values
+from hvdclip.config.sources import split_by_source
 from hvdclip.errors import UserError
 
 
@@ -20,6 +21,12 @@ class LossConfig:
     )
     loss_options: tuple[str, ...] = flag(
         (), "The loss's arguments as KEY=VALUE, such as temperature=0.05.", trajectory=True
+    )
+    source_losses: str | None = flag(
+        None,
+        "The loss of each dataset of `--train-data A::B`, such as infonce::cosine_similarity.",
+        unset="--loss for all",
+        trajectory=True,
     )
     siglip: bool = flag(False, "Use SigLIP's sigmoid loss and its learned bias.", trajectory=True)
     mlp_loss: bool = flag(
@@ -81,6 +88,11 @@ class LossConfig:
     def __post_init__(self) -> None:
         if self.siglip and self.loss not in (None, "siglip"):
             raise UserError(f"--siglip and --loss {self.loss} name two losses. Keep one.")
+        if self.source_losses is not None and (self.loss or self.siglip or "" in self.names("")):
+            raise UserError(
+                "--source-losses must name the loss of every dataset, as in infonce::contrastive. "
+                "Do so, and leave out --loss and --siglip."
+            )
         if "hard_negatives" in self.options():
             raise UserError("give --hard-negatives, which is not one of the --loss-options.")
         if len(set(self.matryoshka_dims)) < len(self.matryoshka_dims):
@@ -93,6 +105,12 @@ class LossConfig:
 
     def name(self, default: str) -> str:
         return "siglip" if self.siglip else self.loss or default
+
+    def names(self, default: str) -> list[str]:
+        """That of each source, or the one for all."""
+        if self.source_losses is None:
+            return [self.name(default)]
+        return [x.strip() for x in split_by_source(self.source_losses)]
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments of the loss."""

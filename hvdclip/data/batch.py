@@ -36,6 +36,8 @@ class LoadedBatch:
     bad: list[BadRecord]
     side_inputs: dict[str, list[Any]] = field(default_factory=dict, kw_only=True)
     """By name, what each of the loader's `side_transforms` made of the same content."""
+    sources: list[int] = field(default_factory=list, kw_only=True)
+    """Where the dataset is a mixture, the part that holds each sample."""
 
 
 @dataclass(frozen=True)

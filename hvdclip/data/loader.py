@@ -20,6 +20,7 @@ from hvdclip.data.dataset import BLOCK, Dataset
 from hvdclip.data.digests import ContentDigest
 from hvdclip.data.forks.child import stop_if_cancelled
 from hvdclip.data.forks.pool import ForkPool
+from hvdclip.data.mixture import Mixture
 from hvdclip.data.pooled_loader import PooledLoader
 from hvdclip.data.sample import BadRecord, BadSample, Content, Sample
 from hvdclip.errors import DataUnavailable
@@ -142,6 +143,8 @@ class _Load:
             rows.samples.append(
                 dataclasses.replace(sample, content=kept, texts=texts, negatives=negatives)
             )
+        if isinstance(self.reader.dataset, Mixture):
+            rows.sources.extend(map(self.reader.dataset.source_of, rows.ids))
         return rows
 
     def _prepare(self, content: Content, random: Random | None) -> tuple[Any, dict[str, Any]]:

@@ -22,8 +22,10 @@ class Mixture(Dataset):
         parts: Sequence[Dataset],
         factors: Sequence[float] | None = None,
         shuffle_block: int | None = None,
+        *,
+        single_source_batches: bool = False,
     ) -> None:
-        self.shuffle_block = shuffle_block
+        self.shuffle_block, self.single_source_batches = shuffle_block, single_source_batches
         self._take(parts)
         weighted = zip(parts, factors or [1] * len(parts), strict=True)
         self.quotas = [max(round(len(part) * x), int(x > 0)) for part, x in weighted]
@@ -33,6 +35,10 @@ class Mixture(Dataset):
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def source_of(self, index: int) -> int:
+        """The number of the part that holds this sample."""
+        return bisect.bisect_right(self._starts, index) - 1
 
     def map_parts(self, change: Callable[[Dataset], Dataset]) -> Mixture:
         """With each part replaced by one that has the same samples."""
@@ -49,7 +55,7 @@ class Mixture(Dataset):
         self._numbers = {name: number for number, name in enumerate(self.info.classes)}
 
     def _find(self, index: int) -> tuple[Dataset, int]:
-        number = bisect.bisect_right(self._starts, index) - 1
+        number = self.source_of(index)
         return self.parts[number], index - self._starts[number]
 
     def read(self, index: int) -> Sample:
@@ -71,6 +77,14 @@ class Mixture(Dataset):
     def share_memory(self, sharers: int) -> None:
         for part in self.parts:
             part.share_memory(sharers)
+
+
+def batch_sources(dataset: Dataset) -> list[range]:
+    """The ranges of ids, within one of which each training batch lies."""
+    if not (isinstance(dataset, Mixture) and dataset.single_source_batches):
+        return [range(len(dataset))]
+    ends = itertools.accumulate(map(len, dataset.parts), initial=0)
+    return [range(*x) for x in itertools.pairwise(ends)]
 
 
 def _joint_info(infos: list[DatasetInfo]) -> DatasetInfo:

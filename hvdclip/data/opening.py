@@ -56,7 +56,8 @@ def open_training_dataset(
         refuse_labelled_pairs(part, data.train_data)
         if part.info.has_texts:  # Pairs train on their captions, so a missing label is no defect.
             part.info = dataclasses.replace(part.info, classes=(), multi_label=False)
-    return Mixture(parts, factors, data.shuffle_block)
+    single = data.single_source_batches
+    return Mixture(parts, factors, data.shuffle_block, single_source_batches=single)
 
 
 def refuse_labelled_pairs(dataset: Dataset, spec: str) -> None:

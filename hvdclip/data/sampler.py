@@ -7,11 +7,13 @@ are stored. Stored runs depend on every rule here.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
 from hvdclip.data.dataset import BLOCK, Dataset
-from hvdclip.data.mixture import Mixture
+from hvdclip.data.interleaving import interleave
+from hvdclip.data.mixture import Mixture, batch_sources
 from hvdclip.data.permutation import draw, key_of, permute
 from hvdclip.errors import UserError
 
@@ -25,6 +27,7 @@ class Sampler:
 
     An epoch is one pass, unless `epoch_samples` cuts the same sequence of batches differently.
     `block` defaults to that of a dataset from `open_training_dataset`, and then to the data's size.
+    With single-source batches, each part of a mixture is cut into batches by itself.
     """
 
     def __init__(
@@ -36,16 +39,13 @@ class Sampler:
         epoch_samples: int | None = None,
         block: int | None = None,
     ) -> None:
-        self._seed, self._batch_size = seed, batch_size
-        self._sizes = self._quotas = [len(dataset)]
+        self._seed, sizes, quotas = seed, [len(dataset)], [len(dataset)]
         if isinstance(dataset, Mixture):
-            self._sizes, self._quotas = [len(part) for part in dataset.parts], dataset.quotas
+            sizes, quotas = [len(part) for part in dataset.parts], dataset.quotas
             block = block or dataset.shuffle_block
-        self._total = sum(self._quotas)
-        self._block = block or (1 if self._total <= _FULL_SHUFFLE_UP_TO else BLOCK)
-        if self._total < batch_size:
+        if sum(quotas) < batch_size:
             raise UserError(
-                f"the training data has {self._total:,} samples, fewer than one batch of "
+                f"the training data has {sum(quotas):,} samples, fewer than one batch of "
                 f"{batch_size:,}. Lower --global-batch-size, or add data."
             )
         if epoch_samples is not None and epoch_samples < batch_size:
@@ -53,14 +53,59 @@ class Sampler:
                 f"--train-num-samples is {epoch_samples:,}, less than one batch of "
                 f"{batch_size:,}. Raise it, or lower --global-batch-size."
             )
-        self.steps_per_epoch = (epoch_samples or self._total) // batch_size
+        self._sources = [(0, _Shuffle(sizes, quotas, batch_size, block))]
+        if len(sources := batch_sources(dataset)) > 1:
+            _require_a_batch_of_each(quotas, batch_size)
+            self._sources = [
+                (ids.start, _Shuffle([len(ids)], [quota], batch_size, block))
+                for ids, quota in zip(sources, quotas, strict=True)
+            ]
+        self._batches = [shuffle.batches for _, shuffle in self._sources]
+        self.steps_per_epoch = epoch_samples // batch_size if epoch_samples else sum(self._batches)
 
     def batch(self, epoch: int, epoch_step: int) -> np.ndarray:
         """The int64 ids of one global batch."""
         step = epoch * self.steps_per_epoch + epoch_step
-        data_pass, pass_step = divmod(step, self._total // self._batch_size)
-        positions = pass_step * self._batch_size + np.arange(self._batch_size, dtype=np.int64)
+        data_pass, pass_step = divmod(step, sum(self._batches))
         key = key_of(self._seed, data_pass)
+        if len(self._sources) == 1:
+            return self._sources[0][1].batch(pass_step, key)
+        return self._batch_of(*interleave(pass_step, self._batches, key_of(key, "sources")), key)
+
+    def first_batches(self) -> dict[int, np.ndarray]:
+        """By source, where each batch has one source, and otherwise the very first under 0."""
+        if len(self._sources) == 1:
+            return {0: self.batch(0, 0)}
+        key = key_of(self._seed, 0)
+        return {x: self._batch_of(x, 0, key) for x, count in enumerate(self._batches) if count}
+
+    def _batch_of(self, source: int, number: int, key: int) -> np.ndarray:
+        first, shuffle = self._sources[source]
+        return first + shuffle.batch(number, key_of(key, "source", source))
+
+
+def _require_a_batch_of_each(quotas: Sequence[int], batch_size: int) -> None:
+    for number, quota in enumerate(quotas, 1):
+        if 0 < quota < batch_size:
+            raise UserError(
+                f"dataset {number} of --train-data gives {quota:,} samples to a pass, so "
+                f"--single-source-batches cannot fill a batch of {batch_size:,} from it. Lower "
+                "--global-batch-size, or raise its --train-data-upsampling-factors."
+            )
+
+
+class _Shuffle:
+    """One pass over datasets of these sizes, of which it takes their quotas."""
+
+    def __init__(
+        self, sizes: list[int], quotas: list[int], batch_size: int, block: int | None
+    ) -> None:
+        self._sizes, self._quotas, self._total = sizes, quotas, sum(quotas)
+        self._batch_size, self.batches = batch_size, self._total // batch_size
+        self._block = block or (1 if self._total <= _FULL_SHUFFLE_UP_TO else BLOCK)
+
+    def batch(self, number: int, key: int) -> np.ndarray:
+        positions = number * self._batch_size + np.arange(self._batch_size, dtype=np.int64)
         if self._block == 1:
             places = permute(positions, self._total, key)
         else:

@@ -107,6 +107,11 @@ def configured_loss(config: LossConfig, default: str = "clip") -> Loss:
     return get_loss(config.name(default), **config.options())
 
 
+def option_names(name: str) -> set[str]:
+    """The arguments of that loss which no trainer fills."""
+    return set(inspect.signature(_find(name).definition).parameters) - set(INPUTS)
+
+
 def _find(name: str) -> _Entry:
     if ":" not in name:
         import_installed_plugins()

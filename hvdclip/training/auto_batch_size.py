@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
+from hvdclip.data.mixture import batch_sources
 from hvdclip.models.compute import Compute
 from hvdclip.models.memory import OutOfMemoryGuard, peak_meter, release_memory, spare_bytes
 from hvdclip.training.objectives.base import Batch, Objective
@@ -34,13 +36,13 @@ def find_batch_size(
 ) -> int:
     """It changes no weight and calls no collective. It leaves room for a step on the whole global
     batch, since any worker may be the last one left."""
-    network, samples = objective.network, len(data.dataset)
+    network = objective.network
     reserved = _STATE_COPIES * sum(x.nbytes for x in trained_parameters(network).values())
     reserved += trace.loss_bytes(global_batch_size, global_batch_size)
     spare = spare_bytes(compute.device) - reserved
 
-    def share_of_memory(size: int) -> float | None:
-        ids = np.linspace(0, samples - 1, size, dtype=np.int64)
+    def share_of_memory(samples: range, size: int) -> float | None:
+        ids = np.linspace(samples[0], samples[-1], size, dtype=np.int64)
         peak, inputs = peak_meter(compute.device), 0
         with OutOfMemoryGuard() as memory:
             ready = collator.submit(ids, seed=0, epoch=0).result()
@@ -52,7 +54,9 @@ def find_batch_size(
         return None if memory.ran_out else peak() / max(spare - inputs, 1)
 
     with contextlib.closing(Collator(data, objective, compute)) as collator:
-        size = largest_that_fits(share_of_memory, global_batch_size)
+        size = global_batch_size
+        for samples in batch_sources(data.dataset):
+            size = largest_that_fits(functools.partial(share_of_memory, samples), size)
     log.info(f"--batch-size auto has chosen micro-batches of up to {size:,}.")
     return size
 

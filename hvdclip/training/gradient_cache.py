@@ -74,8 +74,9 @@ class GradientCache:
         if not self._trace.no_features:
             return loss, logit_scale
         features = {start: self._features.pop(start) for start in sorted(self._features)}
+        parts = list(features.values())
         inputs = {
-            name: torch.cat([none, *(x[name].detach() for x in features.values())])
+            name: torch.cat([none, *(x.detach() for x in self._objective.join(name, parts))])
             for name, none in self._trace.no_features.items()
         } | {name: x.detach() for name, x in arguments.items()}
         for tensor in inputs.values():
@@ -85,12 +86,12 @@ class GradientCache:
         self._scaler.scaled(loss).backward()
         found = {name: x.grad for name, x in inputs.items() if x.grad is not None}
         cut = {
-            name: found[name].split([len(x[name]) for x in features.values()])
+            name: found[name].split([len(x[name]) for x in parts])
             for name in found
             if name not in arguments and features
         }
         for i, start in enumerate(features):
-            self._feature_grads[start] = {name: parts[i] for name, parts in cut.items()}
+            self._feature_grads[start] = {name: pieces[i] for name, pieces in cut.items()}
         self._pending_backward += [(x, found[k]) for k, x in arguments.items() if k in found]
         return loss.detach(), logit_scale
 

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hvdclip.data.interleaving import interleave
 from hvdclip.data.mixture import Mixture
 from hvdclip.data.permutation import permute
 from hvdclip.data.sampler import Sampler
@@ -108,8 +109,43 @@ def test_factors_set_how_often_each_source_is_seen(block):
     assert sum(passes)[100:401].all()
 
 
+def by_source(sizes, factors=None, block=None):
+    return Mixture(list(map(Counting, sizes)), factors, block, single_source_batches=True)
+
+
+@pytest.mark.parametrize("block", [1, 8])
+def test_single_source_batches_use_each_source_up_evenly(block):
+    order = Sampler(by_source([203, 1001, 3, 4], [2, 1, 0, 1], block), seed=0, batch_size=4)
+    passes = [one_pass(order, epoch) for epoch in range(2)]
+    for ids in passes:
+        sources = np.searchsorted([203, 1204, 1207], ids, side="right")
+        assert (sources == sources[:, :1]).all()
+        assert np.bincount(sources[:, 0]).tolist() == [101, 250, 0, 1]
+        assert np.bincount(ids[ids < 203]).max() == 2 and np.bincount(ids[ids >= 203]).max() == 1
+        assert all(abs((part == 0).sum() - 101 / 4) < 4 for part in np.split(sources[:, 0], 4))
+    assert (passes[0] // 203 != passes[1] // 203).any()
+
+
+@given(st.lists(st.integers(0, 60), min_size=1, max_size=5), st.integers(0, 2**64 - 1))
+def test_interleaved_sequences_keep_their_order(lengths, key):
+    merged = [interleave(x, lengths, key) for x in range(sum(lengths))]
+    for number, length in enumerate(lengths):
+        assert [x for owner, x in merged if owner == number] == list(range(length))
+
+
+def test_single_source_batches_are_those_of_stored_runs():
+    order = Sampler(by_source([10**9, 10**9]), seed=7, batch_size=2)
+    assert [order.batch(1, 10**8 + x).tolist() for x in range(3)] == [
+        [426547320, 803581238],
+        [1705572027, 1360411917],
+        [397153362, 225778019],
+    ]
+
+
 def test_less_than_one_batch_is_refused():
     with pytest.raises(UserError, match="7 samples, fewer than one batch of 8"):
         Sampler(Counting(7), seed=0, batch_size=8)
+    with pytest.raises(UserError, match="dataset 2 of --train-data gives 7 samples"):
+        Sampler(by_source([100, 7]), seed=0, batch_size=8)
     with pytest.raises(UserError, match="--train-num-samples is 5"):
         Sampler(Counting(100), seed=0, batch_size=8, epoch_samples=5)

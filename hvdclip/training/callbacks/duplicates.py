@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 
 from hvdclip.data.batch import LoadedBatch
@@ -25,45 +25,56 @@ _MOST_ROWS, _MOST_REMOTE_ROWS = 512, 32
 
 
 class DuplicateAdvice(Callback):
-    """A loader reads the start of the first batch once more, without decoding it."""
+    """A loader reads the start of each source's first batch once more, without decoding it."""
 
-    def __init__(self, data: TrainData, sides: Collection[str]) -> None:
-        """`sides` are those of `a` and `b` whose duplicates the flag would leave out."""
+    def __init__(self, data: TrainData, sides: Sequence[Collection[str]]) -> None:
+        """For each source or for all: those of `a` and `b` whose duplicates the flag leaves out."""
         self._data, self._sides = data, sides
-        self._rows: Future[LoadedBatch] | None = None
+        self._orders: dict[Future[LoadedBatch], Collection[str]] = {}
 
     def prepare(self, state: TrainState) -> None:
         self._state = state
 
     def begin(self, plan: TrainingPlan) -> None:
-        loader, dataset = self._data.loader, self._data.dataset
+        loader, most = (
+            self._data.loader,
+            _MOST_REMOTE_ROWS if self._data.dataset.remote else _MOST_ROWS,
+        )
         is_new = not (self._state.cursor.step or amendments_of(self._state.progress.identity or {}))
         # A user's own dataset has another loader, and may do all its work in `__getitem__`.
-        if self._sides and is_new and isinstance(loader, Loader):
-            ids = plan.sampler.batch(0, 0)[: _MOST_REMOTE_ROWS if dataset.remote else _MOST_ROWS]
-            self._rows = loader.submit_digests(ids, seed=plan.batch.seed, epoch=0)
+        if not (is_new and isinstance(loader, Loader)):
+            return
+        for source, ids in plan.sampler.first_batches().items():
+            if sides := self._sides[source if len(self._sides) > 1 else 0]:
+                self._orders[loader.submit_digests(ids[:most], seed=plan.batch.seed, epoch=0)] = (
+                    sides
+                )
 
     def on_step(self, record: Record) -> None:
-        if self._rows is not None and self._rows.done():
-            rows, self._rows = self._rows, None
-            if rows.exception() is None:  # The steps themselves deal with an outage.
-                self._advise(rows.result())
+        for order in [x for x in self._orders if x.done()]:
+            sides = self._orders.pop(order)
+            # The steps themselves deal with an outage.
+            if order.exception() is None and (advice := self._advice(order.result(), sides)):
+                log.info("%s", advice)
+                self.end()
+                return
 
     def end(self) -> None:
-        if self._rows is not None:
-            self._rows.cancel()
-            self._rows = None
+        while self._orders:
+            self._orders.popitem()[0].cancel()
 
-    def _advise(self, rows: LoadedBatch) -> None:
-        first, second = find_modality(self._data.dataset.info.modality).roles
+    def _advice(self, rows: LoadedBatch, unmasked: Collection[str]) -> str | None:
+        modality = find_modality(self._data.dataset.info.modality)
+        first, second = modality.roles if modality.is_text else ("file", "caption")
         sides = {"a": (first, rows.inputs), "b": (second, [x.texts for x in rows.samples])}
         repeated: dict[str, set[int]] = {}
-        for role, values in (sides[x] for x in sorted(self._sides)):
+        for role, values in (sides[x] for x in sorted(unmasked)):
             counts = Counter(values)
             repeated[role] = {row for row, x in enumerate(values) if counts[x] > 1}
-        if (count := len(set().union(*repeated.values()))) > _NOTABLE_SHARE * len(rows.ids):
-            roles = " or ".join(role for role, found in repeated.items() if found)
-            log.info(
-                f"{count:,} of {len(rows.ids):,} rows in the first batch have the same {roles} as "
-                "another, and the loss pushes such pairs apart. Consider --mask-duplicates."
-            )
+        if (count := len(set().union(*repeated.values()))) <= _NOTABLE_SHARE * len(rows.ids):
+            return None
+        roles = " or ".join(role for role, found in repeated.items() if found)
+        return (
+            f"{count:,} of {len(rows.ids):,} rows of a batch have the same {roles} as another, and "
+            "the loss pushes such pairs apart. Consider --mask-duplicates."
+        )

@@ -24,7 +24,7 @@ class Encoded:
     """What one micro-batch gives."""
 
     features: dict[str, Tensor] = field(default_factory=dict)
-    """For the global term. The names are the same for every batch, and row counts may differ."""
+    """For the global term. The names are the same for a source's batches, and row counts vary."""
     sample_term: Tensor | None = None
     """The sum of a per-sample loss. The trainer divides it by the global `count`."""
 
@@ -67,6 +67,10 @@ class Objective(ABC):
     def count(self, batch: Batch) -> int:
         """How many items this CPU batch adds to the per-sample term."""
         return 0
+
+    def join(self, name: str, parts: Sequence[dict[str, Tensor]]) -> list[Tensor]:
+        """From the features of a worker's micro-batches, the pieces of that input."""
+        return [x[name] for x in parts]
 
     def arguments(self) -> dict[str, Tensor]:
         """Learned values that the global term takes besides features, such as `logit_scale`."""

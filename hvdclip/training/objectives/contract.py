@@ -52,7 +52,7 @@ class ModuleContract:
     ) -> None:
         self._objective, self._compute, self._loader = objective, compute, loader
         self._name, self._tolerance = objective.model.name, _TOLERANCE[compute.device.type]
-        self._ids = load_some(loader, samples, _SAMPLES).ids
+        self._ids = load_some(loader, range(samples), _SAMPLES).ids
         self._batch = self._load(self._ids[:_BATCH_SIZE])
 
     def check(self, *, cuts_are_fixed: bool) -> Findings:

@@ -56,7 +56,8 @@ class DistilledObjective(Objective):
         return self._student.arguments()
 
     def global_term(self, inputs: dict[str, Tensor], group: Group) -> Tensor:
-        scale = inputs.get("logit_scale", self._fixed_scale)
+        is_learned = "logit_scale" in self._student.takes and "logit_scale" in inputs
+        scale = inputs["logit_scale"] if is_learned else self._fixed_scale
         taught = inputs["teacher_a"], inputs["teacher_b"], self._teacher.scale or self._fixed_scale
 
         def at_one_width(vectors: dict[str, Tensor]) -> Tensor:

@@ -40,6 +40,12 @@ class PairObjective(FeatureLossObjective):
         if "a_ids" in self._ids:
             self.side_transforms = {"a_ids": ContentDigest()}
         self._labelled = "labels" in self.takes and dataset.info.has_scores
+        self._has_heads = "a_mlp" in self.takes.required or "b_mlp" in self.takes.required
+        is_given = {x: x in self._ids for x in ("a_ids", "b_ids", "positive_ids")}
+        is_given |= {"negative_ids": is_given["positive_ids"], "labels": self._labelled}
+        is_given |= dict.fromkeys(("a_mlp", "b_mlp"), self._has_heads)
+        # The trainer may hold these, without rows, for the loss of another source.
+        self._withheld = {name for name in is_given if not is_given[name]}
         self.check(dataset, "--train-data")
 
     def check(self, dataset: Dataset, flag: str) -> None:
@@ -87,11 +93,12 @@ class PairObjective(FeatureLossObjective):
         features = {"a": a, "b": texts[: len(a)], **extras}
         if "negatives" in self.takes:
             features["negatives"] = texts[len(a) :]
-        if "a_mlp" in self.takes.required or "b_mlp" in self.takes.required:
+        if self._has_heads:
             features |= self._model.head_features(a, features["b"])
         return features
 
     def global_term(self, inputs: dict[str, Tensor], group: Group) -> Tensor:
+        inputs = {name: x for name, x in inputs.items() if name not in self._withheld}
         if "labels" in inputs:
             inputs = inputs | {"labels": inputs["labels"].detach().to(inputs["a"].dtype)}
         return super().global_term(inputs, group)

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from hvdclip.data.batch import BatchLoader, LoadedBatch
+from hvdclip.data.dataset import Dataset
+from hvdclip.data.mixture import batch_sources
 from hvdclip.distributed.group import SingleProcess
 from hvdclip.errors import UserError, describe_error
 from hvdclip.losses.tiles import CPU_TILING, GPU_TILING
 from hvdclip.models.compute import Compute
 from hvdclip.training.modes import eval_mode
-from hvdclip.training.objectives.base import Objective
+from hvdclip.training.objectives.base import Batch, Objective
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +43,20 @@ class Trace:
 
 
 def trace_objective(
-    objective: Objective, compute: Compute, loader: BatchLoader, samples: int
+    objective: Objective, compute: Compute, loader: BatchLoader, dataset: Dataset
 ) -> Trace:
     """Changes neither weights nor statistics, calls no collective, and warms the worker up."""
-    batch = objective.collate(load_some(loader, samples))
+    trials = (load_some(loader, ids) for ids in batch_sources(dataset))
+    traces = [_trace_batch(objective, compute, objective.collate(rows)) for rows in trials]
+    reached = {name for trace in traces for name in trace.parameters}
+    return Trace(
+        {name: x for name, x in objective.network.named_parameters() if name in reached},
+        {name: x for trace in traces for name, x in trace.no_features.items()},
+        any(trace.has_sample_term for trace in traces),
+    )
+
+
+def _trace_batch(objective: Objective, compute: Compute, batch: Batch) -> Trace:
     with eval_mode(objective.network), torch.compiler.set_stance("force_eager"), compute.autocast():
         encoded = objective.encode_with_targets(objective.to_device(batch, compute))
     terms = [] if encoded.sample_term is None else [encoded.sample_term]
@@ -94,10 +106,10 @@ def first_reached(
         network.load_state_dict(now)
 
 
-def load_some(loader: BatchLoader, samples: int, first_try: int = 2) -> LoadedBatch:
-    """Usable samples from all over the data."""
+def load_some(loader: BatchLoader, samples: range, first_try: int = 2) -> LoadedBatch:
+    """Usable samples from all over these."""
     for count in (first_try, 16, 128):
-        ids = np.linspace(0, samples - 1, min(count, samples), dtype=np.int64)
+        ids = np.linspace(samples[0], samples[-1], min(count, len(samples)), dtype=np.int64)
         if (rows := loader.submit(ids, seed=0, epoch=0).result()).ids:
             return rows
     first = rows.bad[0]
