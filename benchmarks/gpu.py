@@ -57,7 +57,7 @@ def steps(options, compute):
     loader = Loader(source, model.a.transform(), workers=0)
     settings = with_presets(OptimizerConfig(), model.vit_width)
     adamw = build_adamw(trained_parameters(model.network), settings)
-    trace = trace_objective(objective, compute, loader, len(source))
+    trace = trace_objective(objective, compute, loader, source)
     stepper = TrainStep(objective, trace, compute, adamw, GradientConfig())
     ids = np.arange(BATCHES * options.batch).reshape(BATCHES, -1) % len(source)
     loaded = [loader.submit(x, seed=0, epoch=0).result() for x in ids]

@@ -76,7 +76,9 @@ def files(tmp_path_factory):
     write_table(folder / "ESC-50/meta/esc50.csv", [["filename", "fold", "target"], *folds])
     for kind in ("dinov2", "whisper"):
         write_backbone(folder / kind, kind)
-    texts = write_tables(folder / "source", 16)["ragged"].read_text()
+    tables = write_tables(folder / "source", 16)
+    texts = tables["ragged"].read_text()
+    shutil.copy(tables["binary"], folder / "scored.jsonl")
     suite = "tasks: [{task: retrieval, data: pairs.csv}, {task: zeroshot, data: pets/test}]"
     write_files(
         folder,

@@ -16,7 +16,7 @@ _LORA_LR_FACTOR = 20
 _WEIGHT_DECAY = {"clip": 0.1, "infonce": 0.01}
 # Text encoders are mostly trained at this. InfoNCE's own 0.01 weighs the hardest negative alone.
 _TEMPERATURE = 0.05
-_CHOOSES_THE_LOSS = {"loss", "siglip", "mlp_loss", "kappa", "loss_options"}
+_CHOOSES_THE_LOSS = {"loss", "siglip", "mlp_loss", "kappa", "loss_options", "source_losses"}
 
 
 def following_the_model(setup: RunSetup, model: TwoTowerModel) -> RunSetup:
@@ -32,7 +32,7 @@ def following_the_model(setup: RunSetup, model: TwoTowerModel) -> RunSetup:
             factor = _LORA_LR_FACTOR if config.lora.lora_rank else 1
             defaults["lr"] = float(f"{model.fine_tuning_lr * factor:g}")
             defaults["wd"] = _WEIGHT_DECAY[model.default_loss]
-        if config.loss.name(model.default_loss) == "infonce":
+        if "infonce" in config.loss.names(model.default_loss):
             defaults[TEMPERATURE] = _TEMPERATURE
     _announce(setup, defaults, is_pretrained=model.fine_tuning_lr is not None)
     return setup.with_defaults(defaults)

@@ -149,7 +149,7 @@ def _planner(setup: RunSetup, workload: Workload, peak: float) -> Planner:
 
 def _trace(workload: Workload, compute: Compute, optimizer: torch.optim.Optimizer) -> Trace:
     objective, data = workload.objective, workload.data
-    trial = functools.partial(trace_objective, objective, compute, data.loader, len(data.dataset))
+    trial = functools.partial(trace_objective, objective, compute, data.loader, data.dataset)
     trace = trial()
     accept_state_of(
         optimizer, lambda: first_reached(workload.model.network, workload.given_weights, trial)

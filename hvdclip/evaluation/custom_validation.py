@@ -57,7 +57,7 @@ class CustomValidation:
             torch.no_grad(),
             torch.compiler.set_stance("force_eager"),
         ):
-            batch = objective.collate(load_some(loader, count))
+            batch = objective.collate(load_some(loader, range(count)))
             objective.encode(objective.to_device(batch, compute))
 
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:

@@ -165,6 +165,13 @@ class TwoTowerModel(TrainableModel):
     def require_text_tower(self) -> None:
         """Raises a `UserError` for a single tower."""
 
+    def with_prompts(self, query: str | None, document: str | None) -> TwoTowerModel:
+        """The same weights, with other prompts. None keeps the model's own."""
+        raise UserError(
+            "only text encoders take prompts. Leave out --source-query-prompts and "
+            "--source-document-prompts."
+        )
+
     def head_features(self, a: Tensor, b: Tensor) -> dict[str, Tensor]:
         """`a_mlp` and `b_mlp`, which CLAP's four terms take, from the towers' unit vectors."""
         raise UserError("this model has no MLP heads. Leave out --mlp-loss, or use an audio model.")

@@ -24,7 +24,9 @@ _LARGEST_LOG_SCALE = math.log(1000)
 class CustomModel(TrainableModel):
     library = LIBRARY
 
-    def __init__(self, module: nn.Module, needed: Collection[str], *, is_trained: bool = True) -> None:
+    def __init__(
+        self, module: nn.Module, needed: Collection[str], *, is_trained: bool = True
+    ) -> None:
         """Those loss parameters that are `needed` and that the module lacks go into `own`."""
         self.network, self.name = module, type(module).__name__
         self.forward: Any = module

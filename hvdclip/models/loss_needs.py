@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from hvdclip.config.loss import LossConfig
 from hvdclip.losses.registry import configured_loss
+from hvdclip.losses.sources import source_configs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,9 +21,9 @@ class LossNeeds:
     @classmethod
     def from_config(cls, config: LossConfig) -> LossNeeds:
         """By what the loss takes, whatever its name. A model has what its default loss needs."""
-        if config.loss is None and not config.siglip:
+        if config.loss is None and config.source_losses is None and not config.siglip:
             return cls(heads=bool(config.options().get("mlp_loss")))
-        takes = configured_loss(config).takes.required
+        takes = [x for one in source_configs(config) for x in configured_loss(one).takes.required]
         return cls(
             scale="logit_scale" in takes,
             bias="logit_bias" in takes,

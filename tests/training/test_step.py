@@ -101,7 +101,7 @@ def test_gradients_are_those_of_one_dense_pass(training, tmp_path, case):
     expected_loss.backward()
     expected = {k: x.grad for k, x in dense.named_parameters() if x.grad is not None}
 
-    trace = trace_objective(objective, compute, loader, len(source))
+    trace = trace_objective(objective, compute, loader, source)
     adamw = build_adamw(trained_parameters(model.network), with_presets(OptimizerConfig(), None))
     train_step = TrainStep(objective, trace, compute, adamw, GradientConfig())
     found = {}

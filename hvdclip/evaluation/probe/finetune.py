@@ -75,7 +75,7 @@ class FineTuning:
         objective = HeadObjective(self.encoder.model, head, config, dataset.info.multi_label)
         transform = self.encoder.model.a.transform()
         with Loader(dataset, transform, workers=0) as loader, torch.enable_grad():
-            trace = trace_objective(objective, compute, loader, len(dataset))
+            trace = trace_objective(objective, compute, loader, dataset)
         network = objective.network.eval()
         adam = with_presets(OptimizerConfig(lr=settings.finetune_lr, wd=0.0), vit_width=None)
         optimizer = build_adamw(trained_parameters(network), adam)

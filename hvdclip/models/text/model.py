@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -45,6 +46,15 @@ class TextModel(TwoTowerModel):
 
     def loss_parameters(self) -> dict[str, nn.Parameter]:
         return {x: getattr(self.network, x) for x in _LOSS_PARAMETERS if hasattr(self.network, x)}
+
+    def with_prompts(self, query: str | None, document: str | None) -> TextModel:
+        other = copy.copy(self)
+        other.a, other.b = (
+            tower if x is None else EncoderTower(self.network, self.tokenizer, self.recipe, x)
+            for tower, x in ((self.a, query), (self.b, document))
+        )
+        other.a.forward, other.b.forward = self.a.forward, self.b.forward
+        return other
 
     def tower_layers(self) -> tuple[list[layers.Layer], list[layers.Layer]]:
         return [], layers.layers_of(self._encoder(), self.network.dense_layers.parameters())
