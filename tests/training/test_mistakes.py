@@ -32,7 +32,7 @@ LEAST = ["--model", "tiny", "--train-data", "x.csv", "--epochs", "1"]
         ("--device gpu", "auto, cpu, cuda"),
         ("--bacth-size 4", "Did you mean --batch-size"),
         ("--dist-backend nccl", "open_clip's.*horovodrun"),
-        ("--distill-model x", "unsupported"),
+        ("--use-bnb-linear x", "unsupported"),
         ("--report-to mlflow", "tensorboard, wandb"),
         ("--best-metric acc1", "needs an evaluation"),
         ("--resume epoch_3.pt", "--pretrained"),
