@@ -10,6 +10,7 @@ from hvdclip.config.weights import WeightChoices
 from hvdclip.errors import UserError
 
 PRESETS = ("tiny", "tiny-audio")
+FORCED_SIZES = ("force_image_size", "force_context_length")
 FAST_PATH_HELP = (
     "Run open_clip's transformer towers with a faster forward pass that gives the same vectors."
 )

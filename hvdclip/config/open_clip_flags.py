@@ -24,8 +24,8 @@ _INSTEAD = {
     ),
     "--log-local --debug --log-metric-every-n-steps": "Leave it out; every step is recorded.",
     "--force-quick-gelu": "Use the model's -quickgelu name.",
-    "--image-mean --image-std --image-interpolation --image-resize-mode --force-image-size "
-    "--force-patch-dropout --force-context-length --force-custom-text --pretrained-image": (
+    "--image-mean --image-std --image-interpolation --image-resize-mode "
+    "--force-patch-dropout --force-custom-text --pretrained-image": (
         "Set it in an open_clip_config.json, and pass its folder as --model local-dir:FOLDER."
     ),
 }

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdclip.config.model import ModelConfig
+from hvdclip.config.model import FORCED_SIZES, ModelConfig
 from hvdclip.config.weights import WeightChoice
 from hvdclip.errors import UserError
 from hvdclip.models.base import TwoTowerModel
@@ -20,7 +20,6 @@ from hvdclip.runs import checkpoints, layout
 
 # What a loss may add to a model. Where the start lacks it, it keeps its trained value.
 _OF_THE_LOSS = ("logit_scale", "logit_bias", "audio_transform.", "text_transform.")
-_SIZES = ("force_image_size", "force_context_length")
 
 
 def build_chosen(config: ModelConfig, choice: WeightChoice) -> TwoTowerModel:
@@ -56,7 +55,7 @@ def _start_of(
             f"--interpolate-from {name} has no weights of its own. Add --interpolate-pretrained."
         )
     trained = _settings_of(checkpoint) if checkpoint else {}
-    sizes: dict[str, Any] = {x: getattr(config, x) or trained.get(x) for x in _SIZES}
+    sizes: dict[str, Any] = {x: getattr(config, x) or trained.get(x) for x in FORCED_SIZES}
     return replace(config, model=name, pretrained=pretrained, **sizes), trained.get("seed", 0)
 
 

@@ -27,6 +27,7 @@ from hvdclip.models.base import TwoTowerModel
 from hvdclip.models.loading import explaining, hub_file, hub_json
 from hvdclip.models.loss_needs import LossNeeds
 from hvdclip.models.remote_code import remote_code
+from hvdclip.models.sizes import refuse_forced_sizes
 from hvdclip.runs import checkpoints
 
 _PRESETS = Path(__file__).with_name("presets")
@@ -77,6 +78,8 @@ def build_model(
             others = " and transformers' single towers" * (name == "pooling")
             flag = name.replace("_", "-")
             raise UserError(f"--{flag} is for text encoders{others}. Leave it out.")
+    if model.library not in ("open_clip", "transformers"):
+        refuse_forced_sizes(config)
     return model
 
 
@@ -98,6 +101,8 @@ def _build(config: ModelConfig, needs: LossNeeds, average: bool) -> TwoTowerMode
         return _module("open_clip").build(name, config, needs)
     if (Path(name) / "open_clip_config.json").exists():
         return _module("open_clip").build(f"local-dir:{name}", config, needs)
+    if is_run(name) and any(Path(name).glob("*.onnx")):
+        raise UserError(f"{name} is an ONNX export. Give the run or the model that it came from.")
     if not is_run(name):
         return _build_from_hub(name, config, needs)
     if config.pretrained:

@@ -11,14 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from hvdclip.config import parsing
-from hvdclip.config.model import PRESETS, ModelConfig, ModelOptions
+from hvdclip.config.model import FORCED_SIZES, PRESETS, ModelConfig, ModelOptions
 from hvdclip.config.weights import OWN_WEIGHTS, WeightChoice
 from hvdclip.errors import UserError
 from hvdclip.evaluation.features.fingerprint import trials_differ
 from hvdclip.models.registry import is_run
 
 # Those that change the features. A file must never be able to set trust_remote_code.
-RECORDED_OPTIONS = ("pretrained", "pooling", "query_prompt", "document_prompt", "max_length")
+RECORDED_OPTIONS = (
+    *("pretrained", "pooling", "query_prompt", "document_prompt", "max_length"),
+    *FORCED_SIZES,
+)
 
 
 @dataclass(frozen=True)

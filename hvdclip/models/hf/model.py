@@ -16,12 +16,14 @@ from hvdclip.config.model import PRESETS, ModelConfig, TowerConfig
 from hvdclip.errors import UserError
 from hvdclip.models import layers
 from hvdclip.models.base import FINE_TUNING_LR, TwoTowerModel
+from hvdclip.models.hf.sizes import set_context_length, set_image_size
 from hvdclip.models.hf.towers import TOKENIZER_LOCK, AudioTower, ImageTower, TextTower
 from hvdclip.models.loading import explaining, hub_json, quiet_transformers, read_weights
 from hvdclip.models.loss_needs import LossNeeds
 from hvdclip.models.mlp_head import MlpHead
 from hvdclip.models.portable.timm_text import TimmTextConfig, TimmTextModel
 from hvdclip.models.portable.tiny_audio import TinyAudioConfig, TinyAudioModel
+from hvdclip.models.sizes import refuse_forced_sizes
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +41,14 @@ class _Family:
     """It was trained on texts padded to full length with no mask, and fails on any others."""
     text_pooling: Literal["own", "first", "mean"] = "own"
     locks_projections: bool = True
+    is_resizable: bool = False
 
 
 # By `model_type`. The builder lists these too, so as to choose without importing transformers.
 _FAMILIES = {
-    "clip": _Family("CLIPModel"),
-    "siglip": _Family("SiglipModel", reads_padding=True),
-    "chinese_clip": _Family("ChineseCLIPModel", text_pooling="first"),
+    "clip": _Family("CLIPModel", is_resizable=True),
+    "siglip": _Family("SiglipModel", reads_padding=True, is_resizable=True),
+    "chinese_clip": _Family("ChineseCLIPModel", text_pooling="first", is_resizable=True),
     "clap": _Family("ClapModel", reads_audio=True),
     TinyAudioConfig.model_type: _Family(TinyAudioModel, reads_audio=True),
     TimmTextConfig.model_type: _Family(TimmTextModel, text_pooling="mean", locks_projections=False),
@@ -134,12 +137,21 @@ class TransformersModel(TwoTowerModel):
         """Without what a loss has added."""
         return {k: x for k, x in self.network.state_dict().items() if k in self._own_names}
 
-    def start(self, weights: str | Path | None, needs: LossNeeds) -> TransformersModel:
-        """Load a file of weights, if any, and add what the loss `needs` and the network lacks."""
+    def start(
+        self, weights: str | Path | None, config: ModelConfig, needs: LossNeeds
+    ) -> TransformersModel:
+        """Load a file of weights, if any, add what the loss `needs`, and take any forced sizes."""
         if weights is not None:
             self._load(Path(weights))
             self.fine_tuning_lr = FINE_TUNING_LR
         self._add(bias=needs.bias, heads=needs.heads)
+        if not self._family.is_resizable:
+            refuse_forced_sizes(config)
+        if config.force_image_size:
+            set_image_size(self.network, self.a.processor, config.force_image_size)
+            self.a = ImageTower(self.a.encoder, self.a.projection, self.a.processor)
+        if config.force_context_length:
+            set_context_length(self.network, self.b.tokenizer, config.force_context_length)
         return self
 
     def _load(self, path: Path) -> None:
@@ -169,13 +181,13 @@ def build(name: str, config: ModelConfig, needs: LossNeeds) -> TransformersModel
         log.warning("%s holds no weights, so the model starts from random ones", name)
     model = _open(name, config, with_weights=not is_empty and not config.pretrained)
     model.fine_tuning_lr = None if is_empty else FINE_TUNING_LR
-    return model.start(config.pretrained, needs)
+    return model.start(config.pretrained, config, needs)
 
 
 def restore(
     folder: Path, weights: Path, config: ModelConfig, needs: LossNeeds
 ) -> TransformersModel:
-    return _open(str(folder), config, with_weights=False).start(weights, needs)
+    return _open(str(folder), config, with_weights=False).start(weights, config, needs)
 
 
 def _open(name: str, config: ModelConfig, *, with_weights: bool) -> TransformersModel:

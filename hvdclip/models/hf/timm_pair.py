@@ -60,7 +60,7 @@ def build(name: str, config: ModelConfig, needs: LossNeeds) -> TransformersModel
         network.text_model.load_state_dict(encoder_of(text).state_dict())
     model = TransformersModel(network, _processor(data), tokenizer)
     model.fine_tuning_lr = _ALIGNING_LR if has_weights(image_name) else None
-    return model.start(config.pretrained, needs)
+    return model.start(config.pretrained, config, needs)
 
 
 def _text_tower(name: str, config: ModelConfig) -> tuple[Any, Any]:

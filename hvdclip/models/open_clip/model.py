@@ -21,6 +21,7 @@ from hvdclip.models.loss_needs import LossNeeds
 from hvdclip.models.open_clip.coca import CaptionDecoder
 from hvdclip.models.open_clip.fast_path.paths import text_module
 from hvdclip.models.open_clip.private import plain_text_layer_groups
+from hvdclip.models.open_clip.sizes import ForcedSizes
 from hvdclip.models.open_clip.towers import ImageTower, TextTower
 
 _CONFIG = "open_clip_config.json"
@@ -103,16 +104,20 @@ def _build(
         tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "none"
         raise UserError(f"--pretrained {tag} is no file, nor a tag of this model (tags: {tags}).")
     with explaining(f"cannot build {name}"):
-        options = overrides | _locate_text_tower(name, model_cfg)
+        sizes = ForcedSizes(model_cfg, config)
+        options = overrides | sizes.options() | _locate_text_tower(name, model_cfg)
         network = open_clip.create_model(
             name, tag, load_weights=not file, pretrained_text=not pretrained, **options
         )
-        tokenizer = open_clip.get_tokenizer(name if ":" in name else name.replace("/", "-"))
+        tokenizer = open_clip.get_tokenizer(
+            name if ":" in name else name.replace("/", "-"), context_length=sizes.length
+        )
     if file:
         with explaining(f"cannot load {file} into {name}"):
             open_clip.load_checkpoint(network, file, weights_only=True)
     if not isinstance(network, open_clip.CLIP | open_clip.CustomTextCLIP | open_clip.CoCa):
         raise UserError(f"open_clip's {name} is not a two-tower model. Use a CLIP, SigLIP or CoCa.")
+    sizes.finish(network, tokenizer)
     model = OpenClipModel(network, tokenizer, model_cfg | overrides, fast_path=config.fast_path)
     model.fine_tuning_lr = FINE_TUNING_LR if pretrained or _brings_weights(name) else None
     return model
