@@ -1,4 +1,4 @@
-"""Write a model for open_clip, transformers or sentence-transformers, and check that it loads.
+"""Write a model for open_clip, transformers, sentence-transformers or ONNX, and check it.
 
 Example:
   hvdclip export logs/vit-b --output vit-b-clip --format transformers

@@ -32,8 +32,8 @@ class ExportConfig:
     weights: WeightChoice
     format: str | None = flag(
         None,
-        "The library whose layout the export has.",
-        choices=["open_clip", "transformers", "sentence-transformers"],
+        "The library whose layout the export has, or onnx for an ONNX file of each tower.",
+        choices=["open_clip", "transformers", "sentence-transformers", "onnx"],
         unset="the model's own library",
     )
     pretrained: str | None = flag(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import logging
 import pkgutil
 from pathlib import Path
@@ -36,11 +37,17 @@ _LAYOUTS = {
         [("sentence-transformers", x) for x in ("sentence-transformers", "transformers")],
         "for_sentence_transformers:SentenceTransformersLayout",
     ),
+    ("open_clip", "onnx"): "onnx.for_open_clip:OpenClipOnnx",
+    ("transformers", "onnx"): "onnx.for_transformers:TransformersOnnx",
+    ("sentence-transformers", "onnx"): "onnx.for_text:TextOnnx",
 }
+_ONNX_PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 
 
 def export(config: ExportConfig) -> str:
     """Returns a line for the user."""
+    if config.format == "onnx":
+        _require_onnx()
     source = Source.find(config)
     named = config.output or default_output(config, source)
     output = Path(named).resolve()
@@ -59,6 +66,7 @@ def export(config: ExportConfig) -> str:
         log.warning("%s has random weights without --pretrained", config.run)
     _log_source(config, source)
     library = config.format or model.library
+    loader = "onnxruntime" if library == "onnx" else library
     with quiet_transformers(), remote_code(trusted=config.trust_remote_code):
         layout = _layout_class(model.library, library)(
             model, trust_remote_code=config.trust_remote_code
@@ -67,7 +75,7 @@ def export(config: ExportConfig) -> str:
         try:
             with staged(output) as folder:
                 _write(folder, layout, card)
-                difference = _check(model, layout, folder, library)
+                difference = _check(model, layout, folder, loader)
                 layout.point_to(folder, output)
                 folder.rename(output)
         except (OSError, SafetensorError) as error:
@@ -75,7 +83,15 @@ def export(config: ExportConfig) -> str:
             raise UserError(f"cannot write {output}: {cause}. Choose another --output.") from None
     for note in layout.notes():
         log.info(note)
-    return f"Wrote {named}. Loaded by {library}, its vectors agree to {difference:.0e}."
+    return f"Wrote {named}. Loaded by {loader}, its vectors agree to {difference:.0e}."
+
+
+def _require_onnx() -> None:
+    if missing := [x for x in _ONNX_PACKAGES if importlib.util.find_spec(x) is None]:
+        raise UserError(
+            f"--format onnx needs {', '.join(missing)}. Run `pip install {' '.join(missing)}`, or "
+            "install hvdclip with its extra `onnx`."
+        )
 
 
 def _log_source(config: ExportConfig, source: Source) -> None:
@@ -111,7 +127,7 @@ def _check(model: TwoTowerModel, layout: Layout, folder: Path, library: str) -> 
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         raise JobStop(f"{library} cannot use what was written ({cause}), {failed}") from None
-    unit = torch.nn.functional.normalize(torch.cat(theirs), dim=1)
+    unit = torch.nn.functional.normalize(torch.cat(theirs, dim=-2), dim=-1)
     difference = float((torch.cat(ours) - unit).abs().max())
     if not difference <= _TOLERANCE:
         raise JobStop(f"{library} gives vectors that differ by {difference:.1e}, {failed}")

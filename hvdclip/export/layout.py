@@ -25,7 +25,8 @@ class Layout(ABC):
     def embed(self, folder: Path, contents: list[Any], texts: list[str]) -> tuple[Tensor, Tensor]:
         """Both towers' vectors as a user gets them: with the library, and nothing of ours.
 
-        `contents` are Pillow images, waveforms at the model's rate, or texts.
+        `contents` are Pillow images, waveforms at the model's rate, or texts. Each result is
+        [inputs, width], or [ways, inputs, width] if there are several ways to call the library.
         """
 
     @abstractmethod

@@ -59,6 +59,10 @@ class EncoderTower(Tower):
         pooled = torch.cat(parts).index_select(0, packed["rows"])
         return self._network.dense_layers(pooled) if projected else pooled
 
+    def encode_padded(self, tokens: Tensor, attention_mask: Tensor) -> Tensor:
+        """Like `encode`, of a tokenizer's output for the prompted texts, padded on the right."""
+        return self._network.dense_layers(self._pool(tokens, attention_mask.bool()))
+
     def _tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         texts = [self.prompt + text for text in texts]
         texts = [text.lower() for text in texts] if self._recipe.lower_case else texts
@@ -74,7 +78,7 @@ class EncoderTower(Tower):
         places, last = torch.arange(real.shape[1], device=real.device), real.sum(1) - 1
         first = last.clamp(max=self._unpooled)
         counted = (real & (places >= first[:, None]))[:, :, None]
-        rows = torch.arange(len(states), device=real.device)
+        rows = torch.arange(states.shape[0], device=real.device)
 
         def pooled(mode: str) -> Tensor:
             if mode in ("cls", "lasttoken"):
