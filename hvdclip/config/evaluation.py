@@ -72,6 +72,11 @@ class TaskConfig(DatasetConfig):
         1, "The beam width for generating captions; 1 is greedy decoding.", minimum=1, maximum=64
     )
     max_tokens: int = flag(30, "The most tokens in a generated caption.", minimum=1)
+    matryoshka_dims: tuple[int, ...] = flag(
+        (),
+        "Also evaluate the first values of each vector, normalised again, at each of these widths.",
+        minimum=1,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

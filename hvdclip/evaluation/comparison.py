@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdclip import spreadsheets
+from hvdclip.config.model import FORCED_SIZES
 from hvdclip.data.description import printable
 from hvdclip.errors import UserError
 from hvdclip.evaluation.metrics import intervals
@@ -32,7 +33,7 @@ _SETTINGS = (
 )
 _OWN_SETTINGS = ("pooling", "interpolate_from", "interpolate_pretrained")
 # Always shown, since each makes another model of the one that is named.
-_VARIANTS = ("ema", "interpolate")
+_VARIANTS = ("ema", "interpolate", "width", *FORCED_SIZES)
 _COLUMNS = ("dataset", "task", "model", "step", "shots", "settings", "samples")
 
 

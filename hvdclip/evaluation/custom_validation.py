@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation.features.items import digests_of
 from hvdclip.evaluation.features.table import join_columns
+from hvdclip.evaluation.features.widths import narrowed
 from hvdclip.evaluation.metrics import ranking
 from hvdclip.evaluation.tasks.base import TaskOutput
 from hvdclip.evaluation.tasks.retrieval import rank_pairs
@@ -38,6 +40,7 @@ class CustomValidation:
         "val_loss",
         *(f"{x}_{y}" for x in _DIRECTIONS for y in ranking.METRICS),
     ]
+    _width: int | None = None
 
     def __init__(
         self, loader: CustomLoader, objective: Objective, compute: Compute, batch_size: int
@@ -60,6 +63,12 @@ class CustomValidation:
             batch = objective.collate(load_some(loader, range(count)))
             objective.encode(objective.to_device(batch, compute))
 
+    def at_width(self, width: int) -> CustomValidation:
+        """It finds the encoded batches in the same `SharedWork`."""
+        task = copy.copy(self)
+        task._width = width
+        return task
+
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
         pieces = work.map("validation", len(self._batches), self._encode_batches)
         bad = [BadRecord(**record) for piece in pieces for record in piece["bad"]]
@@ -71,7 +80,8 @@ class CustomValidation:
         (a, firsts), (b, seconds) = (_distinct(columns[x], columns[f"{x}_digests"]) for x in "ab")
         metrics = {"val_loss": columns["loss"].mean().item()}
         pairs = zip(firsts, seconds, strict=True)
-        rankings = rank_pairs(work, "validation", a, b, pairs, self._compute.device)
+        a, b = narrowed(a, self._width), narrowed(b, self._width)
+        rankings = rank_pairs(work, f"validation.{self._width}", a, b, pairs, self._compute.device)
         for direction, ranked in zip(_DIRECTIONS, rankings, strict=True):
             metrics |= {f"{direction}_{name}": x for name, x in ranked.metrics().items()}
         scored = TaskOutput(metrics, len(a), bad)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hvdclip.config.evaluation import ProbeConfig
+from hvdclip.config.evaluation import ProbeConfig, TaskConfig
 from hvdclip.config.model import EncoderConfig
 from hvdclip.config.parsing import flat_values
 from hvdclip.data.description import printable
@@ -156,6 +156,7 @@ class _Study:
         words = [re.sub(r"[^A-Za-z0-9]+", "-", Path(model["model"]).name)[-40:].strip("-")]
         words += [f"step{model['step']}"] if "step" in model else []
         words += candidate.choice.words()
+        words += [f"width{model['width']}"] if "width" in model else []
         words += [f"{shots}shot"] if shots != "all" else []
         settings = flat_values(task.config) | {"workers": None}
         key = digest_of(repr(candidate), task.kind, settings)[:8]
@@ -200,4 +201,5 @@ def _sweeps(entry: Entry) -> bool:
     """By the flags alone, so that the shape of the result does not depend on a run's state."""
     shots = entry.config.shots if isinstance(entry.config, ProbeConfig) else ()
     lists = entry.models.model, entry.models.weights.interpolate, shots
-    return bool(entry.models.checkpoints) or any(len(x) > 1 for x in lists)
+    widths = entry.config.matryoshka_dims if isinstance(entry.config, TaskConfig) else ()
+    return bool(entry.models.checkpoints or widths) or any(len(x) > 1 for x in lists)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,7 @@ class _HeldOutPairs(SingleDatasetTask):
         self.uncaptioned = info = self.dataset.info
         scored = info.has_scores and len(info.score_values or ()) != 1
         self._objective = objective
-        self._task = Similarity(config, encoder) if scored else Retrieval(config, encoder)
+        self._task: Any = Similarity(config, encoder) if scored else Retrieval(config, encoder)
         self.dataset = self._task.dataset
         self.metrics, self._without_loss = list(self._task.metrics), ""
         try:
@@ -59,6 +59,12 @@ class _HeldOutPairs(SingleDatasetTask):
             self.metrics.insert(0, "val_loss")
         except UserError as misfit:  # Such as scored pairs, in a run on matching ones.
             self._without_loss = f"there is no val_loss, because {misfit}"
+
+    def at_width(self, width: int | None) -> SingleDatasetTask:
+        task = super().at_width(width)
+        assert isinstance(task, _HeldOutPairs)
+        task._task = self._task.at_width(width)
+        return task
 
     def run(self, work: SharedWork, output: Path | None = None) -> TaskOutput:
         if self._without_loss:
@@ -92,6 +98,8 @@ class _Scheduled:
     by_steps: bool
     prefix: str = ""
     set_name: str = UNNAMED
+    widths: Sequence[int] = ()
+    """Matryoshka's. They do not apply to a probe."""
     has_warned: bool = False
 
     @property
@@ -100,7 +108,8 @@ class _Scheduled:
 
     @property
     def metrics(self) -> list[str]:
-        return [self._qualified(self.prefix + name) for name in self.task.metrics]
+        every = (self._named(dict.fromkeys(self.task.metrics), x) for x in (None, *self.widths))
+        return [name for names in every for name in names]
 
     def due(self, step: int, epoch: int, epoch_ended: bool, last: bool) -> bool:
         if self.by_steps:
@@ -108,13 +117,28 @@ class _Scheduled:
         return last or (epoch_ended and epoch % self.frequency == 0)
 
     def __call__(self, work: SharedWork) -> dict[str, Any]:
-        outcome = self.task.run(work)
+        with self._holding_features():
+            outcome = self.task.run(work)
+            metrics = self._named(outcome.metrics, None)
+            for width in dict.fromkeys(self.widths):
+                assert isinstance(self.task, SingleDatasetTask | CustomValidation)
+                metrics |= self._named(self.task.at_width(width).run(work).metrics, width)
         for warning in outcome.warnings() if work.group.rank == 0 and not self.has_warned else ():
             log.warning("%s: %s", self.task.dataset_name, warning)
         self.has_warned = True
         details = outcome.details | {"samples": outcome.samples, "bad_samples": len(outcome.bad)}
-        metrics = {self._qualified(self.prefix + k): x for k, x in outcome.metrics.items()}
         return metrics | {"details": details}
+
+    def _holding_features(self) -> contextlib.AbstractContextManager[None]:
+        if self.widths and isinstance(self.task, SingleDatasetTask):
+            return self.task.encoder.held.holding()
+        return contextlib.nullcontext()
+
+    def _named(self, metrics: Mapping[str, Any], width: int | None) -> dict[str, Any]:
+        """The loss is the training's, which covers all widths at once."""
+        start = f"dim{width}_" * bool(width) + self.prefix
+        own = (name for name in metrics if not (width and name == "val_loss"))
+        return {self._qualified(start + name): metrics[name] for name in own}
 
     def _qualified(self, name: str) -> str:
         """The set comes first, since a metric's ending tells whether lower is better."""
@@ -150,12 +174,15 @@ def custom_evaluators(
     loader: CustomLoader,
     objective: Objective,
     compute: Compute,
+    *,
+    widths: Sequence[int] = (),
 ) -> list[Evaluator]:
-    """For validation data that is a user's own dataset."""
+    """For validation data that is a user's own dataset. `widths` are Matryoshka's."""
     if not config.val_frequency:
         return []
     task = CustomValidation(loader, objective, compute, config.eval_batch_size)
-    return [_Scheduled("val", task, config.val_frequency, config.eval_by_steps, set_name=name)]
+    schedule = config.val_frequency, config.eval_by_steps
+    return [_Scheduled("val", task, *schedule, set_name=name, widths=widths)]
 
 
 def build_evaluators(
@@ -167,10 +194,12 @@ def build_evaluators(
     file_counts: FileCounts,
     *,
     own_sets: Collection[str] = (),
+    widths: Sequence[int] = (),
 ) -> list[Evaluator]:
     """Opens and checks their data, and calls no collective.
 
-    `own_sets` names the validation sets that are left to `custom_evaluators`.
+    `own_sets` names the validation sets that are left to `custom_evaluators`. Validation and
+    zero-shot classification are also scored at Matryoshka's `widths`.
     """
     # The weights change between calls, so nothing is cached, and each call has its own SharedWork.
     encoder = Encoder(
@@ -182,9 +211,12 @@ def build_evaluators(
         file_counts=file_counts,
     )
     reading = replace(reading, max_bad_fraction=1)  # A warning, since the training is unharmed.
-    return [
+    comparing = [
         *_held_out_evaluators(config, encoder, reading, objective, own_sets),
         *_zeroshot_evaluators(config, encoder, reading),
+    ]
+    return [
+        *(replace(x, widths=widths) for x in comparing),
         *_probe_evaluators(config, encoder, reading),
     ]
 
@@ -195,7 +227,7 @@ def _held_out_evaluators(
     reading: ReadConfig,
     objective: Objective,
     own_sets: Collection[str],
-) -> Iterator[Evaluator]:
+) -> Iterator[_Scheduled]:
     for name, spec in by_name(config.val_data).items():
         if config.val_frequency and name not in own_sets:
             with _naming_in_errors("--val-data", name):
@@ -205,7 +237,7 @@ def _held_out_evaluators(
 
 def _zeroshot_evaluators(
     config: ValidationConfig, encoder: Encoder, reading: ReadConfig
-) -> Iterator[Evaluator]:
+) -> Iterator[_Scheduled]:
     frequency, by_steps = config.zeroshot_frequency, config.eval_by_steps
     for name, spec in by_name(config.zeroshot_data).items() if frequency else ():
         with _naming_in_errors("--zeroshot-data", name):

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from hvdclip.config.data import ReadConfig
-from hvdclip.config.model import EncoderConfig, ModelConfig
+from hvdclip.config.model import FORCED_SIZES, EncoderConfig, ModelConfig
 from hvdclip.config.weights import OWN_WEIGHTS, WeightChoice
 from hvdclip.data.batch import LoadedBatch, ReadyBatch, Transform
 from hvdclip.data.dataset import Dataset
@@ -36,9 +36,11 @@ from hvdclip.evaluation.features.built_from import BuiltFrom
 from hvdclip.evaluation.features.cache import FeatureCache, model_digest
 from hvdclip.evaluation.features.fingerprint import parameter_digest, trial_features
 from hvdclip.evaluation.features.halving import RowLimit
+from hvdclip.evaluation.features.held import HeldFeatures
 from hvdclip.evaluation.features.provenance import RECORDED_OPTIONS, Provenance
 from hvdclip.evaluation.features.source import require_agreement
 from hvdclip.evaluation.features.table import Features, Parcel, join_columns
+from hvdclip.evaluation.features.widths import narrowed
 from hvdclip.models.base import Collated, Tower, TwoTowerModel
 from hvdclip.models.chosen_weights import build_chosen
 from hvdclip.models.compute import Compute
@@ -96,6 +98,9 @@ class Encoder:
     """The model's first tower, where `model` has another in its place."""
     opened: dict[Any, Dataset] = field(default_factory=dict)
     """Encoders that share it open each dataset once."""
+    width: int | None = None
+    """It gives only so many values of each vector. They are encoded, cached and held whole."""
+    held: HeldFeatures = field(default_factory=HeldFeatures)
     _limits: dict[tuple[str, str], RowLimit] = field(default_factory=dict)
 
     @classmethod
@@ -137,6 +142,7 @@ class Encoder:
         assert self.built_from is not None
         given, tower = self.built_from.given, self.model.a
         known = {"step": self.built_from.step, "pooling": tower.pooling or given.pooling}
+        known |= {"width": self.width, **{x: getattr(given, x) for x in FORCED_SIZES}}
         return {
             "model": given.model,
             "pretrained": given.pretrained,
@@ -215,6 +221,7 @@ class Encoder:
                 features = Features.from_parcel(parcel)
                 if "vectors" in features.columns:
                     self._refuse_non_finite_samples(features, dataset)
+                    features.columns["vectors"] = narrowed(features.vectors, self.width)
                 bad, first_bad = bad + len(features.bad), first_bad or features.bad[:1]
                 self._refuse_too_many_bad(bad, len(dataset), first_bad)
                 yield features
@@ -251,14 +258,14 @@ class Encoder:
         vectors = join_columns(parts)["vectors"]
         _refuse_non_finite(vectors, self.model.b, lambda row: repr(distinct[row][:200]))
         places = {text: place for place, text in enumerate(distinct)}
-        return vectors[[places[text] for text in texts]]
+        return narrowed(vectors, self.width)[[places[text] for text in texts]]
 
     def embed_alone(self, texts: Sequence[str]) -> Tensor:
         """Unit vectors from the second tower, on this worker alone and not cached."""
         batches = [x for chunk in self._chunks(len(texts)) for x in chunk]
         vectors = join_columns(list(self._encode_texts(texts, "projected", batches)))["vectors"]
         _refuse_non_finite(vectors, self.model.b, lambda row: repr(texts[row][:200]))
-        return vectors
+        return narrowed(vectors, self.width)
 
     def _key(self, *parts: object) -> str:
         return digest_of(self.weights, self.compute.precision, self.batch_size, *parts)
@@ -280,13 +287,17 @@ class Encoder:
     ) -> Parcel:
         group, cache = work.group, self.cache
         require_agreement(work, key, "features.key")
-        if cache and (parcel := cache.fetch(group, key, is_current)) is not None:
+
+        def fetch_or_compute() -> Parcel:
+            if cache and (parcel := cache.fetch(group, key, is_current)) is not None:
+                return parcel
+            parts = work.map(key, len(batches), lambda mine: encode([batches[x] for x in mine]))
+            parcel = join(parts)
+            if cache and cache.store(group, key, parcel):
+                work.forget(key)
             return parcel
-        parts = work.map(key, len(batches), lambda mine: encode([batches[x] for x in mine]))
-        parcel = join(parts)
-        if cache and cache.store(group, key, parcel):
-            work.forget(key)
-        return parcel
+
+        return self.held.get(key, fetch_or_compute)
 
     def _encode_rows(
         self, loader: Loader, batches: list[range], how: Pass, progress: _Progress

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -19,6 +20,7 @@ from hvdclip.elastic.sharing import SharedWork
 from hvdclip.errors import UserError
 from hvdclip.evaluation.features.encoder import Encoder, describe_bad
 from hvdclip.evaluation.features.source import FeatureSource
+from hvdclip.evaluation.features.widths import narrowed
 
 # What a task may need of its data, and the field of `DatasetInfo` that says it is there.
 NEEDS = {
@@ -125,6 +127,22 @@ class SingleDatasetTask(Task, ABC):
             encoder.model.require_text_tower()
         self.dataset = self.open(config.data, config.split)
         self.dataset_name = config.name or str(config.data)
+
+    def variants(self) -> Sequence[Task]:
+        """One for the whole vectors, and one for each of `--matryoshka-dims`."""
+        widths = dict.fromkeys(self.config.matryoshka_dims)
+        if widths and self.encoder.model.has_text_tower:
+            narrowed(self.encoder.embed_alone([""]), max(widths))  # It refuses before any work.
+        return [self.at_width(width) for width in (None, *widths)]
+
+    def at_width(self, width: int | None) -> SingleDatasetTask:
+        task = copy.copy(self)
+        task.config = replace(self.config, matryoshka_dims=(width,) if width else ())
+        task.encoder = replace(self.encoder, width=width)
+        return task
+
+    def holding_features(self, work: SharedWork) -> AbstractContextManager[None]:
+        return self.encoder.held.holding() if self.config.matryoshka_dims else nullcontext()
 
     def open(self, spec: str | None, split: str) -> Dataset:
         """`encoder` then reads the modality of this data."""

@@ -34,6 +34,8 @@ class Captioning(SingleDatasetTask):
                 "this model cannot write captions: it has no decoder on a causal text tower. "
                 "Use a CoCa model, such as coca_ViT-B-32."
             )
+        if config.matryoshka_dims:
+            raise UserError("captioning compares no vectors. Leave out --matryoshka-dims.")
         super().__init__(config, encoder)
         self._decoder = encoder.model.decoder
         self._steps = min(config.max_tokens, self._decoder.longest - 1)
