@@ -26,6 +26,7 @@ _HOMES = {
     "init": "elastic.membership",
     "load_head": "inference.head",
     "load_model": "models.inference",
+    "mine": "api",
     "probe": "api",
     "register_format": "data.formats.registry",
     "register_loss": "losses.registry",

@@ -1,4 +1,4 @@
-"""`train`, `evaluate`, `probe`, `embed` and `predict`, for Python and for the command line.
+"""`train`, `evaluate`, `probe`, `embed`, `mine` and `predict`, for Python and the command line.
 
 Each takes its command's flags as keywords, and imports nothing heavy until they are checked.
 Every worker of a job must make the same calls in the same order.
@@ -18,6 +18,7 @@ from hvdclip.config.evaluation import EmbedCommand, EvalCommand, ProbeCommand
 from hvdclip.config.held_out_objects import split_val_data
 from hvdclip.config.inference import PredictCommand
 from hvdclip.config.keywords import is_text, name_of, read_keywords
+from hvdclip.config.mining import MineCommand
 from hvdclip.config.open_clip_flags import ADVICE
 from hvdclip.config.parsing import build
 from hvdclip.config.plugins import names_plugin
@@ -154,6 +155,15 @@ def embed(**flags: Any) -> dict[str, Any]:
         from hvdclip.evaluation.features import embedding
 
         return embedding.embed(config)
+
+
+def mine(**flags: Any) -> dict[str, Any]:
+    """Write the pairs of `data` with hard negatives to `output`. Returns how many there are."""
+    config = build(MineCommand, read_keywords(MineCommand, flags))
+    with _working("hvdclip.mine"):
+        from hvdclip.inference.mining import job
+
+        return job.mine(config)
 
 
 @contextlib.contextmanager

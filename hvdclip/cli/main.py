@@ -20,7 +20,7 @@ COMMANDS = {
     "install-horovod": "Build Horovod against the installed torch.",
     "doctor": "Show what is installed, and test collective operations.",
     "demo": "Train on digits with two workers, and kill one on the way.",
-    "launch": "Run train, eval, probe, embed, predict or a script as an elastic job.",
+    "launch": "Run train, eval, probe, embed, mine, predict or a script as an elastic job.",
     "drill": "Check on your own model and data that faults change nothing.",
     "report": "Write one HTML page about runs, or compare results.",
     "status": "Show a run's progress, workers and faults.",
@@ -31,14 +31,15 @@ COMMANDS = {
     "eval": "Run zero-shot classification, retrieval, or a suite of tasks.",
     "probe": "Fit and test linear probes, on one model or several.",
     "embed": "Write a dataset's features as .npy files.",
+    "mine": "Find hard negatives for pairs of texts.",
     "predict": "Label new data with a probe's head.",
     "search": "Find the samples of an embed folder that are nearest to a text or a file.",
-    "export": "Write a model for open_clip, transformers or sentence-transformers.",
+    "export": "Write a model for open_clip, transformers, sentence-transformers or ONNX.",
 }
 
 
 # Every worker of a job runs these.
-WORKER_COMMANDS = ("train", "eval", "probe", "embed", "predict")
+WORKER_COMMANDS = ("train", "eval", "probe", "embed", "mine", "predict")
 
 
 def main(words: Sequence[str]) -> int:

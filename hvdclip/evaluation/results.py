@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -45,15 +45,19 @@ def make_folder(work: SharedWork, folder: Path) -> None:
     )
 
 
-def publish(path: Path, content: bytes) -> None:
-    """A crash leaves the old file or the new one."""
+def publish(path: Path, content: bytes | Callable[[], Iterable[bytes]]) -> None:
+    """A crash leaves the old file or the new one. A function gives the content in pieces."""
+
+    def fill(target: Path) -> None:
+        with target.open("wb") as file:
+            file.writelines([content] if isinstance(content, bytes) else content())
 
     def write() -> None:
         if path.exists() and not path.is_file():  # Such as /dev/stdout.
-            path.write_bytes(content)
+            fill(path)
             return
         with atomic_path(path.resolve()) as temporary:
-            temporary.write_bytes(content)
+            fill(temporary)
 
     retry_on_outage(path, write)
 

@@ -18,6 +18,8 @@ STARTERS = {
     "horovodrun with MPI": lambda: [*horovodrun(2, "mpi"), *HVDCLIP],
     "mpirun": lambda: ["mpirun", "-np", 2, "--oversubscribe", *HVDCLIP],
 }
+# `mine` needs other data, and starts its job as `embed` does.
+NAMES = [name for name in WORKER_COMMANDS if name != "mine"]
 # Its flags, and how to read its numbers.
 COMMANDS = {
     "train": (
@@ -60,9 +62,9 @@ def words_of(name, model, folder):
 def expected(training, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(data)
-        for name in WORKER_COMMANDS:
+        for name in NAMES:
             command(*words_of(name, training.model, data))
-    return {name: COMMANDS[name][1](data / name) for name in WORKER_COMMANDS}
+    return {name: COMMANDS[name][1](data / name) for name in NAMES}
 
 
 @pytest.mark.parametrize("starter", STARTERS)
@@ -73,7 +75,7 @@ def test_every_worker_command(training, data, expected, tmp_path, starter):
             name: stack.enter_context(
                 Job(*STARTERS[starter](), *words_of(name, training.model, tmp_path), cwd=data)
             )
-            for name in WORKER_COMMANDS
+            for name in NAMES
         }
         for name, job in jobs.items():
             assert "Traceback" not in job.finish()

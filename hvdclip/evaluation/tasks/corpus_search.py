@@ -75,11 +75,11 @@ class CorpusSearch:
         """Every worker must call it."""
         corpus, queries = self._dataset.corpus, list(self._queries.values())
         asked = encoder.extract(work, Subset(self._dataset.queries, list(self._queries)))
-        scores, indices = nearest_documents(work, name, encoder, asked.vectors, corpus, _DEPTH + 1)
-        scores = scores.float()  # Rounding in float64 must not part equal texts of two chunks.
+        best = nearest_documents(work, name, encoder, asked.vectors, corpus, _DEPTH + 1)
+        scores = best.scores.float()  # Rounding in float64 must not part equal texts of two chunks.
         measures, outcomes, own_copies = [], [], 0
         for query, sample, *results in zip(
-            queries, asked.samples, scores.numpy(), indices.numpy(), strict=True
+            queries, asked.samples, scores.numpy(), best.indices.numpy(), strict=True
         ):
             kept = self._without_itself(sample, query, results[1])
             own_copies += len(kept) < len(results[1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,15 @@ from hvdclip.evaluation.features.table import Parcel, join_columns
 from hvdclip.evaluation.metrics.ranking import PANEL_CELLS, repeated_rows
 
 _MOST_CHUNKS = 128  # Each nests a call.
+_NO_PAIRS = torch.empty(0, 2, dtype=torch.int64)
+_PAIRS_AT_ONCE = 1 << 14
+
+
+class Nearest(NamedTuple):
+    scores: Tensor
+    indices: Tensor
+    """Both are [queries, up to depth], best first."""
+    pair_scores: Tensor
 
 
 def nearest_documents(
@@ -22,10 +32,12 @@ def nearest_documents(
     name: str,
     encoder: encoding.Encoder,
     queries: Tensor,
-    corpus: Dataset,
+    corpus: Dataset | Sequence[str],
     depth: int,
-) -> tuple[Tensor, Tensor]:
-    """Scores and indices of [queries, up to depth], best first. Every worker must call it."""
+    *,
+    pairs: Tensor = _NO_PAIRS,
+) -> Nearest:
+    """It also scores the [n, 2] `pairs` of a query and a document. Every worker must call it."""
     size = max(encoding.CHUNK_ROWS, -(-len(corpus) // _MOST_CHUNKS))
 
     def best_up_to(start: int) -> Parcel:
@@ -33,17 +45,25 @@ def nearest_documents(
         before = functools.partial(best_up_to, start - size)
         earlier = work.once(f"{name}.{start}.before", before) if start else None
         rows = range(start, min(start + size, len(corpus)))
-        vectors = encoder.embed_texts(work, [str(corpus.read(x).content) for x in rows])
+        vectors = encoder.embed_texts(work, [_text_of(corpus, x) for x in rows])
         best = _search(work, f"{name}.{start}", queries, vectors, depth, encoder.compute.device)
         best["indices"] += start
+        paired = earlier["pair_scores"].clone() if earlier else queries.new_zeros(len(pairs))
+        here = ((start <= pairs[:, 1]) & (pairs[:, 1] < rows.stop)).nonzero()[:, 0]
+        for part in here.split(_PAIRS_AT_ONCE):
+            paired[part] = (queries[pairs[part, 0]] * vectors[pairs[part, 1] - start]).sum(1)
         if earlier is None:
-            return best
+            return best | {"pair_scores": paired}
         both = {key: torch.cat([earlier[key], best[key]], dim=1) for key in best}
         order = both["scores"].argsort(dim=1, descending=True, stable=True)[:, :depth]
-        return {key: x.gather(1, order) for key, x in both.items()}
+        return {key: x.gather(1, order) for key, x in both.items()} | {"pair_scores": paired}
 
     best = work.once(name, functools.partial(best_up_to, (len(corpus) - 1) // size * size))
-    return best["scores"], best["indices"]
+    return Nearest(**best)
+
+
+def _text_of(corpus: Dataset | Sequence[str], index: int) -> str:
+    return str(corpus.read(index).content) if isinstance(corpus, Dataset) else corpus[index]
 
 
 def _search(

@@ -1,0 +1,1 @@
+"""`hvdclip mine`: finds hard negatives for pairs of texts."""
