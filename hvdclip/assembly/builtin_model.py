@@ -58,11 +58,13 @@ def build_workload(
     dataset = caption_training_data(config, opened)
     reader = reader_of(model, dataset.info.modality, replace(config.reading, views=1))
     by_source, objective = build_objectives(config, model, dataset)
-    evaluators = []
+    evaluators, widths = [], config.loss.matryoshka_dims
     for name, held_out in held_out_datasets(config, objects, dataset.info.modality).items():
         load = Decode(reader.a.transform())
         loader = open_loader(held_out, load, config, cleanup)
-        evaluators += custom_evaluators(config.validation, name, loader, objective, compute)
+        evaluators += custom_evaluators(
+            config.validation, name, loader, objective, compute, widths=widths
+        )
     evaluators += build_evaluators(
         config.validation,
         model,
@@ -71,6 +73,7 @@ def build_workload(
         objective,
         file_counts,
         own_sets=objects.val_data,
+        widths=widths,
     )
     check_prompt_files(config, opened, evaluators)
     teacher = load_teacher(setup, dataset.info.modality, compute)

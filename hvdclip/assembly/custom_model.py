@@ -59,7 +59,9 @@ def build_workload(
     for name, held_out in held_out_datasets(config, objects, _MODALITY).items():
         load = collate(held_out.items if _own_collate_fn(held_out.items) else dataset.items)
         loader = open_loader(held_out, load, config, cleanup)
-        evaluators += custom_evaluators(config.validation, name, loader, objective, compute)
+        evaluators += custom_evaluators(
+            config.validation, name, loader, objective, compute, widths=config.loss.matryoshka_dims
+        )
     start: dict[str, Tensor] = copy_to_cpu(module.state_dict())
     identity = {
         "model_files": {},
