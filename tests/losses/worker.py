@@ -30,8 +30,11 @@ CUTS = {
 
 
 def check_losses(job, cuts, group):
-    """With `group=None` gradients are averaged over the workers, and otherwise summed."""
-    for name in cases.NAMES:
+    """With `group=None` gradients are averaged over the workers, and otherwise summed.
+
+    To save time, the cases for fine-tuning are left to one worker and to three.
+    """
+    for name in cases.NAMES if job.size != 2 else cases.NAMES[: cases.NAMES.index("clip_ids")]:
         x = cases.inputs()
         loss = cases.calls(x, *cuts[job.rank : job.rank + 2], group)[name]()
         loss.backward()
