@@ -60,7 +60,7 @@ def files(tmp_path_factory):
         write_table(folder / f"{name}.csv", [["filepath", "title"], *sounds])
     clap_shards = write_sounds(folder / "tagged", count=24)
     copies = {
-        "source/pictures": ["labelled", "pets", "fashion-mnist"],
+        "source/pictures": ["labelled", "pets", "fashion-mnist", "fashion", "shoes"],
         "source/pictures/test": ["imagenet/val"],
         "source/pictures/test/red": ["unlabelled"],
         "esc50": ["ESC-50/audio"],

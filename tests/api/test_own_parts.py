@@ -228,7 +228,7 @@ def test_validation_callbacks_and_the_report(tmp_path):
     flags = {"lr": 0.01, "callbacks": [steps.append, watcher], "best_metric": "val_loss"}
     run = train(tmp_path, model, val_data=held_out, **flags)
     assert steps == records(run.path) and watcher.results == records(run.path, "results")
-    assert [x["step"] for x in watcher.results] == [4, 8, 9]
+    assert [x["step"] for x in watcher.results] == [0, 4, 8, 9]
     assert_same_run(run.path, train(tmp_path, name="plain", lr=0.01).path)
 
     items = []

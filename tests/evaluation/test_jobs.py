@@ -127,18 +127,19 @@ def test_evaluation_during_training_is_recorded_and_leaves_the_weights_alone(dat
     alone, job, steps = (
         list(read_records(tmp_path / x, "results")) for x in ("alone", "job", "steps")
     )
-    assert [x["step"] for x in steps] == [4, 8, 10]
-    due = [(5, "val"), (5, "probe"), (10, "val"), (10, "zeroshot"), (10, "probe")]
+    assert [x["step"] for x in steps] == [0, 4, 8, 10]
+    first, last = ([(step, x) for x in ("val", "zeroshot", "probe")] for step in (0, 10))
+    due = [*first, (5, "val"), (5, "probe"), *last]
     assert [(x["step"], x["name"]) for x in job] == due
     for ours, theirs in zip(job, alone, strict=True):
         assert ours["metrics"] == pytest.approx(theirs["metrics"], abs=1e-6)
-    assert job[2]["metrics"]["val_loss"] < job[0]["metrics"]["val_loss"]
+    assert job[-3]["metrics"]["val_loss"] < job[3]["metrics"]["val_loss"]
 
     # The run folder, evaluated afterwards, gives what training recorded.
     words = ["--data", data / "test.csv", "--precision", "fp64", "--output", tmp_path / "out.json"]
     command("eval", "--model", tmp_path / "alone", "--task", "retrieval", *words)
     after = json.loads((tmp_path / "out.json").read_text())
     for name in ("image_to_text_mean_rank", "text_to_image_R@10"):
-        assert after["metrics"][name] == alone[2]["metrics"][name]
-    best = [x["details"]["retrievals"]["image_to_text"]["best"][0] for x in (after, alone[2])]
+        assert after["metrics"][name] == alone[-3]["metrics"][name]
+    best = [x["details"]["retrievals"]["image_to_text"]["best"][0] for x in (after, alone[-3])]
     assert best[0] == best[1]

@@ -55,6 +55,7 @@ def test_embed_halves_once_for_all_batches_and_keeps_the_bad_samples(model, data
 
 def test_the_validation_loss_is_still_that_of_whole_batches(training, tmp_path):
     flags = "--val-data", training.data, "--eval-batch-size", 100, "--steps", 1, "--batch-size", 50
+    flags += ("--no-eval-at-start",)
     (whole,) = records(training.here(tmp_path / "whole", *flags), "results")
     with room_for(50) as refused:
         (parts,) = records(training.here(tmp_path / "parts", *flags), "results")

@@ -58,7 +58,7 @@ def test_each_set_is_scored_as_if_alone(here, model, run, capsys, caplog):
     command("train", "--config", folder / "config.yaml", "--stop-at-step", 3)
     results = last_results(folder)
     assert list(results) == ["cold/val", "warm/val", "cold/zeroshot", "zeroshot", "warm/zeroshot"]
-    assert len(records(folder, "results")) == 3 * 5 and "does nothing" not in caplog.text
+    assert len(records(folder, "results")) == 4 * 5 and "does nothing" not in caplog.text
 
     last = folder / "checkpoints/step_00000003"
     for name, flags in {
@@ -77,7 +77,7 @@ def test_each_set_is_scored_as_if_alone(here, model, run, capsys, caplog):
 
     warm = [x for x in records(folder, "results") if x["name"] == "warm/val"]
     best = min(warm, key=lambda x: x["metrics"]["warm/val_loss"])["step"]
-    assert (folder / "checkpoints/best").resolve().name == f"step_{best:08}"
+    assert (folder / "checkpoints/best").resolve().name == (f"step_{best:08}" if best else "start")
 
     capsys.readouterr()
     command("status", folder)

@@ -94,7 +94,9 @@ def test_a_fall_is_reported_and_the_start_can_be_the_best(files, tmp_path, log):
     scored += ["--lr", 1e-3, "--warmup", 2, "--steps", 30, "--global-batch-size", 24]
     scored += ["--best-metric", "zeroshot_acc1", "--zeroshot-frequency", 99]
     good, bad = tmp_path / "good", tmp_path / "bad"
-    train(write_model(tmp_path / "new", text={"width": 32}), files / "pictures/train", good, *scored)
+    train(
+        write_model(tmp_path / "new", text={"width": 32}), files / "pictures/train", good, *scored
+    )
     first, last = (x["metrics"]["zeroshot_acc1"] for x in records(good, "results"))
     row = f"zeroshot_acc1 {first:.4f} {last:.4f} {last - first:+.4f}"
     assert last > first + 0.1 and row in " ".join(log.text.split())

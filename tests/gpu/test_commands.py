@@ -7,21 +7,23 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from hvdclip.training.gradient_cache import GradientCache
 from hvdclip.training.step import TrainStep
 from hvdclip.training.trainer import Trainer
 from tests.api import parts
 from tests.data.files import sound, tone
-from tests.datasets import write_model
+from tests.datasets import write_model, write_pairs
 from tests.evaluation.labelled import command, read_result, write_data
+from tests.fine_tuning.conftest import with_weights
 from tests.gpu import device
 from tests.gpu.models import KINDS, Cases
 from tests.jobs import require
 from tests.models.backbones import write_backbone
 from tests.models.folders import write_sounds
 from tests.multitask.corpus import write_coca, write_corpus
-from tests.runs import assert_same_run, records, weight_distance
+from tests.runs import assert_same_run, last_checkpoint, records, weight_distance
 from tests.text.encoders import write_encoder, write_tables
 
 # Of a first step's loss and gradient norm, and of a unit vector. cuDNN's float32 is TF32.
@@ -177,6 +179,21 @@ def test_dropout_draws_the_same_after_a_resume(tmp_path):
     assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
 
 
+def test_fine_tuning_with_every_part(tmp_path):
+    data, model = write_pairs(tmp_path, 24), with_weights(write_model(tmp_path / "model"))
+    train = ["train", "--model", model, "--train-data", data, "--precision", "fp64", "--steps", 2]
+    train += ["--global-batch-size", 8, "--batch-size", 4, "--warmup", 0, "--lr", 1e-2]
+    train += ["--lora-rank", 2, "--ema-decay", 0.5, "--mask-duplicates", "--matryoshka-dims", 8]
+    train += ["--distill-model", model, "--workers", 0, "--report-to", "none", "--logs", tmp_path]
+    command(*train, "--device", "cpu", "--name", "cpu")
+    train += ["--device", device.NAME, "--name", "device"]
+    reports = device.call(run_commands, [[*train, "--stop-at-step", 1], train])
+    assert_same_run(tmp_path / "device", tmp_path / "cpu")
+    averages = (last_checkpoint(tmp_path / x) / "ema.safetensors" for x in ("device", "cpu"))
+    torch.testing.assert_close(*map(load_file, averages), rtol=0, atol=1e-8)
+    assert not device.SIMULATED or sum(reports[1]["waits"].values()) == 1, reports[1]["waits"]
+
+
 def train_own_module(logs, on):
     for stop in (4, None):
         flags = {"stop_at_step": stop, "val_data": parts.Pairs(15), "lr": 0.01}
@@ -248,7 +265,7 @@ def test_every_task_and_validation_with_loader_processes(tmp_path):
         results = [*(x for part in suite_results for x in part), *records(tmp_path / on, "results")]
         return [x["metrics"] for x in results]
 
-    assert len(metrics("cpu")) == 5
+    assert len(metrics("cpu")) == 6
     assert metrics("device") == [pytest.approx(x, abs=1e-6) for x in metrics("cpu")]
 
 

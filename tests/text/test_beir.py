@@ -185,7 +185,7 @@ def test_training_takes_the_pairs_and_validates_on_the_corpus(
     ]
     words += ["--steps", 1, "--global-batch-size", 8, "--lr", 0, "--report-to", "none"]
     command(*words, "--logs", tmp_path, "--name", "run")
-    (record,) = read_records(tmp_path / "run", "results")
+    _, record = read_records(tmp_path / "run", "results")
     result = evaluate("eval", "--task", "retrieval", "--data", collection[0])
     assert record["metrics"].pop("val_loss") > 0
     assert record["metrics"] == pytest.approx(result["metrics"])

@@ -78,7 +78,7 @@ def test_the_first_step_is_that_of_a_dense_loss_on_the_plain_encoder(
 
     anchors, positives, negatives = zip(*triplets(48), strict=True)
     candidates = embed([*positives, *(text for texts in negatives for text in texts)])
-    logits = embed(f"query: {text}" for text in anchors) @ candidates.T / 0.01
+    logits = embed(f"query: {text}" for text in anchors) @ candidates.T / 0.05
     loss = F.cross_entropy(logits, torch.arange(48))
     loss.backward()
     norm = torch.cat([x.grad.flatten() for x in network.parameters() if x.grad is not None]).norm()
@@ -155,4 +155,5 @@ def test_a_row_without_a_positive_is_exit_2(encoder, tmp_path):
     rows[41]["positive_messages"] = []
     data = write_lines(tmp_path / "swift.jsonl", rows)
     output = run(*HVDCLIP, *words(encoder, data, tmp_path / "run"), code=2)
-    assert output.count("\n") == 1 and "swift.jsonl, line 42: it has no positive" in output
+    _defaults, message = output.splitlines()
+    assert "swift.jsonl, line 42: it has no positive" in message

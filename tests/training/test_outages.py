@@ -306,7 +306,7 @@ def test_an_outage_of_the_validation_data_saves_too(training, tmp_path, monkeypa
     outage.end()
     assert_same_run(training.here(folder, *flags), training.reference())
     found = [(x["step"], x["details"]["samples"]) for x in records(folder, "results")]
-    assert found == [(20, 230), (30, 230)]
+    assert found == [(0, 230), (20, 230), (30, 230)]
 
 
 def test_outages_in_jobs(training, tmp_path):
