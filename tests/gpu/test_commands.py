@@ -194,6 +194,17 @@ def test_fine_tuning_with_every_part(tmp_path):
     assert not device.SIMULATED or sum(reports[1]["waits"].values()) == 1, reports[1]["waits"]
 
 
+def test_mining(tmp_path):
+    model, data = write_encoder(tmp_path / "text"), write_tables(tmp_path, 18)["pairs"]
+    mine = ["mine", "--model", f"hf:{model}", "--data", data, "--precision", "fp64"]
+    mine += ["--negatives", 2, "--feature-cache-gb", 0, "--workers", 0]
+    cpu, other = tmp_path / "cpu.jsonl", tmp_path / "device.jsonl"
+    command(*mine, "--device", "cpu", "--output", cpu)
+    reports = device.call(run_commands, [[*mine, "--device", device.NAME, "--output", other]])
+    assert not device.SIMULATED or reports[0]["operations"] > 10
+    assert other.read_text() == cpu.read_text()
+
+
 def train_own_module(logs, on):
     for stop in (4, None):
         flags = {"stop_at_step": stop, "val_data": parts.Pairs(15), "lr": 0.01}
