@@ -16,7 +16,6 @@ _LORA_LR_FACTOR = 20
 _WEIGHT_DECAY = {"clip": 0.1, "infonce": 0.01}
 # Text encoders are mostly trained at this. InfoNCE's own 0.01 weighs the hardest negative alone.
 _TEMPERATURE = 0.05
-_CHOOSES_THE_LOSS = {"loss", "siglip", "mlp_loss", "kappa", "loss_options", "source_losses"}
 
 
 def following_the_model(setup: RunSetup, model: TwoTowerModel) -> RunSetup:
@@ -25,7 +24,8 @@ def following_the_model(setup: RunSetup, model: TwoTowerModel) -> RunSetup:
         return setup
     config, defaults = setup.config, dict[str, Any]()
     is_siglip = model.default_loss == "clip" and "logit_bias" in model.loss_parameters()
-    if is_siglip and not _CHOOSES_THE_LOSS & set(setup.given):
+    is_chosen = config.loss.loss or config.loss.source_losses or config.loss.options()
+    if is_siglip and not (is_chosen or "siglip" in setup.given):
         defaults["loss"] = "siglip"
     if model.fine_tuning_lr is not None:
         if config.optimizer.optimizer is None:

@@ -30,6 +30,7 @@ def flag(
     positional: bool = False,
     trajectory: bool = False,
     named: bool = False,
+    follows_model: bool = False,
 ) -> Any:
     """A field `some_name` that is also the flag `--some-name` and the YAML key of either spelling.
 
@@ -44,6 +45,8 @@ def flag(
 
     A `named` field also takes several values as NAME=VALUE. Its type is
     `str | Mapping[str, str] | None`, and `named_values.by_name` reads it.
+
+    Where the default `follows_model`, an empty value in a config file counts as not given.
     """
     metadata = {
         "help": help,
@@ -56,5 +59,6 @@ def flag(
         "positional": positional,
         "trajectory": trajectory,
         "named": named,
+        "follows_model": follows_model,
     }
     return dataclasses.field(default=default, metadata=metadata)

@@ -16,8 +16,9 @@ class LossConfig:
     loss: str | None = flag(
         None,
         "The training loss: a name such as contrastive, or your own as package.module:name.",
-        unset="clip; infonce for a text encoder",
+        unset="clip; siglip for a model with a logit bias; infonce for a text encoder",
         trajectory=True,
+        follows_model=True,
     )
     loss_options: tuple[str, ...] = flag(
         (), "The loss's arguments as KEY=VALUE, such as temperature=0.05.", trajectory=True

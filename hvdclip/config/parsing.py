@@ -207,7 +207,11 @@ def read_settings(config_class: Any, path: str | Path) -> dict[str, Any]:
     if not isinstance(raw, dict):
         raise UserError(f"{path} holds no settings. Write one `name: value` a line.")
     raw.pop("format_version", None)  # A run's own config.yaml carries one.
-    return convert_values(config_class, raw, f"{path}: ")
+    values = convert_values(config_class, raw, f"{path}: ")
+    flags = _flags_by_key(config_class)
+    empty = (flags[_field_name(key)] for key, x in raw.items() if x is None)
+    left_open = {x.name for x in empty if x.metadata["follows_model"]}
+    return {name: x for name, x in values.items() if name not in left_open}
 
 
 def with_config_file(config_class: Any, raw: Mapping[str, Any]) -> dict[str, Any]:

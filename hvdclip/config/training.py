@@ -83,6 +83,7 @@ class OptimizerConfig:
         minimum=0,
         maximum=MAX_FACTOR,
         trajectory=True,
+        follows_model=True,
     )
     beta1: float = flag(0.9, "AdamW's beta 1.", minimum=0, maximum=0.999999, trajectory=True)
     beta2: float | None = flag(
@@ -102,6 +103,7 @@ class OptimizerConfig:
         "default is 0.1, or 0.01 for a text encoder.",
         minimum=0,
         trajectory=True,
+        follows_model=True,
     )
 
 

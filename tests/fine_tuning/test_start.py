@@ -40,7 +40,8 @@ def weights(checkpoint):
 def test_defaults_follow_the_starting_point(files, training, folder_of, tmp_path, log):
     pictures, texts, text = files / "train.csv", files / "pairs.jsonl", f"hf:{files}/encoder"
     vit, siglip = f"local-dir:{files}/vit", f"hf:{folder_of('siglip')}"
-    temperature = "--loss-options temperature=0.05"
+    temperature, empty = "--loss-options temperature=0.05", tmp_path / "empty.yaml"
+    empty.write_text("lr:\nwd:\nloss:\nloss-options:\n")
     cases = [
         (training.model, pictures, [], 5e-4, 0.2, None),
         (vit, pictures, [], 1e-5, 0.1, "--lr 1e-05, --wd 0.1"),
@@ -50,6 +51,7 @@ def test_defaults_follow_the_starting_point(files, training, folder_of, tmp_path
         (siglip, pictures, ["--loss", "clip"], 1e-5, 0.1, "--lr 1e-05, --wd 0.1"),
         (text, texts, [], 5e-5, 0.01, f"--lr 5e-05, --wd 0.01, {temperature}"),
         (text, texts, ["--loss-options", "temperature=0.5"], 5e-5, 0.01, "--lr 5e-05, --wd 0.01"),
+        (siglip, pictures, ["--config", empty], 1e-5, 0.1, "--loss siglip, --lr 1e-05, --wd 0.1"),
     ]
     for number, (model, data, flags, lr, wd, stated) in enumerate(cases):
         log.clear()
