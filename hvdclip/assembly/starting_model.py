@@ -14,7 +14,7 @@ from hvdclip.assembly.start_defaults import following_the_model
 from hvdclip.config.training import TrainConfig
 from hvdclip.elastic.environment import speaks_for_the_job
 from hvdclip.elastic.replicas import checksum
-from hvdclip.errors import unknown_name
+from hvdclip.errors import UserError, unknown_name
 from hvdclip.losses.registry import configured_loss
 from hvdclip.models.base import TrainableModel, TwoTowerModel
 from hvdclip.models.compute import Compute
@@ -54,7 +54,7 @@ def from_flags(setup: RunSetup, compute: Compute) -> StartingModel[TwoTowerModel
     setup = following_the_model(setup, model).computing_on(compute)
     factors = layer_lr_factors(model, setup.config.layer_rates)
     adapters = _adapt(model, setup.config)
-    notes = list(model.notes) if model.has_text_tower else []
+    notes = list(model.notes)
     if adapters and model.fine_tuning_lr is None:
         notes.append("the model's weights are random, and LoRA leaves them so. Add --pretrained.")
     for note in notes if speaks_for_the_job() else ():
@@ -114,6 +114,10 @@ def _adapt(model: TrainableModel, config: TrainConfig) -> Adapters | None:
         if not (found := [x for k, x in parameters.items() if f"{k}.".startswith(f"{name}.")]):
             known = [*dict(network.named_modules()), *parameters]
             raise unknown_name("part for --lora-train-fully", name, filter(None, known))
+        if not any(x.requires_grad for x in found):
+            raise UserError(
+                f"--lora-train-fully names {name}, which is locked. Unlock it, or leave it out."
+            )
         whole += found
     alpha = lora.lora_alpha or lora.lora_rank
     return Adapters(

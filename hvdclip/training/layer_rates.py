@@ -19,10 +19,13 @@ def layer_lr_factors(model: TwoTowerModel, config: LayerRateConfig) -> dict[Tens
             "a text encoder has no image tower. Use --text-lr-factor and --text-layer-decay."
         )
     factors: dict[Tensor, float] = {}
-    for layers, factor, decay in [
-        (image, config.image_lr_factor, config.image_layer_decay),
-        (text, config.text_lr_factor, config.text_layer_decay),
+    for tower, layers, factor, decay in [
+        ("image", image, config.image_lr_factor, config.image_layer_decay),
+        ("text", text, config.text_lr_factor, config.text_layer_decay),
     ]:
+        if (factor, decay) != (1, 1) and not any(x.requires_grad for one in layers for x in one):
+            flag = f"--{tower}-{'layer-decay' if factor == 1 else 'lr-factor'}"
+            raise UserError(f"{flag} does nothing with --lock-{tower}. Leave one of them out.")
         for depth, layer in enumerate(reversed(layers)):
             factors |= dict.fromkeys(layer, factor * decay**depth)
     return factors

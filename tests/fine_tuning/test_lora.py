@@ -221,6 +221,8 @@ def test_merging_changes_no_output():
         (["--lora-alpha", 4], "Add --lora-rank"),
         (["--lora-rank", 2, "--lora-train-fully", "visual.prj"], "visual.proj"),
         (["--lora-rank", 2, "--lock-image", "--lock-text"], "Lock fewer layers"),
+        (["--lora-rank", 2, "--lock-image", "--lora-train-fully", "visual.proj"], "is locked"),
+        (["--lock-text", "--text-lr-factor", 2], "--text-lr-factor does nothing with --lock-text"),
     ],
 )
 def test_mistakes(files, tmp_path, flags, message):
