@@ -41,6 +41,7 @@ class Adapters:
                 "or leave it out."
             )
         weights = [getattr(module, name) for module, name in self._layers]
+        self._orders = {x: list(dict(x.named_parameters(recurse=False))) for x, _ in self._layers}
         self._frozen = [
             x for x in set(network.parameters()) - set(trained_fully) if x.requires_grad
         ]
@@ -99,6 +100,11 @@ class Adapters:
         """Leaves the network as it was found, but for what it has learned."""
         for module, name in self._layers:
             parametrize.remove_parametrizations(module, name)
+        for module, names in self._orders.items():  # torch has put each weight last.
+            for name in names:
+                parameter = getattr(module, name)
+                delattr(module, name)
+                module.register_parameter(name, parameter)
         for module in self._redirected:
             del module.forward
         for parameter in self._frozen:

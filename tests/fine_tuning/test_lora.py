@@ -117,6 +117,7 @@ def test_lora_is_that_of_a_dense_loop(tmp_path):
     # The caller gets a plain module back. Repeating the call must not add the adapters again.
     for _ in range(2):
         assert_close(model.state_dict(), dense.merged())
+        assert list(model.state_dict()) == list(Attending().state_dict())
         assert type(model.b) is nn.Linear and all(x.requires_grad for x in model.parameters())
         parts.train(tmp_path, model, **settings)
 
