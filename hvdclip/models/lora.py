@@ -53,6 +53,8 @@ class Adapters:
         self._adapters = adapters = _peft_layers(weights, rank, alpha, seed)
         for (module, name), weight, adapter in zip(self._layers, weights, adapters, strict=True):
             adapter.base_layer = _FrozenLinear(module)
+            # Under autocast, each input would be copied to float32 and straight back.
+            adapter.cast_input_dtype_enabled = False
             parametrize.register_parametrization(module, name, _Sum(adapter), unsafe=True)
             if module in self._redirected:
                 module.forward = adapter.forward
