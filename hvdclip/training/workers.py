@@ -39,7 +39,7 @@ def gather_workers(group: Group, state: TrainState, identity: Identity) -> list[
         if found := differences(first, theirs) or _other_length(workers[0]["identity"], theirs):
             raise UserError(
                 f"workers on {hosts} have different data or settings: {found[0]}. Give every host "
-                "the same files and flags, and seed whatever a script draws to make its data."
+                "the same files and flags, and seed whatever a script draws for its data or model."
             )
         libraries = describe_differences(identity["libraries"], theirs["libraries"])
         if libraries and group.rank == 0:
