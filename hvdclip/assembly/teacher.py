@@ -98,6 +98,11 @@ def load_teacher(setup: RunSetup, modality: str, compute: Compute) -> LoadedTeac
             f"the teacher {spec} has random weights, so it has nothing to teach. Add "
             "--distill-pretrained, or name a trained model."
         )
+    if model.notes:
+        log.warning(
+            f"the teacher {spec} was trained with prompts, and gets none here. Name a copy of it "
+            "that has them in config_sentence_transformers.json."
+        )
     reader = reader_of(model, modality, replace(config.reading, views=1))
     transform = training_transform(reader.a, config.data)
     return LoadedTeacher(TowerTeacher(reader, transform, compute), found, step)

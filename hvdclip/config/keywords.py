@@ -53,6 +53,7 @@ def _plain(name: str, value: Any, *, named: bool = False) -> Any:
     if not isinstance(value, numbers.Number):
         raise UserError(
             f"{name} is a {type(value).__name__}, but needs a text, a path or a number, as on the "
-            "command line. Only hvdclip.train takes a module or a dataset of your own."
+            "command line. Only hvdclip.train takes a module or a dataset of your own, as its "
+            "model or its data."
         )
     return value
