@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,13 +36,17 @@ class Change:
 def changes_in(
     results: Iterable[layout.Record], step: int, also_judged: str | None
 ) -> list[Change]:
-    """For each number that was measured both at step 0 and at `step`."""
-    starts: dict[str, Mapping[str, float | None]] = {}
+    """For each number that was measured both at step 0 and at `step`, on the same data."""
+    starts: dict[str, layout.Record] = {}
     changes = []
     for record in results:
         if record["step"] == 0:
-            starts[record["name"]] = record["metrics"]
-        elif record["step"] == step and (start := starts.get(record["name"])):
+            starts[record["name"]] = record
+        elif record["step"] == step and (before := starts.get(record["name"])):
+            if _data_of(before) != _data_of(record):
+                log.info("%s had other data at step 0, so its change is unknown.", record["name"])
+                continue
+            start = before["metrics"]
             judged = {*_judged(list(start)), also_judged}
             changes += [
                 Change(name, first, last, name in judged)
@@ -50,6 +54,10 @@ def changes_in(
                 if first is not None and (last := record["metrics"].get(name)) is not None
             ]
     return changes
+
+
+def _data_of(record: layout.Record) -> str | None:
+    return record.get("details", {}).get("data")
 
 
 def _judged(metrics: list[str]) -> list[str]:

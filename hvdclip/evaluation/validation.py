@@ -18,7 +18,8 @@ from hvdclip.config.evaluation import HeadConfig, ProbeConfig, TaskConfig
 from hvdclip.config.named_values import UNNAMED, by_name, value_for
 from hvdclip.config.validation import ValidationConfig
 from hvdclip.data.custom.loader import CustomLoader
-from hvdclip.data.dataset import DatasetInfo
+from hvdclip.data.dataset import Dataset, DatasetInfo
+from hvdclip.data.index.cache import digest_of
 from hvdclip.data.permutation import permute
 from hvdclip.data.templated import Templated
 from hvdclip.elastic.sharing import SharedWork
@@ -94,6 +95,7 @@ class _HeldOutPairs(SingleDatasetTask):
 class _Scheduled:
     kind: str
     task: Task | CustomValidation
+    datasets: Collection[Dataset]
     frequency: int
     by_steps: bool
     prefix: str = ""
@@ -127,6 +129,8 @@ class _Scheduled:
             log.warning("%s: %s", self.task.dataset_name, warning)
         self.has_warned = True
         details = outcome.details | {"samples": outcome.samples, "bad_samples": len(outcome.bad)}
+        prompts = [outcome.metadata.get(x) for x in ("classnames", "templates")]
+        details["data"] = digest_of([x.info.fingerprint for x in self.datasets], prompts)
         return metrics | {"details": details}
 
     def _holding_features(self) -> contextlib.AbstractContextManager[None]:
@@ -182,7 +186,7 @@ def custom_evaluators(
         return []
     task = CustomValidation(loader, objective, compute, config.eval_batch_size)
     schedule = config.val_frequency, config.eval_by_steps
-    return [_Scheduled("val", task, *schedule, set_name=name, widths=widths)]
+    return [_Scheduled("val", task, [loader.dataset], *schedule, set_name=name, widths=widths)]
 
 
 def build_evaluators(
@@ -232,17 +236,20 @@ def _held_out_evaluators(
         if config.val_frequency and name not in own_sets:
             with _naming_in_errors("--val-data", name):
                 task = _HeldOutPairs(_task_config(config, reading, name, spec), encoder, objective)
-            yield _Scheduled("val", task, config.val_frequency, config.eval_by_steps, set_name=name)
+            schedule = config.val_frequency, config.eval_by_steps
+            yield _Scheduled("val", task, [task.dataset], *schedule, set_name=name)
 
 
 def _zeroshot_evaluators(
     config: ValidationConfig, encoder: Encoder, reading: ReadConfig
 ) -> Iterator[_Scheduled]:
-    frequency, by_steps = config.zeroshot_frequency, config.eval_by_steps
-    for name, spec in by_name(config.zeroshot_data).items() if frequency else ():
+    schedule = config.zeroshot_frequency, config.eval_by_steps
+    for name, spec in by_name(config.zeroshot_data).items() if config.zeroshot_frequency else ():
         with _naming_in_errors("--zeroshot-data", name):
             task = ZeroShot(_task_config(config, reading, name, spec), encoder)
-        yield _Scheduled("zeroshot", task, frequency, by_steps, prefix="zeroshot_", set_name=name)
+        yield _Scheduled(
+            "zeroshot", task, [task.dataset], *schedule, prefix="zeroshot_", set_name=name
+        )
 
 
 def _probe_evaluators(
@@ -258,7 +265,7 @@ def _probe_evaluators(
             adam=HeadConfig(),
         )
         task = Probe(probe, encoder, in_training=True)
-        yield _Scheduled("probe", task, config.probe_frequency, config.eval_by_steps)
+        yield _Scheduled("probe", task, task.datasets, config.probe_frequency, config.eval_by_steps)
 
 
 def _task_config(config: ValidationConfig, reading: ReadConfig, name: str, spec: str) -> TaskConfig:

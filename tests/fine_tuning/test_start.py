@@ -128,6 +128,15 @@ def test_the_first_evaluation_can_be_left_out_and_changes_no_step(files, tmp_pat
     assert_same_run(tmp_path / "with", tmp_path / "without")
 
 
+def test_scores_on_other_data_are_not_compared(files, tmp_path, log):
+    start = f"local-dir:{files}/vit", files / "train.csv", tmp_path / "run"
+    same = "--zeroshot-data", files / "pictures/test"
+    train(*start, *same, "--val-data", files / "test.csv", "--stop-at-step", 2)
+    train(*start, *same, "--val-data", files / "train.csv")
+    closing = log.text.partition("val had other data at step 0")[2]
+    assert "zeroshot_acc1" in closing and "val_loss" not in closing
+
+
 @pytest.mark.parametrize(
     ("start", "end", "falls"),
     [

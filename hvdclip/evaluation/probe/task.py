@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from hvdclip.config.evaluation import ProbeConfig
+from hvdclip.data.dataset import Dataset
 from hvdclip.data.sample import BadRecord
 from hvdclip.distributed import trees
 from hvdclip.elastic.sharing import SharedWork
@@ -70,6 +71,10 @@ class Probe(Task):
         ]
         self._tuning: FineTuning | None = None
 
+    @property
+    def datasets(self) -> Collection[Dataset]:
+        return self._data.datasets.values()
+
     def variants(self) -> Sequence[Task]:
         copies = [copy.copy(self) for _ in self.config.shot_counts]
         for probe, shots in zip(copies, self.config.shot_counts, strict=True):
@@ -85,7 +90,7 @@ class Probe(Task):
     def can_use_any(self, bad: Sequence[BadRecord]) -> bool:
         encoder = self.encoder
         assert isinstance(encoder, Encoder)  # Saved features have no bad samples.
-        return any(encoder.can_use_any(x, bad) for x in self._data.datasets.values())
+        return any(encoder.can_use_any(x, bad) for x in self.datasets)
 
     def has_saved(self, output: Path) -> bool:
         try:
