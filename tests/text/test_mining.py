@@ -123,3 +123,16 @@ def test_other_layouts_and_mistakes(encoder, tables, training, tmp_path, caplog)
     ]:
         with pytest.raises(UserError, match=message):
             command(*words, *more)
+
+
+def test_a_corpus_gives_its_documents_and_not_their_titles(encoder, tmp_path):
+    data = write_lines(tmp_path / "pairs.jsonl", [{"x": "del", "y": "ban", "z": "kus"}])
+    (corpus := tmp_path / "corpus.csv").write_text("text,title\nfik gop,Mel\n")
+    flags = {"model": f"hf:{encoder}", "data": data, "output": tmp_path / "out.jsonl", "workers": 0}
+    flags["columns"] = ["anchor=y", "positive=x", "negative=z"]
+    with pytest.raises(UserError, match=r"'text' or in 'title'.*--corpus-columns anchor="):
+        hvdclip.mine(**flags, corpus=corpus)
+    hvdclip.mine(**flags, corpus=corpus, corpus_columns="anchor=text")
+    assert rows_of(flags["output"]) == [("ban", "del", ["fik gop"])]
+    assert hvdclip.mine(**flags, corpus=data)["documents"] == 2
+    assert rows_of(flags["output"]) == [("ban", "del", ["kus"])]

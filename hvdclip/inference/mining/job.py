@@ -7,7 +7,6 @@ import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +17,6 @@ from torch import Tensor
 from hvdclip.config.mining import MineCommand
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.index.cache import digest_of
-from hvdclip.data.mixture import Mixture
-from hvdclip.data.opening import open_dataset
-from hvdclip.data.search import SearchDataset
 from hvdclip.elastic.job import run_shared
 from hvdclip.elastic.sharing import SharedWork
 from hvdclip.evaluation import results
@@ -29,8 +25,9 @@ from hvdclip.evaluation.features.source import require_agreement
 from hvdclip.evaluation.features.table import Features
 from hvdclip.evaluation.metrics.ranking import PANEL_CELLS
 from hvdclip.evaluation.tasks.nearest import nearest_documents
+from hvdclip.inference.mining.corpus import read_corpus
 from hvdclip.inference.mining.selection import Selection
-from hvdclip.inference.mining.texts import Anchor, Pairs, documents_of, require_pairs
+from hvdclip.inference.mining.texts import Anchor, Pairs, require_pairs
 from hvdclip.models.chosen_weights import has_no_weights
 from hvdclip.training.file_counts import file_counts_of_the_job
 
@@ -49,7 +46,7 @@ def mine(config: MineCommand) -> dict[str, Any]:
         encoder.model.require_text_tower()
         encoder, dataset = encoder.open(config.data, config.reading, config.split)
     require_pairs(dataset, config.data)
-    corpus = _read_corpus(config, dataset)
+    corpus = read_corpus(config, dataset)
     inputs = digest_of(repr(config.selection), corpus)
 
     def job(work: SharedWork) -> dict[str, Any]:
@@ -71,20 +68,6 @@ def mine(config: MineCommand) -> dict[str, Any]:
         return counts
 
     return run_shared(job)
-
-
-def _read_corpus(config: MineCommand, dataset: Dataset) -> list[str]:
-    sources: list[tuple[Dataset, str]]
-    sources = [(x, config.data) for x in _parts(dataset) if isinstance(x, SearchDataset)]
-    if config.corpus:
-        reading = replace(config.reading, columns=config.corpus_columns)
-        extra = open_dataset(config.corpus, reading, split=config.split, modality="text")
-        sources += [(x, config.corpus) for x in _parts(extra)]
-    return [x for source in sources for x in documents_of(*source, config.reading.max_bad_fraction)]
-
-
-def _parts(dataset: Dataset) -> Sequence[Dataset]:
-    return dataset.parts if isinstance(dataset, Mixture) else [dataset]
 
 
 def _find_negatives(

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hvdclip.data.dataset import Dataset
 from hvdclip.data.modalities.registry import find_modality
 from hvdclip.data.opening import refuse_labelled_pairs
-from hvdclip.data.sample import BadRecord, BadSample, Sample
-from hvdclip.data.search import SearchDataset
+from hvdclip.data.sample import Sample
 from hvdclip.errors import UserError
-from hvdclip.evaluation.features.encoder import describe_bad
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -60,24 +55,3 @@ def require_pairs(dataset: Dataset, spec: str) -> None:
             f"{spec} has scores other than 0 and 1, which do not say what is a match. Keep only "
             "the matching rows, and pass --columns score=."
         )
-
-
-def documents_of(dataset: Dataset, spec: str, max_bad_fraction: float) -> list[str]:
-    """Of a list of texts, all. Of pairs, the positives and negatives. Of BEIR's, the corpus."""
-    dataset = dataset.corpus if isinstance(dataset, SearchDataset) else dataset
-    texts, bad = list[str](), []
-    for index in range(len(dataset)):
-        try:
-            sample = dataset.read(index)
-        except BadSample as defect:
-            bad.append(BadRecord(index, *dataset.locate(index), str(defect)))
-        else:
-            has_pairs = dataset.info.has_texts
-            texts += (*sample.texts, *sample.negatives) if has_pairs else [str(sample.content)]
-    if bad:
-        count = f"{len(bad):,} of the {len(dataset):,} rows of {spec} are bad"
-        first = f"The first is {describe_bad(bad[0])}"
-        if len(bad) > max_bad_fraction * len(dataset):
-            raise UserError(f"{count}, over --max-bad-fraction {max_bad_fraction:g}. {first}")
-        log.warning("%s, and are left out. %s", count, first)
-    return list(filter(None, texts))
