@@ -101,7 +101,7 @@ def _build(config: ModelConfig, needs: LossNeeds, average: bool) -> TwoTowerMode
         return _module("open_clip").build(name, config, needs)
     if (Path(name) / "open_clip_config.json").exists():
         return _module("open_clip").build(f"local-dir:{name}", config, needs)
-    if is_run(name) and any(Path(name).glob("*.onnx")):
+    if _is_onnx_export(name):
         raise UserError(f"{name} is an ONNX export. Give the run or the model that it came from.")
     if not is_run(name):
         return _build_from_hub(name, config, needs)
@@ -129,7 +129,11 @@ def checkpoint_of(name: str) -> Path | None:
 def is_run(name: str) -> bool:
     marks = ("open_clip_config.json", "config.json", "modules.json")
     is_folder = name not in PRESETS and Path(name).is_dir()
-    return is_folder and not any(Path(name, mark).exists() for mark in marks)
+    return is_folder and not (any(Path(name, x).exists() for x in marks) or _is_onnx_export(name))
+
+
+def _is_onnx_export(name: str) -> bool:
+    return Path(name, "preprocessing").is_dir() and any(Path(name).glob("*.onnx"))
 
 
 def _build_from_hub(name: str, config: ModelConfig, needs: LossNeeds) -> TwoTowerModel:

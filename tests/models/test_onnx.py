@@ -40,6 +40,8 @@ def test_an_image_text_model(tmp_path):
     assert float(metadata["logit_scale"]) == pytest.approx(1 / 0.07)
     with pytest.raises(UserError, match="ONNX"):
         load_model(tmp_path / "out")
+    with pytest.raises(UserError, match="is an ONNX export"):
+        command("export", tmp_path / "out", "--output", tmp_path / "again")
 
 
 def test_an_audio_text_model(tmp_path):
