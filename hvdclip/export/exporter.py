@@ -99,6 +99,8 @@ def _log_source(config: ExportConfig, source: Source) -> None:
         log.info("%s", f"Exporting {source.describe()}. {source.about_the_best()}".strip())
     if source.best not in (None, source.step) and not config.checkpoint:
         log.warning("this is not the run's best checkpoint. For that one, use --checkpoint best.")
+    if source.is_best_by_average and source.step and not source.choice.ema:
+        log.warning("the run's --best-metric scores the averaged weights. For those, add --ema.")
 
 
 def _layout_class(own: str, wanted: str) -> type[Layout]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hvdclip.config.export import ExportConfig
 from hvdclip.config.weights import WeightChoice
+from hvdclip.config.yaml_files import read_yaml
 from hvdclip.errors import UserError
 from hvdclip.models.registry import is_run
 from hvdclip.models.steps import best_step, choose_steps, has_checkpoints, path_of_step
@@ -24,6 +25,8 @@ class Source:
     step: int | None = None
     best: int | None = None
     """The step of the run's best checkpoint."""
+    is_best_by_average: bool = False
+    """Its `--best-metric` scores the averaged weights."""
 
     @classmethod
     def find(cls, config: ExportConfig) -> Source:
@@ -37,7 +40,8 @@ class Source:
         elif not is_run(config.run):
             return cls(config.weights)
         path, manifest = checkpoints.find(path, weights_only=True)
-        return cls(config.weights, path, manifest["step"], best_step(path.parents[1]))
+        run = path.parents[1]
+        return cls(config.weights, path, manifest["step"], best_step(run), _judges_average(run))
 
     def describe(self) -> str:
         """Such as "the weights of step 100"."""
@@ -53,9 +57,19 @@ class Source:
     def about_the_best(self) -> str:
         if self.best is None:
             return ""
+        judged = " That metric scores the averaged weights." * self.is_best_by_average
         if self.best == self.step:
-            return "That step is the run's best by its --best-metric."
-        return f"The run's best step by its --best-metric is {self.best:,}."
+            return f"That step is the run's best by its --best-metric.{judged}"
+        return f"The run's best step by its --best-metric is {self.best:,}.{judged}"
+
+
+def _judges_average(run: Path) -> bool:
+    """A checkpoint may have been copied out of its run."""
+    try:
+        settings = read_yaml(run / "config.yaml", "the run's settings")
+        return bool(settings["ema_decay"]) and settings["best_metric"].startswith("ema/")
+    except (UserError, KeyError, TypeError, AttributeError):
+        return False
 
 
 def default_output(config: ExportConfig, source: Source) -> Path:

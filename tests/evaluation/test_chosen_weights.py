@@ -64,6 +64,12 @@ def test_an_export_holds_the_chosen_weights_and_says_which(weights, caplog):
         assert ("do not describe a mix" in card) == ("mix" in folder)
 
 
+def test_an_export_warns_if_only_the_average_was_judged(weights, caplog):
+    Path("run/config.yaml").write_text("ema_decay: 0.9\nbest_metric: ema/val_loss\n")
+    command("export", "run")
+    assert "add --ema" in caplog.text
+
+
 def test_several_mixes_are_rows_of_one_table(weights, model, data, capsys):
     flags = {"task": "retrieval", "data": data / "test.csv", "workers": 0}
     steps = hvdclip.evaluate(model="run", checkpoints="all", **flags)["results"]
