@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hvdclip.config.data import ReadConfig
+from hvdclip.config.model import FORCED_SIZES
 from hvdclip.config.weights import OWN_WEIGHTS
 from hvdclip.data.dataset import Dataset, DatasetInfo
 from hvdclip.data.index.cache import digest_of
@@ -151,7 +152,7 @@ class SavedSource:
         assert self.saved is not None
         own = {"model": self.saved.spec, "pretrained": None, "modality": None}
         summary = self.saved.folder.summary if self.saved.folder else {}
-        names = (*own, "step", "pooling", *vars(OWN_WEIGHTS))
+        names = (*own, "step", "pooling", *FORCED_SIZES, *vars(OWN_WEIGHTS))
         return own | {k: summary[k] for k in names if k in summary} | {"notes": []}
 
     def provenance(self, features: str, reading: ReadConfig) -> Provenance | None:
