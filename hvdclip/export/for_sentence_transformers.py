@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,12 @@ from hvdclip.export.layout import Layout
 class SentenceTransformersLayout(Layout):
     def write(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
+        inputs = self.model.tokenizer.model_input_names
+        # GPT-2 with a BERT tokenizer would add token 0 at every place, unlike in training.
+        if "token_type_ids" in inputs and not hasattr(self.model.network.config, "type_vocab_size"):
+            path = folder / "tokenizer_config.json"
+            kept = {"model_input_names": [x for x in inputs if x != "token_type_ids"]}
+            path.write_text(json.dumps(json.loads(path.read_bytes()) | kept, indent=2))
 
     def embed(self, folder: Path, contents: list[Any], texts: list[str]) -> tuple[Tensor, Tensor]:
         network = SentenceTransformer(
