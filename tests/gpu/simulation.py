@@ -75,6 +75,15 @@ class OnDevice(torch.Tensor):
     def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
         return _dispatch(function, args, kwargs or {})
 
+    @property
+    def data(self):
+        return torch.Tensor.data.__get__(self)
+
+    @data.setter
+    def data(self, other):
+        torch.Tensor.data.__set__(self, other)
+        self.held = other.held
+
     def __repr__(self):
         return f"OnDevice({self.held})"
 
