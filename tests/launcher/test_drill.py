@@ -16,6 +16,7 @@ from hvdclip.launcher.drill.fault_injector import Fault
 from hvdclip.launcher.drill.orders import Start
 from hvdclip.launcher.drill.runner import compare
 from hvdclip.models.registry import build_model
+from hvdclip.training.callbacks.duplicates import DuplicateAdvice
 from hvdclip.training.step import TrainStep
 from tests.jobs import job_environment, require
 from tests.runs import steps_done
@@ -77,7 +78,10 @@ def test_a_planted_fault_fails(drilled, training, tmp_path, planted):
             return wrong(right, *arguments, **options)
         return right(*arguments, **options)
 
-    with mock.patch.object(owner, name, once_wrong):
+    with (
+        mock.patch.object(owner, name, once_wrong),
+        mock.patch.object(DuplicateAdvice, "begin"),  # It would ask for the first batch too.
+    ):
         run = training.here(tmp_path / "run", *LONG_RUN, "--stop-at-step", 60, precision="fp32")
     assert next(calls) == 60
     start = Start.read(drilled[0] / "start.safetensors")

@@ -26,7 +26,7 @@ from tests.training import routed
 STEPS, BATCH = 12, 5
 SETTINGS = f"""--loss {routed.__name__}:loss --precision fp64 --steps {STEPS} --lr 0.01 --warmup 0
     --lr-scheduler const --grad-clip-norm 1 --global-batch-size {BATCH} --batch-size 1
-    --save-frequency 0 --report-to none --workers 0"""
+    --save-frequency 0 --report-to none --workers 0 --wd 0.2"""
 PAIRS = [[" ".join(Random(f"{n}{x}").choices(WORDS, k=3)) for x in "ab"] for n in range(20)]
 
 
@@ -130,10 +130,10 @@ def test_the_first_releases_moments_go_to_the_experts_that_it_trained(tmp_path, 
         input_ids = input_ids.index_fill(1, torch.tensor([1]), 8 if is_untrained else 9)
         return forward(network, input_ids, **more)
 
-    def build_as_then(parameters, config):
+    def build_as_then(parameters, *settings):
         chosen = "words", "experts.0"
         reached.update({k: x for k, x in parameters.items() if k.startswith(chosen)})
-        return build(reached, config)
+        return build(reached, *settings)
 
     monkeypatch.setattr(routed.Routed, "forward", moving)
     with monkeypatch.context() as patch:

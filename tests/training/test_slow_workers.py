@@ -2,12 +2,14 @@
 
 import socket
 import types
+from unittest import mock
 
 import pytest
 import torch
 
-from hvdclip import ClipLoss
+from hvdclip.config.loss import LossConfig
 from hvdclip.config.training import BatchConfig, GradientConfig
+from hvdclip.training.objectives.feature_loss import FeatureLossObjective
 from hvdclip.training.slow_workers import SharePolicy
 from tests.datasets import write_model
 from tests.faults import Faults, fault
@@ -78,17 +80,20 @@ def test_under_dropout_with_free_cuts_shares_stay_even(training, tmp_path, dropo
 @pytest.mark.parametrize(
     ("batch", "gradients", "loss", "reason"),
     [
-        ({"balance_shares": False}, {}, {}, "--no-balance-shares"),
-        ({}, {"fp16_allreduce": True}, {}, "--fp16-allreduce"),
-        ({}, {}, {"aggregate": False}, "own rows"),
-        ({}, {}, {}, "batch norm"),
+        ({"balance_shares": False}, {}, (), "--no-balance-shares"),
+        ({}, {"fp16_allreduce": True}, (), "--fp16-allreduce"),
+        ({}, {}, ("aggregate=false",), "own rows"),
+        ({}, {}, (), "batch norm"),
     ],
 )
 def test_what_depends_on_the_shares_keeps_them_even_with_fixed_cuts(batch, gradients, loss, reason):
+    model = types.SimpleNamespace(network=torch.nn.BatchNorm1d(2), default_loss="clip")
+    with mock.patch.object(FeatureLossObjective, "__abstractmethods__", set()):
+        objective = FeatureLossObjective(model, LossConfig(loss_options=loss))
     policy = SharePolicy.from_config(
         BatchConfig(fixed_micro_batches=True, **batch),
         GradientConfig(**gradients),
-        types.SimpleNamespace(loss=ClipLoss(**loss), network=torch.nn.BatchNorm1d(2)),
+        objective,
         depends_on_cuts=False,
     )
     assert reason in policy.why_even
