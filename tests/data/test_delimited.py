@@ -46,6 +46,9 @@ def test_whatever_the_csv_module_writes_comes_back(separator, quoting, header, c
     csv.writer(written, delimiter=separator, quoting=quoting).writerows([header, *rows])
     table = Delimited(io.StringIO(written.getvalue(), newline=None), "t.csv", None, None, ())
     table.check_quotes(None)
+    if table.warnings:  # A quoted cell whose lines look like rows, which only the flag can settle.
+        assert separator == "\t" and "--csv-quotes csv" in table.warnings[0]
+        table = Delimited(io.StringIO(written.getvalue(), newline=None), "t.csv", None, "csv", ())
     found = [list(map(tidy, row.values())) for _, row in table.rows()]
     assert table.layout.header == header
     assert found == [row for row in ([*map(tidy, x)] for x in rows) if any(row)]
