@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -12,9 +13,12 @@ os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1"
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
+# Or its examples would take constants from whichever modules earlier tests have imported.
+providers.is_local_module_file = lambda _: False
 # A shell's background jobs ignore Ctrl-C, and every job that a test starts would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -23,6 +27,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def private_cache(tmp_path_factory):
     """Indexes and features made by the tests stay out of the user's cache."""
     os.environ["HVDCLIP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """With all that the tests import, each full collection would take most of a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

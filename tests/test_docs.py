@@ -39,7 +39,9 @@ def test_python_examples_run(file, tmp_path):
     is_job = "elastic_run" in program
     assert not is_job or len(program.splitlines()) < 40
     start = elastic_horovodrun(2) if is_job else []
-    output = run(*start, sys.executable, "example.py", cwd=tmp_path)
+    # As a module, it is a fork that has done its imports. The README's example starts afresh.
+    script = ["example.py"] if file.name == "README.md" else ["-m", "example"]
+    output = run(*start, sys.executable, *script, cwd=tmp_path)
     assert output.count("reached the end") == 1 + is_job
 
 

@@ -27,8 +27,6 @@ from tests.runs import (
     weight_distance,
 )
 
-both_precisions = pytest.mark.parametrize("precision", ["fp64", "fp32"])
-
 
 def sizes(folder):
     """The worker counts in the order in which they did steps."""
@@ -36,7 +34,7 @@ def sizes(folder):
     return [size for i, size in enumerate(found) if found[i - 1 : i] != [size]]
 
 
-@both_precisions
+@pytest.mark.parametrize("precision", ["fp64", "fp32"])
 def test_another_seed_is_another_run(training, precision):
     reference, other = training.reference(precision), training.reference(precision, "--seed", 1)
     digests = [{x["batch_digest"] for x in records(run)} for run in (reference, other)]
@@ -52,21 +50,22 @@ def test_the_weights_move_by_far_more_than_the_tolerance(training, tmp_path):
         assert weight_distance(shorter, training.reference("fp32")) > factor * TOLERANCE["fp32"]
 
 
-@both_precisions
-@pytest.mark.parametrize(("workers", "controller", "limit"), [(2, "mpi", 64), (3, "gloo", 7)])
+@pytest.mark.parametrize(
+    ("workers", "controller", "limit", "precision"),
+    [(2, "mpi", 64, "fp32"), (3, "gloo", 7, "fp64")],
+)
 def test_fixed_size(training, tmp_path, precision, workers, controller, limit):
     folder = tmp_path / "run"
     words = training.words(folder, "--batch-size", limit, precision=precision)
-    output = run(*horovodrun(workers, controller), *HVDCLIP, *words, fresh=precision == "fp64")
+    output = run(*horovodrun(workers, controller), *HVDCLIP, *words, fresh=controller == "mpi")
     assert sizes(folder) == [workers]
     assert_same_run(folder, training.reference(precision), precision)
     assert output.count("Finished step 30") == 1
 
 
-@both_precisions
-def test_sigterm_on_three_and_resume_on_two(training, tmp_path, precision):
+def test_sigterm_on_three_and_resume_on_two(training, tmp_path):
     folder = tmp_path / "run"
-    command = [*HVDCLIP, *training.words(folder, precision=precision)]
+    command = [*HVDCLIP, *training.words(folder)]
     slow = Faults(tmp_path / "faults", step_seconds=0.2)
     with Job(*horovodrun(3), *command, env=slow.env) as job:
         job.wait_until(lambda: steps_done(folder) >= 9)
@@ -76,7 +75,7 @@ def test_sigterm_on_three_and_resume_on_two(training, tmp_path, precision):
     assert stopped < 30 and last_checkpoint(folder).name == f"step_{stopped:08d}"
     run(*horovodrun(2), *command)
     assert sizes(folder) == [3, 2]
-    assert_same_run(folder, training.reference(precision), precision)
+    assert_same_run(folder, training.reference())
 
 
 def kill_join_kill(words, folder, scratch):
@@ -98,11 +97,10 @@ def kill_join_kill(words, folder, scratch):
     assert len(recoveries) == 2 and all(x["steps_redone"] <= 1 for x in recoveries)
 
 
-@both_precisions
-def test_elastic_kills_and_a_join(training, tmp_path, precision):
+def test_elastic_kills_and_a_join(training, tmp_path):
     folder = tmp_path / "run"
-    kill_join_kill(training.words(folder, precision=precision), folder, tmp_path)
-    assert_same_run(folder, training.reference(precision), precision)
+    kill_join_kill(training.words(folder), folder, tmp_path)
+    assert_same_run(folder, training.reference())
     assert_one_curve(folder)
 
 

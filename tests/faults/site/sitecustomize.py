@@ -10,7 +10,8 @@ HEAVY += [["-m", "hvdclip.launcher.script"], ["-m", "tests.launcher.three_calls"
 HEAVY += [["-m", "tests.losses.worker"], ["-m", "tests.gpu.callee"]]
 HEAVY += [["-m", "tests.elastic.own_loop"], ["-m", "tests.elastic.stock_loop"]]
 HEAVY += [["-m", "tests.elastic.private_names"], ["-m", "hvdclip.launcher.agent"]]
-HEAVY += [["-m", "tests.elastic.relay"]]
+HEAVY += [["-m", "tests.elastic.relay"], ["-m", "tests.api.two_runs"], ["-m", "example"]]
+HEAVY += [["-m", "tests.evaluation.sharer"]]
 
 if sys.orig_argv[1:4] in WORKERS or sys.orig_argv[1:3] in HEAVY:
     from tests.faults import arming, forks
