@@ -57,7 +57,7 @@ def changes_in(
 
 
 def _data_of(record: layout.Record) -> str | None:
-    return record.get("details", {}).get("data")
+    return record.get("details", {}).get("fingerprint")
 
 
 def _judged(metrics: list[str]) -> list[str]:

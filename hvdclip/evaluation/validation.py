@@ -130,7 +130,7 @@ class _Scheduled:
         self.has_warned = True
         details = outcome.details | {"samples": outcome.samples, "bad_samples": len(outcome.bad)}
         prompts = [outcome.metadata.get(x) for x in ("classnames", "templates")]
-        details["data"] = digest_of([x.info.fingerprint for x in self.datasets], prompts)
+        details["fingerprint"] = digest_of([x.info.fingerprint for x in self.datasets], prompts)
         return metrics | {"details": details}
 
     def _holding_features(self) -> contextlib.AbstractContextManager[None]:
