@@ -22,6 +22,12 @@ from tests.evaluation import labelled
 from tests.runs import records
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Nothing is frozen here, so that the count shows whether a call freezes anything."""
+    gc.unfreeze()
+
+
 def process_state():
     return {
         "signals": [signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)],
