@@ -1,6 +1,8 @@
 """Each use of Horovod's private names does what it is there for, and stands in one module."""
 
+import json
 import re
+import signal
 import sys
 import threading
 
@@ -65,3 +67,10 @@ def test_the_store_answers_our_keys_itself_and_keeps_the_others(driver):
 def test_those_that_need_a_running_horovod():
     output = run(*horovodrun(2), sys.executable, "-m", "tests.elastic.private_names")
     assert output.count("all hold") == 2
+
+
+def test_a_death_within_a_sum_gives_every_survivor_an_error():
+    """Without our patch, about one death in six aborts a survivor, or gives it a wrong sum."""
+    require("horovod")
+    output = run(sys.executable, "-m", "tests.elastic.dying_sums")
+    assert json.loads(output.splitlines()[-1]) == [{f"{-signal.SIGALRM}": 20}, {"0": 20}, {"0": 20}]
