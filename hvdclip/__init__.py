@@ -32,6 +32,7 @@ _HOMES = {
     "register_loss": "losses.registry",
     "register_modality": "data.modalities.registry",
     "register_task": "evaluation.registry",
+    "replay": "api",
     "single_process_group": "distributed.discovery",
     "train": "api",
 }

@@ -1,4 +1,4 @@
-"""`train`, `evaluate`, `probe`, `embed`, `mine` and `predict`, for Python and the command line.
+"""`train`, `evaluate` and the other calls of a worker, for Python and the command line.
 
 Each takes its command's flags as keywords, and imports nothing heavy until they are checked.
 Every worker of a job must make the same calls in the same order.
@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,13 +23,14 @@ from hvdclip.config.mining import MineCommand
 from hvdclip.config.open_clip_flags import ADVICE
 from hvdclip.config.parsing import build
 from hvdclip.config.plugins import names_plugin
+from hvdclip.config.replay import ReplayCommand
 from hvdclip.config.training import TrainConfig
 from hvdclip.elastic.environment import announced_rank
 from hvdclip.elastic.job import as_worker
 from hvdclip.elastic.stderr_logging import log_to_stderr
 from hvdclip.errors import UserError
 from hvdclip.runs.amendments import digest_of_command
-from hvdclip.training.resume.stored_flags import complete_command
+from hvdclip.training.resume.stored_flags import complete_command, flags_to_replay
 from hvdclip.training.resume.working_folder import working_in
 
 log = logging.getLogger(__name__)
@@ -75,10 +77,8 @@ def train(
     `train(resume=run)` continues a run with its own settings, and `amend=True` lets the call change
     its learning rate, schedule, length or data.
     """
-    parts = {"model": model, "train_data": train_data, "loss": loss, "optimizer": optimizer}
-    own = {name: x for name, x in parts.items() if x is not None and not is_text(x)}
+    own, texts = _objects_and_texts(model, train_data, loss, optimizer)
     listed = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
-    texts = parts | {name: name_of(x) for name, x in own.items()}
     texts["callbacks"] = [x for x in listed if is_text(x)] or None
     given = read_keywords(TrainConfig, flags | texts, ADVICE)
     is_own_module = "model" in own or names_plugin(given.get("model", ""))
@@ -92,21 +92,47 @@ def train(
         from hvdclip.assembly import training
         from hvdclip.assembly.objects import CustomObjects, precision_of
         from hvdclip.launcher.drill.orders import DrillOrders
-        from hvdclip.losses.registry import registered
         from hvdclip.runs.layout import checkpoint_path
 
         if command.working_folder is not None:
             log.info("Working in %s, where the run's relative paths start.", command.working_folder)
-        naming = registered(given["loss"], own.pop("loss")) if "loss" in own else None
+        naming = _naming(given, own.pop("loss", None))
         others = [x for x in listed if not is_text(x)]
         objects = CustomObjects(**own, val_data=held_out, collate_fn=collate_fn, callbacks=others)
         given = precision_of(objects.model) | given
         drill = DrillOrders.from_environment()
-        with naming or contextlib.nullcontext():
-            given = drill.defaults | given | drill.flags
+        with naming:
+            given = drill.applied_to(given)
             path, step = training.train(given, objects, drill.callbacks(), digest)
     drill.end_script()
     return Run(path, step, checkpoint_path(path, step), announced_rank())
+
+
+def replay(
+    run: str | os.PathLike[str],
+    *,
+    model: Any = None,
+    train_data: Any = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    loss: Any = None,
+    optimizer: Any = None,
+    **flags: Any,
+) -> dict[str, Any]:
+    """Compute the steps of a `bitwise=True` run up to `step` again. Raises if any bit differs.
+
+    Give it those objects of your own that `train` was given. A module is left with the weights
+    after that step. The result holds the step's `samples` with the highest losses.
+    """
+    config = build(ReplayCommand, read_keywords(ReplayCommand, flags | {"run": run}))
+    own, texts = _objects_and_texts(model, train_data, loss, optimizer)
+    given = read_keywords(TrainConfig, texts | {"device": config.device})
+    command = flags_to_replay(Path(config.run), given)
+    with _working("hvdclip.replay"), working_in(command.working_folder):
+        from hvdclip.assembly import replay
+        from hvdclip.assembly.objects import CustomObjects
+
+        with _naming(command.flags, own.pop("loss", None)):
+            return replay.replay(config, command.flags, CustomObjects(**own, collate_fn=collate_fn))
 
 
 def evaluate(**flags: Any) -> dict[str, Any]:
@@ -164,6 +190,20 @@ def mine(**flags: Any) -> dict[str, Any]:
         from hvdclip.inference.mining import job
 
         return job.mine(config)
+
+
+def _objects_and_texts(*given: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Of the model, the data, the loss and the optimiser: the user's objects, and the flags."""
+    parts = dict(zip(("model", "train_data", "loss", "optimizer"), given, strict=True))
+    own = {name: x for name, x in parts.items() if x is not None and not is_text(x)}
+    return own, parts | {name: name_of(x) for name, x in own.items()}
+
+
+def _naming(flags: Mapping[str, Any], loss: Any) -> contextlib.AbstractContextManager[None]:
+    """Within it, the flag `loss` stands for that object, if there is one."""
+    from hvdclip.losses.registry import registered
+
+    return contextlib.nullcontext() if loss is None else registered(flags["loss"], loss)
 
 
 @contextlib.contextmanager

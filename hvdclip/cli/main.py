@@ -20,7 +20,7 @@ COMMANDS = {
     "install-horovod": "Build Horovod against the installed torch.",
     "doctor": "Show what is installed, and test collective operations.",
     "demo": "Train on digits with two workers, and kill one on the way.",
-    "launch": "Run train, eval, probe, embed, mine, predict or a script as an elastic job.",
+    "launch": "Run train, eval, another worker's command or a script as an elastic job.",
     "drill": "Check on your own model and data that faults change nothing.",
     "report": "Write one HTML page about runs, or compare results.",
     "status": "Show a run's progress, workers and faults.",
@@ -28,6 +28,7 @@ COMMANDS = {
     "scale": "Change the number of workers of a run's job.",
     "check": "Decode a dataset, and report its contents and bad samples.",
     "train": "Train a contrastive model, alone or as one worker of a job.",
+    "replay": "Compute steps of a --bitwise run again, and show their worst samples.",
     "eval": "Run zero-shot classification, retrieval, or a suite of tasks.",
     "probe": "Fit and test linear probes, on one model or several.",
     "embed": "Write a dataset's features as .npy files.",
@@ -39,7 +40,7 @@ COMMANDS = {
 
 
 # Every worker of a job runs these.
-WORKER_COMMANDS = ("train", "eval", "probe", "embed", "mine", "predict")
+WORKER_COMMANDS = ("train", "replay", "eval", "probe", "embed", "mine", "predict")
 
 
 def main(words: Sequence[str]) -> int:

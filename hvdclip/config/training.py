@@ -47,6 +47,12 @@ class BatchConfig:
         "dropout and batch norm do not depend on the number of workers.",
         trajectory=True,
     )
+    bitwise: bool = flag(
+        False,
+        "Compute the same bits with any number of workers and through any fault, which also turns "
+        "on --fixed-micro-batches.",
+        trajectory=True,
+    )
     balance_shares: bool = flag(
         True,
         "Give a worker that stays slow fewer rows of each batch, which changes only the rounding.",
@@ -60,11 +66,33 @@ class BatchConfig:
     )
 
     def __post_init__(self) -> None:
+        if self.bitwise:
+            object.__setattr__(self, "fixed_micro_batches", True)
         if self.batch_size == "auto" and self.global_batch_size is None:
             raise UserError(
                 "--batch-size auto needs --global-batch-size, which shapes the result and so must "
                 "not depend on the amount of memory."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BitwiseConfig:
+    """What a run with --bitwise does besides. None of it changes the result."""
+
+    check_every_steps: int = flag(
+        100,
+        "With --bitwise, the steps between checks in which each worker computes one micro-batch "
+        "of another again; 0 for none.",
+        minimum=0,
+    )
+    graph_memory_mb: int | None = flag(
+        None,
+        "With --bitwise, the most memory, in MB, for the graphs that a worker keeps instead of "
+        "encoding their micro-batches twice.",
+        unset="what is free when the worker starts",
+        minimum=0,
+        maximum=10**9,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,6 +276,7 @@ class TrainConfig:
     data: TrainDataConfig
     reading: ReadConfig
     batch: BatchConfig
+    exactness: BitwiseConfig
     schedule: ScheduleConfig
     optimizer: OptimizerConfig
     gradients: GradientConfig

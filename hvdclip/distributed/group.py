@@ -55,6 +55,14 @@ class Group(ABC):
     def broadcast(self, tensor: Tensor, root: int, name: str) -> Tensor:
         """The root's tensor. The others pass one of the same shape and type."""
 
+    def sum_in_place(self, tensor: Tensor, name: str) -> None:
+        """The one collective that changes its input, which must be contiguous."""
+        if self.size > 1:
+            tensor.copy_(self.reduce(tensor, name))
+
+    def confirm(self, name: str) -> None:  # noqa: B027
+        """Returns only if every worker's collectives so far have given their true results."""
+
     def reduce_scatter(self, rows: Tensor, counts: Sequence[int], name: str) -> Tensor:
         """This worker's rows of the sum over workers, worker r owning `counts[r]` of them."""
         start = sum(counts[: self.rank])

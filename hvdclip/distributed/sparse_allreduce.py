@@ -20,10 +20,15 @@ def large_tables(network: nn.Module) -> list[Tensor]:
     return [x for x in weights if x.is_cpu and len(x) >= _FEWEST_ROWS]
 
 
+def nonzero_rows(gradient: Tensor) -> Tensor:
+    """[rows], above 0 for each row that holds anything."""
+    # Reading bytes is several times faster than comparing numbers, and also catches NaN.
+    return gradient.view(torch.uint8).amax(1)
+
+
 def sum_used_rows(group: Group, gradient: Tensor, name: str) -> None:
     """In place. Every worker must call it."""
     if group.size > 1:
-        # Reading bytes is several times faster than comparing numbers, and also catches NaN.
-        used = gradient.view(torch.uint8).amax(1).int()
+        used = nonzero_rows(gradient).int()
         rows = group.reduce(used, f"{name}.used", "max").nonzero().flatten()
         gradient.index_copy_(0, rows, group.reduce(gradient.index_select(0, rows), f"{name}.rows"))

@@ -14,6 +14,7 @@ from hvdclip.errors import UserError
 JOB = "HVDCLIP_JOB"
 SLOT = "HVDCLIP_SLOT"
 CORES = "HVDCLIP_CORES"
+OWN_THREADS = "HVDCLIP_OWN_THREADS"
 HEARTBEAT_TIMEOUT = "HVDCLIP_HEARTBEAT_TIMEOUT"
 FURTHEST_STEP = "HVDCLIP_FURTHEST_STEP"
 RUN_EXISTS = "HVDCLIP_RUN_EXISTS"
@@ -135,6 +136,11 @@ def local_workers() -> int:
 def own_cores() -> int:
     """This worker's part of the machine's."""
     return _first([CORES], max(1, usable_cores() // local_workers()))
+
+
+def threads_are_chosen() -> bool:
+    """Whether the user has set their number. The launcher sets it too, if the user has not."""
+    return "OMP_NUM_THREADS" in os.environ and os.environ.get(OWN_THREADS) != "0"
 
 
 def shorten_spinning() -> None:

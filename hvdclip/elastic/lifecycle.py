@@ -48,6 +48,12 @@ class Left(Interrupted):
     """This worker goes, and the job may go on without it."""
 
 
+class Faulty(Left):
+    """This worker has computed wrong numbers, so no other should take its place."""
+
+    exit_code = 4
+
+
 class Lifecycle:
     def __init__(self) -> None:
         self.phase = Phase.STARTING

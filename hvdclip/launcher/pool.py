@@ -16,6 +16,7 @@ from pathlib import Path
 
 from hvdclip.distributed.timeouts import collective_timeout
 from hvdclip.elastic import environment, rendezvous
+from hvdclip.elastic.lifecycle import Faulty
 from hvdclip.errors import Interrupted
 from hvdclip.launcher.backends.base import Backend, Slot
 from hvdclip.launcher.failures import Failures
@@ -56,10 +57,12 @@ class Pool:
         self._output = JobOutput()
         self._can_reach = functools.cache(self._can_reach_host)
         self._last_pause = -math.inf
+        self._retired: set[Slot] = set()
         self.failures = Failures()
 
     def slots(self) -> list[Slot]:
-        return [slot for slot in self._backend.slots() if self._can_reach(slot[0])]
+        listed = self._backend.slots()
+        return [x for x in listed if x not in self._retired and self._can_reach(x[0])]
 
     def fill(self, slots: list[Slot], most: int) -> None:
         """Also drains the workers in slots that have gone, and the newest beyond `most`."""
@@ -127,6 +130,10 @@ class Pool:
         roster.peer_lost |= worker.member
         if code == Interrupted.exit_code and not worker.stop_message:
             log.info("%s has left.", str(worker).capitalize())
+            return
+        if code == Faulty.exit_code and worker.member and not worker.stop_message:
+            log.warning("%s has computed wrong numbers, so its slot stays empty.", worker)
+            self._retired.add(worker.slot)
             return
         blame = 1.0
         if worker.stop_message:

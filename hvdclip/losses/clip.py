@@ -24,6 +24,7 @@ from hvdclip.distributed.group import SingleProcess
 from hvdclip.errors import UserError
 from hvdclip.losses import foreign
 from hvdclip.losses.base import Loss, LossSignature
+from hvdclip.losses.by_sample import report_sample_losses
 from hvdclip.losses.duplicates import Duplicates, PairIds
 from hvdclip.losses.fused.choice import negatives_of
 from hvdclip.losses.gradients import Gradients, attach
@@ -156,6 +157,11 @@ def _cross_entropies(
     by_column, sums = merge_logsumexp(group, by_column, sums, "ClipLoss")
     all_positives, weight = sums[:-1], 1 / (2 * max(shares.total, 1))
     value = (sums[-1] + (v * _surprise(by_column, all_positives)).sum()) * weight
+    report_sample_losses(
+        lambda: (
+            (u * _surprise(by_row, positives) + (v * _surprise(by_column, all_positives))[own]) / 2
+        )
+    )
     if not shares.wants_gradients:
         return value, []
     r, c = by_row.logaddexp(positives), by_column.logaddexp(all_positives)

@@ -18,6 +18,7 @@ from torch import Tensor
 from hvdclip.distributed.discovery import resolve_group
 from hvdclip.errors import UserError
 from hvdclip.losses.base import Loss, LossSignature
+from hvdclip.losses.by_sample import report_sample_losses
 from hvdclip.losses.gradients import attach, global_mean
 from hvdclip.losses.ids import Integers, length_mistake, on_device
 from hvdclip.losses.refill import choose_negatives
@@ -149,7 +150,9 @@ class InfoNCELoss(Loss):
         top = a.new_zeros(n).scatter_reduce(0, owners, logits.detach(), "amax")
         sums = (-top).exp().index_add(0, owners, (logits - top[owners]).exp())
         is_split = (sizes.sum() == len(places)) & (sizes >= 0).all()
-        total = (sums.log() + top).sum().where(is_split, math.nan)
+        by_anchor = sums.log() + top
+        report_sample_losses(lambda: by_anchor)
+        total = by_anchor.sum().where(is_split, math.nan)
         return global_mean(shares.group, total, n, "InfoNCELoss")
 
     def _against_all(
@@ -178,6 +181,7 @@ class InfoNCELoss(Loss):
             block.add_logsumexp(tile, 1, r[tile.rows])
             rows, cells = tile.pairs(start)
             own[rows] = cells
+        report_sample_losses(lambda: r - own)
         value = group.reduce((r - own).sum()[None], "InfoNCELoss.value")[0] * weight
         if not shares.wants_gradients:
             return value

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hvdclip.distributed.discovery import resolve_group
 from hvdclip.losses.base import LabelRange, Loss, LossSignature
+from hvdclip.losses.by_sample import report_sample_losses
 from hvdclip.losses.gradients import gather_with_graph
 from hvdclip.losses.shares import agree
 
@@ -54,7 +55,7 @@ class CosineSimilarityLoss(_PairLoss):
     takes = LossSignature(_INPUTS, labels=LabelRange(-1, 1))
 
     def _of_all(self, cosines: Tensor, labels: Tensor) -> Tensor:
-        return (cosines - labels).square().mean()
+        return _reported((cosines - labels).square()).mean()
 
 
 class ContrastiveLoss(_PairLoss):
@@ -67,7 +68,9 @@ class ContrastiveLoss(_PairLoss):
         self.margin = margin
 
     def _of_all(self, cosines: Tensor, labels: Tensor) -> Tensor:
-        return self._terms(1 - cosines, labels == 1).mean() / 2
+        terms = self._terms(1 - cosines, labels == 1)
+        report_sample_losses(lambda: terms / 2)
+        return terms.mean() / 2
 
     def _terms(self, distances: Tensor, positive: Tensor) -> Tensor:
         return torch.where(positive, distances, (self.margin - distances).relu()).square()
@@ -80,7 +83,12 @@ class OnlineContrastiveLoss(ContrastiveLoss):
         distances, positive = 1 - cosines, labels == 1
         d = distances.detach()
         hard = torch.where(positive, d > _lowest(d, ~positive), -d > _lowest(-d, positive))
-        return (self._terms(distances, positive) * hard).sum()
+        return _reported(self._terms(distances, positive) * hard).sum()
+
+
+def _reported(terms: Tensor) -> Tensor:
+    report_sample_losses(lambda: terms)
+    return terms
 
 
 def _lowest(values: Tensor, among: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from torch import Tensor
 from hvdclip.distributed.discovery import resolve_group
 from hvdclip.losses import foreign
 from hvdclip.losses.base import Loss, LossSignature
+from hvdclip.losses.by_sample import report_sample_losses
 from hvdclip.losses.duplicates import Duplicates, PairIds
 from hvdclip.losses.gradients import Gradients, attach
 from hvdclip.losses.ids import Integers
@@ -81,6 +82,7 @@ def _sigmoids(
     block = Block(shares.working(a), all_b, shares.scalar(scale, a.device))
     shift = shares.scalar(bias, a.device)
     total, dbias = all_b.new_zeros(1), all_b.new_zeros(())
+    by_row = report_sample_losses(lambda: all_b.new_zeros(len(a)))
 
     def signed() -> Iterator[Tile]:
         for tile in block.sweep():
@@ -90,7 +92,11 @@ def _sigmoids(
                 duplicates.leave_out(tile, block.spare(tile))
             tile.pairs(start)[1].copy_(positives)
             tile.values.clamp_(min=block.floor)
-            total.add_(F.softplus(tile.values, threshold=_LINEAR_FROM).sum())
+            cells = F.softplus(tile.values, threshold=_LINEAR_FROM)
+            total.add_(cells.sum())
+            if by_row is not None:
+                by_row[tile.rows] += cells.sum(1)
+            del cells
             yield tile
 
     def tile_grads() -> Iterator[Tile]:

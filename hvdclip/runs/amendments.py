@@ -47,5 +47,5 @@ def describe_changes(changes: Mapping[str, Mapping[str, Any]]) -> str:
 def _describe(name: str, old: Any, new: Any) -> str:
     if old == new:
         return f"the content of {new}"
-    flag = name if name == "samples" else f"--{name.replace('_', '-')}"
+    flag = name if name in ("samples", "arithmetic") else f"--{name.replace('_', '-')}"
     return f"{flag} from {'unset' if old is None else old} to {'unset' if new is None else new}"

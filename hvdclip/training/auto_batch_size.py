@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch import nn
 
 from hvdclip.data.mixture import batch_sources
 from hvdclip.models.compute import Compute
@@ -37,9 +38,7 @@ def find_batch_size(
     """It changes no weight and calls no collective. It leaves room for a step on the whole global
     batch, since any worker may be the last one left."""
     network = objective.network
-    reserved = _STATE_COPIES * sum(x.nbytes for x in trained_parameters(network).values())
-    reserved += trace.loss_bytes(global_batch_size, global_batch_size)
-    spare = spare_bytes(compute.device) - reserved
+    spare = spare_bytes(compute.device) - reserved_bytes(network, trace, global_batch_size)
 
     def share_of_memory(samples: range, size: int) -> float | None:
         ids = np.linspace(samples[0], samples[-1], size, dtype=np.int64)
@@ -59,6 +58,12 @@ def find_batch_size(
             size = largest_that_fits(functools.partial(share_of_memory, samples), size)
     log.info(f"--batch-size auto has chosen micro-batches of up to {size:,}.")
     return size
+
+
+def reserved_bytes(network: nn.Module, trace: Trace, global_batch_size: int) -> int:
+    """What a step needs besides its micro-batches, and a worker does not yet hold at its start."""
+    state = _STATE_COPIES * sum(x.nbytes for x in trained_parameters(network).values())
+    return state + trace.loss_bytes(global_batch_size, global_batch_size)
 
 
 def largest_that_fits(share_of_memory: Callable[[int], float | None], most: int) -> int:

@@ -33,6 +33,7 @@ FIRST_DEFAULTS: dict[str, Any] = {
     "batch_size": 64,
     "accum_freq": 1,
     "fixed_micro_batches": False,
+    "bitwise": False,
     "seed": 0,
     "warmup": 0.1,
     "lr_scheduler": "cosine",

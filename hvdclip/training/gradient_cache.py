@@ -17,6 +17,7 @@ from torch import Tensor
 from hvdclip.data.randomness import seed_generators
 from hvdclip.distributed.group import Group
 from hvdclip.models.compute import Compute
+from hvdclip.models.memory import release_memory
 from hvdclip.training.loss_scaler import LossScaler
 from hvdclip.training.objectives.base import Encoded, Objective
 from hvdclip.training.objectives.trace import Trace
@@ -39,7 +40,8 @@ class GradientCache:
     ) -> None:
         """`statistics` are the network's running statistics, which a replay must leave alone."""
         self._objective, self._trace, self._compute = objective, trace, compute
-        self._scaler, self._statistics, self._key = scaler, statistics, key
+        self._scaler, self._statistics, self.key = scaler, statistics, key
+        self._zero = torch.zeros((), device=compute.device, dtype=compute.dtype)
         self.order: list[int] = []
         """The micro-batches of the second pass, by their first rows, as in the dicts below."""
         self._features: dict[int, dict[str, Tensor]] = {}
@@ -68,8 +70,7 @@ class GradientCache:
 
     def global_loss(self, group: Group) -> tuple[Tensor, Tensor]:
         """The global term and the logit scale. Every worker must call it."""
-        loss = torch.zeros((), device=self._compute.device, dtype=self._compute.dtype)
-        arguments = self._objective.arguments()
+        loss, arguments = self._zero, self._objective.arguments()
         logit_scale = arguments.get("logit_scale", loss + math.nan).detach()
         if not self._trace.no_features:
             return loss, logit_scale
@@ -81,7 +82,7 @@ class GradientCache:
         } | {name: x.detach() for name, x in arguments.items()}
         for tensor in inputs.values():
             tensor.requires_grad_(tensor.is_floating_point())
-        seed_step(self._compute, self._key, "loss")
+        seed_step(self._compute, self.key, "loss")
         loss = self._objective.global_term(inputs, group)
         self._scaler.scaled(loss).backward()
         found = {name: x.grad for name, x in inputs.items() if x.grad is not None}
@@ -98,21 +99,14 @@ class GradientCache:
     def second_pass(self, batches: Prefetcher, count: int) -> Tensor:
         """Leaves this worker's part of the gradient in `.grad`, and returns its part of the
         per-sample term, whose global divisor is `count`. It waits for no other worker."""
-        sample_term = torch.zeros((), device=self._compute.device, dtype=self._compute.dtype)
+        sample_term = self._zero.clone()
         for start in self.order:
             is_replay = start not in self._graphs and bool(self._trace.no_features)
             with self._statistics_left_alone() if is_replay else contextlib.nullcontext():
                 encoded = self._graphs.pop(start, None) or self._encode(batches.get(start))
-                feature_grads = self._feature_grads.pop(start, {}).items()
-                self._pending_backward += [(encoded.features[k], x) for k, x in feature_grads]
-                if encoded.sample_term is not None:
-                    part = encoded.sample_term / max(count, 1)
-                    self._pending_backward.append(
-                        (self._scaler.scaled(part), torch.ones_like(part))
-                    )
-                    sample_term += part.detach()
+                feature_grads = self._feature_grads.pop(start, {})
                 # The arguments' gradients ride along: Horovod counts the passes of a parameter.
-                self._backward()
+                sample_term += self._backpropagate(encoded, feature_grads, count)
         self._backward()
         return sample_term
 
@@ -121,8 +115,14 @@ class GradientCache:
         for part in (self._features, self._feature_grads, self._graphs, self._pending_backward):
             part.clear()
 
+    def give_up(self, batches: Prefetcher) -> None:
+        """The attempt has run out of memory, and the next must need less."""
+        self.clear()
+        batches.halve()
+        release_memory()
+
     def _encode(self, micro_batch: MicroBatch) -> Encoded:
-        seed_step(self._compute, self._key, micro_batch.start)
+        seed_step(self._compute, self.key, micro_batch.start)
         batch = self._objective.to_device(micro_batch.batch, self._compute)
         with self._compute.autocast():
             return self._objective.encode(batch)
@@ -131,6 +131,19 @@ class GradientCache:
         """The prefetcher has sent the batch to the device."""
         with self._compute.autocast():
             return self._objective.encode_targets(micro_batch.batch)
+
+    def _backpropagate(
+        self, encoded: Encoded, feature_grads: dict[str, Tensor], count: int
+    ) -> Tensor:
+        """One micro-batch's backward pass. Returns its part of the per-sample term."""
+        found = ((x, feature_grads.get(name)) for name, x in encoded.features.items())
+        self._pending_backward += [(x, grad) for x, grad in found if grad is not None]
+        part = self._zero
+        if encoded.sample_term is not None:
+            part = encoded.sample_term / max(count, 1)
+            self._pending_backward.append((self._scaler.scaled(part), torch.ones_like(part)))
+        self._backward()
+        return part.detach()
 
     def _backward(self) -> None:
         """One pass for all pending (output, gradient) pairs. A locked tower's need none."""

@@ -19,6 +19,8 @@ from hvdclip.errors import JobStop
 from hvdclip.runs import checkpoints, layout
 from hvdclip.runs.files import retry_on_outage
 from hvdclip.runs.records import event
+from hvdclip.training.bitwise.cross_check import Disagreement
+from hvdclip.training.bitwise.faulty_workers import remove_or_stop
 from hvdclip.training.plan import Planner, TrainingPlan
 from hvdclip.training.resume.identity import Identity
 from hvdclip.training.resume.opening import Opening
@@ -72,6 +74,9 @@ class TrainingJob:
             self._checkpointer.save(group)
             self._checkpointer.pause(group)
             raise type(stop)(f"{stop} {self._directory.describe_saved()}") from None
+        except Disagreement as found:
+            step = self._state.cursor.step
+            remove_or_stop(found, group, step, self._directory, self._checkpointer)
         if self._state.cursor.step == plan.steps:
             self._directory.mark_finished(group)
         return self._state.cursor.step

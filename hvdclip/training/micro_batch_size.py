@@ -66,6 +66,6 @@ def why_cuts_are_fixed(
 ) -> str | None:
     """The reason, if the amount of memory must not decide where the batch is cut."""
     if batch.fixed_micro_batches:
-        return "the run has --fixed-micro-batches"
+        return f"the run has {'--bitwise' if batch.bitwise else '--fixed-micro-batches'}"
     has_norm = running_statistics(network) or any(isinstance(x, _NORMS) for x in network.modules())
     return "the model has batch norm" if has_norm and depends_on_cuts else None

@@ -19,7 +19,7 @@ class NetworkGradients:
         trained, large = trained_parameters(network), set(large_tables(network))
         self._parameters = list(trained.values())
         self._tables = {name: x for name, x in trained.items() if x in large}
-        self._table_visits = _Visits(self._tables.values())
+        self._table_visits = TableVisits(self._tables.values())
         self._sum = GradientSum(trained, left_out=self._tables.values(), as_float16=as_float16)
 
     def expect_passes(self, passes: int) -> None:
@@ -56,7 +56,7 @@ class NetworkGradients:
         self._table_visits.remove_hooks()
 
 
-class _Visits:
+class TableVisits:
     """Which tables backward has reached. `.grad` does not tell, as theirs is kept between steps."""
 
     def __init__(self, tables: Iterable[Tensor]) -> None:

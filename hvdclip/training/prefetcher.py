@@ -82,13 +82,13 @@ class _Cut:
 
 class _Share:
     def __init__(self, rows: range, global_ids: np.ndarray, epoch: int, limit: int) -> None:
-        self.rows, self.epoch, self._ids = rows, epoch, global_ids
+        self.rows, self.epoch, self.ids = rows, epoch, global_ids
         self.seconds = 0.0
         self.cut(limit)
 
     def cut(self, limit: int) -> None:
         pieces = micro_batches(self.rows, limit)
-        self.cuts = {x.start: _Cut(x.start, self._ids[x.start : x.stop]) for x in pieces}
+        self.cuts = {x.start: _Cut(x.start, self.ids[x.start : x.stop]) for x in pieces}
         self.held_bytes = 0
         self.rewind()
 
@@ -161,6 +161,12 @@ class Prefetcher:
         self._order_more()
         self.waited += time.perf_counter() - began
         return micro_batch
+
+    def load_any(self, start: int) -> MicroBatch:
+        """Reads anew any worker's micro-batch of the current step, where the cuts are fixed."""
+        own, limit = self._shares[0], self._size.limit
+        share = _Share(range(len(own.ids))[start : start + limit], own.ids, own.epoch, limit)
+        return self._receive(share, share.cuts[start])
 
     def loaded(self) -> list[Loaded]:
         """After the first pass."""

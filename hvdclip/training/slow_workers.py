@@ -46,7 +46,7 @@ class SharePolicy:
             why = "Shares stay even, because --fp16-allreduce rounds each worker's own sum."
         elif objective.depends_on_shares:
             why = "Shares stay even, because this loss takes negatives from a worker's own rows."
-        elif running_statistics(objective.network):
+        elif running_statistics(objective.network) and not batch.bitwise:
             why = "Shares stay even, because batch norm's running statistics follow rank 0's rows."
         elif depends_on_cuts and not batch.fixed_micro_batches:
             why = (

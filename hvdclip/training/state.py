@@ -64,11 +64,11 @@ class TrainState(PickleFreeState):
         initial_weights: Callable[[], dict[str, Tensor]],
         adapters: Adapters | None = None,
         average: WeightAverage | None = None,
-        **modules: nn.Module,
+        **parts: Any,
     ) -> None:
         """`initial_weights` makes the model's again, should the workers' own not be trusted.
-        Further `modules` are trained too, but stay out of the model's file."""
-        others: dict[str, Any] = {"journal": Journal(), "progress": Progress(), **modules}
+        Further `parts` have a `state_dict`, and stay out of the model's file."""
+        others: dict[str, Any] = {"journal": Journal(), "progress": Progress(), **parts}
         others |= {"scaler": scaler} | ({"average": average} if average else {})
         self._adapters, self._average = adapters, average
         self._frozen = adapters.frozen_keys() if adapters else ()

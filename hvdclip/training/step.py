@@ -8,10 +8,13 @@ itself. In the second it still joins the sums, which all workers then discard, a
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +26,7 @@ from hvdclip.distributed.horovod.names import HorovodInternalError
 from hvdclip.elastic.environment import is_elastic
 from hvdclip.errors import DataUnavailable, JobStop
 from hvdclip.models.compute import Compute
-from hvdclip.models.memory import OutOfMemoryGuard, release_memory
+from hvdclip.models.memory import OutOfMemoryGuard
 from hvdclip.training.batch_stats import BatchStats
 from hvdclip.training.gradient_cache import GradientCache, Key, put_back, seed_step
 from hvdclip.training.loss_scaler import LossScaler
@@ -36,6 +39,9 @@ from hvdclip.training.stopwatch import Stopwatch
 
 _MOST_OVERFLOWS = 40  # Each halves the scale, which starts at 2¹⁶.
 
+Cache = TypeVar("Cache", bound=GradientCache)
+Result = TypeVar("Result")
+
 
 class NonFinite(JobStop):
     """Raised on all workers alike, before any weight has moved."""
@@ -47,17 +53,36 @@ class StepOutput:
     grad_norm: float | None = None
     logit_scale: float | None = None
 
+    def is_finite(self) -> bool:
+        return all(x is not None and math.isfinite(x) for x in (self.loss, self.grad_norm))
+
 
 @dataclass(frozen=True)
-class _Summed:
+class Summed:
+    """The gradients are in `.grad`."""
+
     parameters: list[nn.Parameter]
     norm_on_device: Tensor
-    loss: float
-    norm: float
-    logit_scale: float
+    output: StepOutput
+    keep: Callable[[], None] = lambda: None
+    """Changes whatever else goes with the update."""
 
 
-class TrainStep:
+class Gradients(Protocol):
+    def zero(self) -> None:
+        """After an update."""
+
+    def drop(self) -> None:
+        """After an attempt that failed."""
+
+    def remove_hooks(self) -> None: ...
+
+
+class Step(ABC, Generic[Cache]):
+    """The attempts at a step, and the update. A subclass says how gradients are summed."""
+
+    _no_output = StepOutput()
+
     def __init__(
         self,
         objective: Objective,
@@ -65,21 +90,18 @@ class TrainStep:
         compute: Compute,
         optimizer: Optimizer,
         config: GradientConfig,
-        *,
-        overlap: bool = True,
-        after_update: Sequence[Callable[[], None]] = (),
+        gradients: Gradients,
+        after_update: Sequence[Callable[[], None]],
     ) -> None:
-        """Build it once the job has been joined. `optimizer` holds its peak learning rates.
-
-        With `overlap`, gradients are sent during the last backward pass, and otherwise after it.
-        """
-        self._overlap, self._after_update = overlap, [objective.after_update, *after_update]
+        """`optimizer` holds its peak learning rates."""
+        self._after_update = [objective.after_update, *after_update]
         self.objective, self.compute, self.optimizer = objective, compute, optimizer
         self.scaler = LossScaler(enabled=compute.precision == "amp")
-        self._trace, self._clip = trace, config.grad_clip_norm
+        self.state_parts: dict[str, Any] = {}
+        """What else it has that must be committed, by name."""
+        self._trace, self._clip, self._gradients = trace, config.grad_clip_norm, gradients
         self._lr_factors = lr_factors(optimizer)
         self._statistics = running_statistics(objective.network)
-        self._gradients = NetworkGradients(objective.network, as_float16=config.fp16_allreduce)
 
     def reset(self) -> None:
         """Call it in each new group, since a failed step leaves gradients in flight."""
@@ -114,25 +136,34 @@ class TrainStep:
                 put_back(self._statistics, statistics)  # An outage is followed by a checkpoint.
                 raise
             if not stats.samples:
-                return StepOutput(), stats
-            summed = self._find_gradients(group, batches, cache, stats.count, watch)
-            if summed and math.isfinite(summed.loss) and math.isfinite(summed.norm):
+                return self._no_output, stats
+            summed = self._find_gradients(group, batches, cache, stats, watch)
+            if summed and summed.output.is_finite():
                 seed_step(self.compute, key, "update")
+                summed.keep()
                 self._update(summed.parameters, summed.norm_on_device, lr)
                 watch.lap("update")
-                return StepOutput(summed.loss, summed.norm, summed.logit_scale), stats
+                return summed.output, stats
             self._gradients.drop()
             put_back(self._statistics, statistics)
             if summed:
                 overflows += 1
-                self._lower_scale(summed.loss, summed.norm, overflows)
+                self._lower_scale(summed.output, overflows)
+
+    @abstractmethod
+    def _new_cache(self, key: Key) -> Cache: ...
+
+    @abstractmethod
+    def _find_gradients(
+        self, group: Group, batches: Prefetcher, cache: Cache, stats: BatchStats, watch: Stopwatch
+    ) -> Summed | None:
+        """None on all workers, if the step must begin again."""
 
     def _first_pass(
         self, group: Group, batches: Prefetcher, key: Key
-    ) -> tuple[GradientCache, DataUnavailable | None]:
-        parts = self.objective, self._trace, self.compute, self.scaler, self._statistics
+    ) -> tuple[Cache, DataUnavailable | None]:
         while True:
-            cache = GradientCache(*parts, key)
+            cache = self._new_cache(key)
             try:
                 with OutOfMemoryGuard():
                     cache.first_pass(batches)
@@ -142,41 +173,29 @@ class TrainStep:
                     return cache, None
             except DataUnavailable as outage:
                 return cache, outage
-            _halve(cache, batches)
+            cache.give_up(batches)
 
-    def _find_gradients(
-        self, group: Group, batches: Prefetcher, cache: GradientCache, count: int, watch: Stopwatch
-    ) -> _Summed | None:
-        """None on all workers, if any could not finish its passes."""
-        self._gradients.expect_passes(len(cache.order) if self._overlap else sys.maxsize)
-        with OutOfMemoryGuard() as memory:
-            loss, logit_scale = cache.global_loss(group)
-        if memory.ran_out:
-            _give_up_the_loss(group, cache, batches)
+    def _unless_it_fails(
+        self, passes: Callable[[], Result], cache: Cache, batches: Prefetcher
+    ) -> Result | None:
+        """An outage shows again in the next first pass, where all hear of it."""
+        try:
+            with OutOfMemoryGuard():
+                return passes()
+        except DataUnavailable:
+            cache.clear()
             return None
-        watch.lap("loss")
-        sample_term = _second_pass(cache, batches, count)
-        batches.send_ahead()
-        watch.lap("encode")
-        if self._trace.has_sample_term:
-            own = (
-                loss.new_zeros(1, dtype=self.compute.dtype)
-                if sample_term is None
-                else sample_term[None]
-            )
-            loss = loss + group.reduce(own, "step.sample_term")[0]
-        parameters = self._gradients.sum(group, is_complete=sample_term is not None)
-        watch.lap("allreduce")
-        if parameters is None:
-            return None
+        cache.give_up(batches)
+        return None
+
+    def _unscaled_norm(self, parameters: list[nn.Parameter]) -> Tensor:
         gradients = [x.grad for x in parameters if x.grad is not None]
         self.scaler.unscale(gradients)
-        norm = torch.nn.utils.get_total_norm(gradients)
-        # The step's one wait for the device. Every worker reads the same numbers.
-        numbers = torch.stack([x.reshape(()).to(norm) for x in (loss, norm, logit_scale)]).tolist()
-        return _Summed(parameters, norm, *numbers)
+        return torch.nn.utils.get_total_norm(gradients)
 
-    def _lower_scale(self, loss: float, norm: float, overflows: int) -> None:
+    def _lower_scale(self, output: StepOutput, overflows: int) -> None:
+        loss, norm = output.loss, output.grad_norm
+        assert loss is not None
         if not (self.scaler.enabled and math.isfinite(loss) and overflows < _MOST_OVERFLOWS):
             raise NonFinite(f"the loss is {loss:.4g} and the gradient norm {norm:.4g}")
         self.scaler.note_overflow()
@@ -194,28 +213,74 @@ class TrainStep:
         self._gradients.zero()
 
 
-def _second_pass(cache: GradientCache, batches: Prefetcher, count: int) -> Tensor | None:
-    """None if it failed. An outage shows again in the next first pass, where all hear of it."""
-    try:
-        with OutOfMemoryGuard():
-            return cache.second_pass(batches, count)
-    except DataUnavailable:
-        cache.clear()
-        return None
-    _halve(cache, batches)
-    return None
+class TrainStep(Step[GradientCache]):
+    """Sums floats, in whatever order is fastest."""
+
+    _gradients: NetworkGradients
+
+    def __init__(
+        self,
+        objective: Objective,
+        trace: Trace,
+        compute: Compute,
+        optimizer: Optimizer,
+        config: GradientConfig,
+        *,
+        overlap: bool = True,
+        after_update: Sequence[Callable[[], None]] = (),
+    ) -> None:
+        """Build it once the job has been joined.
+
+        With `overlap`, gradients are sent during the last backward pass, and otherwise after it.
+        """
+        gradients = NetworkGradients(objective.network, as_float16=config.fp16_allreduce)
+        super().__init__(objective, trace, compute, optimizer, config, gradients, after_update)
+        self._overlap = overlap
+
+    def _new_cache(self, key: Key) -> GradientCache:
+        parts = self.objective, self._trace, self.compute, self.scaler, self._statistics
+        return GradientCache(*parts, key)
+
+    def _find_gradients(
+        self,
+        group: Group,
+        batches: Prefetcher,
+        cache: GradientCache,
+        stats: BatchStats,
+        watch: Stopwatch,
+    ) -> Summed | None:
+        self._gradients.expect_passes(len(cache.order) if self._overlap else sys.maxsize)
+        with OutOfMemoryGuard() as memory:
+            loss, logit_scale = cache.global_loss(group)
+        if memory.ran_out:
+            _give_up_the_loss(group, cache, batches)
+            return None
+        watch.lap("loss")
+        second_pass = functools.partial(cache.second_pass, batches, stats.count)
+        sample_term = self._unless_it_fails(second_pass, cache, batches)
+        batches.send_ahead()
+        watch.lap("encode")
+        if self._trace.has_sample_term:
+            own = (
+                loss.new_zeros(1, dtype=self.compute.dtype)
+                if sample_term is None
+                else sample_term[None]
+            )
+            loss = loss + group.reduce(own, "step.sample_term")[0]
+        parameters = self._gradients.sum(group, is_complete=sample_term is not None)
+        watch.lap("allreduce")
+        if parameters is None:
+            return None
+        norm = self._unscaled_norm(parameters)
+        # The step's one wait for the device. Every worker reads the same numbers.
+        numbers = torch.stack([x.reshape(()).to(norm) for x in (loss, norm, logit_scale)]).tolist()
+        return Summed(parameters, norm, StepOutput(*numbers))
 
 
 def _give_up_the_loss(group: Group, cache: GradientCache, batches: Prefetcher) -> None:
     """The other workers wait in one of its collectives, from which only a reset frees them."""
     if group.size > 1 and not is_elastic():
         raise torch.OutOfMemoryError("in the loss")
-    _halve(cache, batches)
+    cache.give_up(batches)
     if group.size > 1:
         raise HorovodInternalError("this worker ran out of memory in the loss")
-
-
-def _halve(cache: GradientCache, batches: Prefetcher) -> None:
-    cache.clear()
-    batches.halve()
-    release_memory()

@@ -7,7 +7,7 @@ import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from hvdclip.distributed.group import Group
 from hvdclip.errors import DataUnavailable, UserError
@@ -24,7 +24,7 @@ from hvdclip.training.prefetcher import PrefetchBudget, Prefetcher
 from hvdclip.training.run_directory import RunDirectory
 from hvdclip.training.slow_workers import SharePolicy, SlowWorkers
 from hvdclip.training.state import TrainState
-from hvdclip.training.step import NonFinite, StepOutput, TrainStep
+from hvdclip.training.step import NonFinite, Step, StepOutput
 from hvdclip.training.stopwatch import Stopwatch
 from hvdclip.training.train_data import TrainData
 from hvdclip.training.validator import Validator
@@ -34,7 +34,7 @@ from hvdclip.training.validator import Validator
 class Trainer:
     state: TrainState
     data: TrainData
-    train_step: TrainStep
+    train_step: Step[Any]
     directory: RunDirectory
     checkpointer: Checkpointer
     validator: Validator

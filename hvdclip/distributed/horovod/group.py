@@ -108,6 +108,15 @@ class HorovodGroup(Group):
         handle = hvd.allreduce_async(sent, name=_unique(f"{name}.{op}", sent), op=_OPS[op])
         return self._result(handle, name, tensor).to(tensor.device, tensor.dtype)
 
+    def sum_in_place(self, tensor: Tensor, name: str) -> None:
+        if tensor.numel() == 0 or (tensor.is_cuda and not sends_from_gpus()):
+            return super().sum_in_place(tensor, name)
+        handle = hvd.allreduce_async_(tensor, name=_unique(name, tensor), op=hvd.Sum)
+        self._result(handle, name, tensor)
+
+    def confirm(self, name: str) -> None:
+        confirm(name)
+
     def reduce_together(self, tensors: Sequence[Tensor], name: str) -> list[Tensor]:
         """The sums of several tensors on one device, in one message."""
         sent = [_summable(x) for x in tensors]

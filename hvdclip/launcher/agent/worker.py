@@ -13,7 +13,7 @@ from typing import Any
 
 from hvdclip.cgroups import usable_cores
 from hvdclip.distributed.network import interface_towards
-from hvdclip.elastic.environment import CORES, shorten_spinning
+from hvdclip.elastic.environment import CORES, OWN_THREADS, shorten_spinning
 
 _THREADS = "OMP_NUM_THREADS"
 _CUDA_ERROR_NOT_INITIALIZED = 3
@@ -73,6 +73,7 @@ class WorkerStarter:
         threads = max(1, int(usable_cores() * order["share_of_cores"] + 1e-6))
         defaults = {"NCCL_SOCKET_IFNAME": interface, _THREADS: str(threads)}
         chosen = {name: self._environment.get(name, x) for name, x in defaults.items()}
+        chosen[OWN_THREADS] = str(int(_THREADS in self._environment))
         return chosen | {"HOROVOD_GLOO_IFACE": interface, CORES: str(threads)} | order["env"]
 
 

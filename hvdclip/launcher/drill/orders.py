@@ -45,6 +45,10 @@ class DrillOrders:
     def as_environment(self) -> dict[str, str]:
         return {_VARIABLE: json.dumps(asdict(self))}
 
+    def applied_to(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Bits can be compared in any precision, so a run that has them keeps its own."""
+        return ({} if given.get("bitwise") else self.defaults) | given | self.flags
+
     def callbacks(self) -> list[Callback]:
         return [_SameStart(Path(self.start)), _Pace(self.step_seconds)] if self.start else []
 

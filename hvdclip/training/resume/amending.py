@@ -20,13 +20,22 @@ from hvdclip.training.resume.amendable import (
     SCHEDULE_FLAGS,
     SOURCE_FLAGS,
 )
-from hvdclip.training.resume.identity import Identity, differences
+from hvdclip.training.resume.identity import Identity, differences, other_arithmetic
 from hvdclip.training.resume.origin import Origin
 from hvdclip.training.resume.stages import data_differs, last_stage, stage_at
 from hvdclip.training.schedule import Carryover, Schedule
 
 _LEARNING_RATE = re.compile(r"\blr=([^,;)]+)")
-_OF_A_STAGE = ("amendable_flags", "data", "samples", "items", "files", "steps", "steps_per_epoch")
+_OF_A_STAGE = (
+    "amendable_flags",
+    "data",
+    "samples",
+    "items",
+    "files",
+    "steps",
+    "steps_per_epoch",
+    "arithmetic",
+)
 
 
 def with_length(identity: Identity, plan: TrainingPlan) -> Identity:
@@ -85,7 +94,7 @@ def _refusal(origin: Origin, changes: list[str], remedies: str) -> UserError:
 def _as_if_amended(stored: Identity, current: Identity) -> Identity:
     """Whatever still differs from `current` is beyond an amendment."""
     flags = {x: current["amendable_flags"][x] for x in (*SCHEDULE_FLAGS, *ORDER_FLAGS)}
-    amended = stored | {"settings": stored["settings"] | flags}
+    amended: Identity = stored | {"settings": stored["settings"] | flags, "arithmetic": {}}
     if data_differs(stored, current):  # The trial batch is another too, so it says nothing.
         amended = {name: x for name, x in amended.items() if name not in ("items", "trial")}
         amended["data"] = current["data"]
@@ -144,7 +153,11 @@ def _changes(stored: Identity, current: Identity) -> dict[str, dict[str, Any]]:
     names = [x for x in (*SCHEDULE_FLAGS, "epochs", "steps", *ORDER_FLAGS) if old[x] != new[x]]
     if data_differs(stored, current):  # Its content may have changed at the same path.
         names += [x for x in (*SOURCE_FLAGS, "samples") if old[x] != new[x] or x == "train_data"]
-    return {name: {"old": old[name], "new": new[name]} for name in names}
+    changes = {name: {"old": old[name], "new": new[name]} for name in names}
+    if other := other_arithmetic(stored, current):
+        was, now = (", ".join(f"{name} {x[side]}" for name, x in other) for side in (0, 1))
+        changes["arithmetic"] = {"old": was, "new": now}
+    return changes
 
 
 def _completed(origin: Origin, current: Identity, plan: TrainingPlan) -> Identity:

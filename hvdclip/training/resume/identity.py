@@ -83,6 +83,7 @@ def changed_settings(stored: Identity, current: Identity) -> list[str]:
 def differences(stored: Identity, current: Identity) -> list[str]:
     """In words. The items, shapes and optimiser are recorded for users' own objects."""
     found = changed_settings(stored, current)
+    found += [f"{k} was {x}, and is {y} now" for k, (x, y) in other_arithmetic(stored, current)]
     old, new = (x.get("items", {}) for x in (stored, current))
     if stored["data"] != current["data"]:
         found.append(
@@ -101,6 +102,12 @@ def differences(stored: Identity, current: Identity) -> list[str]:
     if not found and _computes_otherwise(stored, current):
         found.append("the module or the loss computes other values from the same weights and items")
     return found
+
+
+def other_arithmetic(stored: Identity, current: Identity) -> list[tuple[str, tuple[Any, Any]]]:
+    """What differs among the things that the bits of a `--bitwise` run depend on."""
+    old, new = (x.get("arithmetic", {}) for x in (stored, current))
+    return [(name, (x, new[name])) for name, x in old.items() if new.get(name, x) != x]
 
 
 def _computes_otherwise(stored: Identity, current: Identity) -> bool:

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from hvdclip.config.named_values import by_name
-from hvdclip.config.parsing import convert_values
+from hvdclip.config.parsing import convert_values, flags_of
 from hvdclip.config.training import TrainConfig
+from hvdclip.config.validation import ValidationConfig
 from hvdclip.config.yaml_files import read_yaml
 from hvdclip.elastic import environment
 from hvdclip.errors import UserError
@@ -59,6 +60,14 @@ def complete_command(given: Mapping[str, Any]) -> Command:
     if run == target or not is_branch:
         own["resume"] = identity.get("resume", "latest")
     return Command(_inherited(run, identity, stored, own) | own, folder)
+
+
+def flags_to_replay(run: Path, given: Mapping[str, Any]) -> Command:
+    """The run's own, but for those of evaluations and checks, which change no step."""
+    layout.read_identity(run)
+    off = {x.name: x.default for x in flags_of(ValidationConfig)}
+    off |= {"callbacks": (), "check_every_steps": 0}
+    return complete_command({**given, **off, "resume": str(run)})
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -1,0 +1,41 @@
+"""What `--bitwise` refuses, settles and records before a model is built."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hvdclip.assembly.setup import RunSetup, refuse_flags
+from hvdclip.config.training import TrainConfig
+from hvdclip.errors import UserError
+from hvdclip.models.compute import Compute
+from hvdclip.training.bitwise.arithmetic import describe_arithmetic, settle_arithmetic
+
+
+def prepare(setup: RunSetup) -> None:
+    config = setup.config
+    if not config.batch.bitwise:
+        refuse_flags(config.exactness, because="a run that does not have --bitwise")
+        return
+    if config.gradients.fp16_allreduce:
+        raise UserError(
+            "--fp16-allreduce rounds each worker's own sum, and --bitwise sends integers. Leave "
+            "one of them out."
+        )
+    if config.towers.torchcompile:
+        raise UserError(
+            "--torchcompile chooses kernels by the shapes that a worker has seen, which --bitwise "
+            "cannot allow. Leave one of them out."
+        )
+    settle_arithmetic(setup.origin.identity.get("arithmetic", {}) if setup.origin else {})
+
+
+def identify(config: TrainConfig, compute: Compute) -> dict[str, Any]:
+    """Its entries in `run.json`."""
+    if not config.batch.bitwise:
+        return {}
+    found = describe_arithmetic(
+        compute.device,
+        fast_path=config.model.fast_path,
+        grad_checkpointing=config.towers.grad_checkpointing,
+    )
+    return {"arithmetic": found}

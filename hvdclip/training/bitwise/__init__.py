@@ -1,0 +1,1 @@
+"""`--bitwise`: steps whose every bit is the same for any number of workers."""
