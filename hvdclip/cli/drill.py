@@ -2,7 +2,8 @@
 
 The drill trains the first steps without faults, and again while workers are killed, added and
 frozen. A third run, with one worker fewer, measures rounding. The exit code is 1 if the faults
-changed more than rounding does, or if rounding is too large to tell.
+changed more than rounding does, or if rounding is too large to tell. With --bitwise, all three
+runs must have the same bits.
 
 Example:
   hvdclip drill -np 3 -- train --config run.yaml
@@ -62,7 +63,10 @@ def describe(verdict: Verdict) -> str:
         ("batches that differ", str(verdict.other_batches)),
         ("samples lost, repeated", f"{verdict.lost_samples}, {verdict.repeated_samples}"),
     ]
-    for name, (label, unit) in _DIFFERENCES.items():
+    if bits := verdict.bits:
+        rows.append(("first step that differs", str(bits.first_other_step or "none")))
+        rows += [(f"SHA-256, {name}", x) for name, x in bits.sha256.items()]
+    for name, (label, unit) in () if bits else _DIFFERENCES.items():
         noise = f"rounding {verdict.noise[name]:.1e}, " if verdict.noise else ""
         limits = f"({noise}bound {verdict.bounds[name]:.1e})"
         rows.append((label, f"{verdict.differences[name]:.1e} {unit} {limits}"))
@@ -75,7 +79,8 @@ def _ending(verdict: Verdict) -> str:
         "by a factor could pass unseen"
     )
     if verdict.fails:
-        return f"The promise FAILS: the runs differ by more than the bounds. {verdict.advice}"
+        how = "in their bits" if verdict.bits else "by more than the bounds"
+        return f"The promise FAILS: the runs differ {how}. {verdict.advice}"
     if not verdict.all_fired:
         return "No verdict: the run ended before every fault had struck. Raise --steps."
     if not verdict.holds:
@@ -83,6 +88,8 @@ def _ending(verdict: Verdict) -> str:
             "No verdict: the precision is too coarse to judge. The samples were the same, but "
             f"unbroken runs already differ so much that {blind_spot}. {verdict.advice}"
         )
+    if verdict.bits:
+        return "The promise holds, bit for bit."
     if verdict.too_coarse:
         return f"The runs agree to --tolerance {verdict.tolerance:g}, at which {blind_spot}."
     return f"The promise holds, to a tolerance of {verdict.tolerance:.2g}."

@@ -1,4 +1,4 @@
-"""Run train, eval, probe, embed, mine or a script as an elastic job, replacing lost workers.
+"""Run train, eval, another worker's command or a script as an elastic job, replacing lost workers.
 
 Example:
   hvdclip launch -np 4 -- train --config run.yaml

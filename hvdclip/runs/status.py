@@ -87,6 +87,7 @@ class StatusReader:
             "slow_workers": events.slow_workers,
             "recoveries": events.counts["recovered"],
             "repairs": events.counts["repaired"],
+            "wrong_arithmetic": events.counts["wrong_arithmetic"],
             "resumes": events.counts["resumed"],
             "steps_redone": events.counts["steps_redone"],
             "bad_samples": events.counts["bad_sample"],
@@ -123,6 +124,8 @@ def describe_status(status: dict[str, Any]) -> str:
     rows = {name: text for name, text in rows.items() if text}
     if status["repairs"]:
         rows["repairs"] = f"workers differed {status['repairs']} time(s); events.jsonl says which"
+    if wrong := status["wrong_arithmetic"]:
+        rows["arithmetic"] = f"{wrong} check(s) found wrong numbers; events.jsonl says whose"
     for name, metrics in status["results"].items():
         rows[name] = ", ".join(f"{k} {v:.4g}" for k, v in metrics.items() if isinstance(v, float))
     width = max(11, *map(len, rows))

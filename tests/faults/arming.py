@@ -101,7 +101,10 @@ def arm_all():
     gc.set_threshold(500_000)
     folder = Path(os.environ["TEST_FAULTS"])
     plan = json.loads((folder / "plan.json").read_text())
-    if sys.orig_argv[3] in ("train", "probe") or sys.orig_argv[2] == "hvdclip.launcher.script":
+    if (
+        sys.orig_argv[3] in ("train", "replay", "probe")
+        or sys.orig_argv[2] == "hvdclip.launcher.script"
+    ):
         before("hvdclip.training.state:TrainState.__init__", lambda args: states.append(args[0]))
         set_pace(plan)
     if any(x["action"] in ("lose_the_storage", "load_slowly") for x in plan["faults"]):

@@ -52,9 +52,12 @@ def drill(
         raise UserError(
             f"the run has {steps} steps, and a drill needs {_FEWEST_STEPS}. Lengthen it."
         )
-    batch = layout.read_identity(unbroken)["global_batch_size"]
+    identity = layout.read_identity(unbroken)
+    batch, is_bitwise = identity["global_batch_size"], "arithmetic" in identity
+    if is_bitwise and config.tolerance is not None:
+        raise UserError("runs with --bitwise must agree in every bit. Leave out --tolerance.")
     if config.tolerance is None:
-        log.info("Again with one worker fewer, to measure rounding.")
+        log.info("Again with one worker fewer%s.", "" if is_bitwise else ", to measure rounding")
         launcher(control, config.num_proc - 1, batch).run()
     last = config.num_proc - 1
     faults = [

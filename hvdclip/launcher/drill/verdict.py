@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hvdclip.config.parsing import build, read_settings
 from hvdclip.config.training import TrainConfig
+from hvdclip.launcher.drill.bits import Bits, compare_bits
 from hvdclip.launcher.drill.fault_injector import Fault, seconds_to_recover
 from hvdclip.launcher.drill.orders import Start
 from hvdclip.runs import checkpoints, layout
@@ -44,7 +45,7 @@ class Verdict:
     """As a share of how far the unbroken run's weights moved."""
     steps_redone: int
     noise: Differences | None
-    """The control run's differences. None where the user has set the bounds."""
+    """The control run's differences. None where the user has set the bounds, or they are 0."""
     bounds: Differences
     tolerance: float
     """The bound on `weight_distance`."""
@@ -53,6 +54,8 @@ class Verdict:
     too_coarse: bool
     """A lost update, or a gradient that is off by a factor, could lie within the bounds."""
     advice: str
+    bits: Bits | None = None
+    """Under `--bitwise`, where they alone decide."""
 
     @property
     def all_fired(self) -> bool:
@@ -67,7 +70,7 @@ class Verdict:
     def fails(self) -> bool:
         other_samples = self.other_batches or self.lost_samples or self.repeated_samples
         within = all(x <= self.bounds[name] for name, x in self.differences.items())
-        return bool(other_samples) or not within
+        return bool(other_samples) or not (self.bits.agree if self.bits else within)
 
     @property
     def holds(self) -> bool:
@@ -83,7 +86,11 @@ def compare(
     reference = _Reference(unbroken, start.parameters)
     precision, lost_update = str(train.compute.precision), reference.smallest_update(faults)
     found, noise = reference.differences(broken), None
-    if isinstance(control, Path):
+    bits = None
+    if train.batch.bitwise:
+        assert isinstance(control, Path)
+        bits, bounds = compare_bits([unbroken, control, broken]), dict.fromkeys(found, 0.0)
+    elif isinstance(control, Path):
         noise = reference.differences(control)
         bounds = {k: max(_MARGIN * x, _LEAST_BOUND[precision]) for k, x in noise.items()}
         # Training has amplified nothing in the first step, so there the worker count is at fault.
@@ -109,18 +116,23 @@ def compare(
         bounds=bounds,
         tolerance=bounds["weights"],
         lost_update=lost_update,
-        too_coarse=not (is_sharp and is_rounding),
+        too_coarse=not (bits or (is_sharp and is_rounding)),
         advice=_advice(train, start.depends_on_cuts),
+        bits=bits,
     )
 
 
 def _advice(train: TrainConfig, cuts_matter: bool) -> str:
+    if train.batch.bitwise:
+        return "Keep the runs with --output, and `hvdclip replay` the first step that differs."
     if cuts_matter and not train.batch.fixed_micro_batches:
         return "The model has dropout or batch norm: add --fixed-micro-batches."
     if train.gradients.fp16_allreduce:
         return "Leave out --fp16-allreduce, whose result depends on the worker count."
     if train.compute.precision != "fp64":
-        return "Run it again with --precision fp64, where rounding cannot be the cause."
+        return (
+            "Run it again with --precision fp64 or --bitwise, where rounding cannot be the cause."
+        )
     return "Keep the runs with --output, and look for the first step at which they differ."
 
 

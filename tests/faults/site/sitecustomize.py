@@ -3,7 +3,7 @@
 import os
 import sys
 
-COMMANDS = ("train", "eval", "probe", "embed", "mine", "predict", "doctor")
+COMMANDS = ("train", "replay", "eval", "probe", "embed", "mine", "predict", "doctor")
 WORKERS = [["-m", "hvdclip", command] for command in COMMANDS]
 HEAVY = [["-m", "horovod.runner.launch"], ["-m", "hvdclip.launcher.collective_check"]]
 HEAVY += [["-m", "hvdclip.launcher.script"], ["-m", "tests.launcher.three_calls"]]
