@@ -98,6 +98,7 @@ def files(tmp_path_factory):
     write_encoder(folder / "encoder"), write_coca(folder / "coca")
     pretrained = ["--pretrained", folder / "b32_400m.pt"]  # So that it keeps its start.
     train(vit, folder / "pairs.csv", folder / "source/run", *pretrained)
+    train(vit, folder / "pairs.csv", folder / "logs/exact", "--bitwise")
     return folder
 
 

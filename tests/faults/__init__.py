@@ -10,7 +10,7 @@ PLACES = {
     "backward": ["horovod.torch.optimizer:allreduce_async_", "ln_final.weight"],
     "synchronize": ["hvdclip.distributed.horovod.group:await_handle", "the sum of gradients"],
     "summed": ["horovod.torch.optimizer:synchronize"],
-    "update": ["hvdclip.training.step:TrainStep._update"],
+    "update": ["hvdclip.training.step:Step._update"],
     "records": ["hvdclip.runs.writer:RunWriter.flush_journal"],
     "checkpoint": ["hvdclip.atomic:_flush_folder"],
     "sync": ["hvdclip.distributed.horovod.group:HorovodGroup._result", "transfer.bytes"],

@@ -50,6 +50,11 @@ def alter_optimizer(arguments):
     next(iter(arguments[0].optimizer.state.values()))["exp_avg"].mul_(1.01)
 
 
+def miscompute(arguments):
+    """At a step. From now on this worker's gradient of one tensor is off by a thousandth."""
+    arguments[0].objective.network.text_projection.register_hook(lambda x: x * 1.001)
+
+
 def skip_fused_sums(arguments):
     """As Horovod's kernels do on a GPU that they were not compiled for."""
     type(arguments[0]).reduce_together = lambda _, tensors, name: tensors

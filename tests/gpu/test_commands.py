@@ -13,6 +13,7 @@ from hvdclip.training.gradient_cache import GradientCache
 from hvdclip.training.step import TrainStep
 from hvdclip.training.trainer import Trainer
 from tests.api import parts
+from tests.bitwise.runs import assert_same_bits
 from tests.data.files import sound, tone
 from tests.datasets import write_model, write_pairs
 from tests.evaluation.labelled import command, read_result, write_data
@@ -170,6 +171,14 @@ def with_dropout(folder):
     train = ["train", "--model", f"hf:{model}", "--train-data", data, "--device", device.NAME]
     train += ["--global-batch-size", 8, "--batch-size", 4, "--steps", 2, "--warmup", 0]
     return [*train, "--workers", 0, "--report-to", "none", "--logs", folder]
+
+
+def test_bitwise_runs_keep_their_bits_through_a_resume_and_a_replay(tmp_path):
+    train = [*with_dropout(tmp_path), "--bitwise", "--precision", "amp_bf16", "--name"]
+    lines = [[*train, "whole"], [*train, "resumed", "--stop-at-step", 1]]
+    lines += [[*train, "resumed", "--graph-memory-mb", 0]]
+    device.call(run_commands, [*lines, ["replay", tmp_path / "whole", "--step", 2]])
+    assert_same_bits(tmp_path / "resumed", tmp_path / "whole")
 
 
 def test_dropout_draws_the_same_after_a_resume(tmp_path):

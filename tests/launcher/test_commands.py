@@ -47,5 +47,7 @@ def test_the_demo(tmp_path):
     require("horovod")
     output = run(*HVDCLIP, "demo", cwd=tmp_path, timeout=550)
     assert "Rank 0 was killed" in output and list(tmp_path.glob("logs/demo-*/report.html"))
+    first, second = re.findall(r"\b[0-9a-f]{64}\b", output)
+    assert first == second and output.rstrip().endswith("The two runs have the same bits.")
     accuracies = re.search(r"Held-out accuracy: (.*)% zero-shot, (.*)% with", output).groups()
     assert min(map(float, accuracies)) >= 90

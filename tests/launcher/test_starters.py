@@ -18,8 +18,8 @@ STARTERS = {
     "horovodrun with MPI": lambda: [*horovodrun(2, "mpi"), *HVDCLIP],
     "mpirun": lambda: ["mpirun", "-np", 2, "--oversubscribe", *HVDCLIP],
 }
-# `mine` needs other data, and starts its job as `embed` does.
-NAMES = [name for name in WORKER_COMMANDS if name != "mine"]
+# `mine` needs other data, and starts its job as `embed` does. `replay` starts as `train` does.
+NAMES = [name for name in WORKER_COMMANDS if name not in ("mine", "replay")]
 # Its flags, and how to read its numbers.
 COMMANDS = {
     "train": (

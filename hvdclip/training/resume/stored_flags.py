@@ -132,6 +132,6 @@ def _inherited(
         raise UserError(
             f"{run} was given Python objects as its {' and '.join(objects)}, which a run folder "
             f"cannot hold. Run its script again, or call hvdclip.train(resume={str(run)!r}, "
-            f"{keywords})."
+            f"{keywords}). hvdclip.replay takes them in the same way."
         )
     return convert_values(TrainConfig, kept, f"{run / layout.CONFIG}: ")

@@ -11,7 +11,7 @@ HEAVY += [["-m", "tests.losses.worker"], ["-m", "tests.gpu.callee"]]
 HEAVY += [["-m", "tests.elastic.own_loop"], ["-m", "tests.elastic.stock_loop"]]
 HEAVY += [["-m", "tests.elastic.private_names"], ["-m", "hvdclip.launcher.agent"]]
 HEAVY += [["-m", "tests.elastic.relay"], ["-m", "tests.api.two_runs"], ["-m", "example"]]
-HEAVY += [["-m", "tests.evaluation.sharer"]]
+HEAVY += [["-m", "tests.evaluation.sharer"], ["-m", "tests.bitwise.kinds"]]
 
 if sys.orig_argv[1:4] in WORKERS or sys.orig_argv[1:3] in HEAVY:
     from tests.faults import arming, forks
