@@ -8,6 +8,7 @@ docs/performance.md gives the method.
 import contextlib
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -19,6 +20,11 @@ from turns import speed_up, take_turns
 
 import hvdclip
 from hvdclip.cache import cache_folder
+from hvdclip.config.launcher import LaunchConfig
+from hvdclip.data.digits import write_digits
+from hvdclip.launcher.drill.bits import compare_bits
+from hvdclip.launcher.drill.fault_injector import Fault, FaultInjector
+from hvdclip.launcher.supervisor import Launcher
 from hvdclip.runs.layout import read_records
 
 MODES = {
@@ -134,7 +140,53 @@ def accuracy() -> None:
         )
 
 
+def hashes() -> None:
+    """300 steps of five micro-batches, started and broken in every way."""
+    write_digits(data := cache_folder("digits"))
+    settings = f"--model tiny --train-data {data}/train.csv --global-batch-size 38 --batch-size 8"
+    settings += (
+        " --steps 300 --lr 3e-4 --grad-clip-norm 1 --save-frequency 0 --device cpu --bitwise"
+    )
+    starters = {
+        "alone": [],
+        "2 under MPI": [
+            *fashion_mnist.HOROVODRUN,
+            "-np",
+            "2",
+            "--mpi",
+            "--mpi-args=--oversubscribe",
+        ],
+        "3 under Gloo": [*fashion_mnist.HOROVODRUN, "-np", "3", "--gloo"],
+        "5 under Gloo": [*fashion_mnist.HOROVODRUN, "-np", "5", "--gloo"],
+    }
+    os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
+    for precision in ("fp32", "amp_bf16"):
+        with tempfile.TemporaryDirectory() as folder:
+            train = ["-m", "hvdclip", "train", *settings.split(), "--precision", precision]
+            train += ["--logs", folder, "--name"]
+            broken = Path(folder, "kills, joins and a resume")
+            faults = [
+                Fault("kill", 30),
+                Fault("join", 50),
+                Fault("kill", 90, 2),
+                Fault("join", 110),
+            ]
+            words = [*train, broken.name, "--stop-at-step", "170"]
+            launcher = Launcher(LaunchConfig(num_proc=3), words, Path(folder, "workers"))
+            launcher.run(FaultInjector(launcher, broken, faults, 3).tick)
+            assert sum(x["event"] == "recovered" for x in read_records(broken, "events")) == 2
+            for name, starter in (starters | {broken.name: starters["2 under MPI"]}).items():
+                command = [*starter, sys.executable, *train, name]
+                subprocess.run(command, check=True, capture_output=True, timeout=1800)
+            bits = compare_bits([Path(folder, x) for x in (*starters, broken.name)])
+        print(
+            precision, *(f"  {x} {name}" for name, x in bits.sha256.items()), sep="\n", flush=True
+        )
+        assert bits.agree
+
+
 ROWS = {
+    "hashes": hashes,
     "tiny": lambda: cost("tiny"),
     "vit": lambda: cost("ViT-B-32"),
     "bytes": bytes_sent,

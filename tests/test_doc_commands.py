@@ -35,7 +35,7 @@ MODELS = {
     "hf:facebook/dinov2.*": "hf:dinov2",
     "hf:openai/whisper.*": "hf:whisper",
 }
-ONE_WORKER = {"-np": "1", "--min-np": "1", "--max-np": "1", "-H": "localhost:1"}
+SMALL_VALUES = {"-np": "1", "--min-np": "1", "--max-np": "1", "-H": "localhost:1", "--step": "2"}
 SHORT = "--epochs 1 --global-batch-size 8 --batch-size 4 --workers 1 --warmup 0.5"
 
 
@@ -114,7 +114,7 @@ def commands_in(text):
 def made_small(words):
     """With one worker, two shards, a tiny model and two steps."""
     words = [re.sub(r"\{00000\.\.\d+\}", "{00000..00001}", x) for x in words]
-    words = [ONE_WORKER.get(flag, x) for flag, x in zip(["", *words], words, strict=False)]
+    words = [SMALL_VALUES.get(flag, x) for flag, x in zip(["", *words], words, strict=False)]
     given = dict(itertools.pairwise(words))
     recipe = read_yaml(given["--config"], "a recipe") if "--config" in given else {}
     if "model" in recipe and "--model" not in given:

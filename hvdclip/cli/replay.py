@@ -5,7 +5,7 @@ only if every step's gradient has the bits that the run recorded. It then shows 
 step with the highest losses.
 
 Example:
-  hvdclip replay logs/exact --step 1
+  hvdclip replay logs/exact --step 1200
 """
 
 from __future__ import annotations

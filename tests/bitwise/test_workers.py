@@ -9,7 +9,7 @@ import pytest
 from hvdclip.cli.main import main
 from hvdclip.errors import JobStop
 from hvdclip.runs.checkpoints import read_weights
-from hvdclip.runs.status import describe, read_status
+from hvdclip.runs.status import describe_status, read_status
 from tests.bitwise import kinds
 from tests.bitwise.runs import BITWISE, assert_same_bits
 from tests.datasets import write_model
@@ -89,7 +89,7 @@ def test_a_faulty_worker_is_removed_and_a_replay_finds_its_first_step(training, 
     assert worker_pids(folder) == [x["pid"] for x in groups(folder)[0][1:]], "none replaces it"
     assert [x["world_size"] for x in records(folder)] == [3] * 9 + [2] * 5
     assert "at step 10, rank 0 (host" in output and "--step 9 --from-step 5`" in output
-    assert "1 check(s) found wrong numbers" in describe(read_status(folder))
+    assert "1 check(s) found wrong numbers" in describe_status(read_status(folder))
     with pytest.raises(JobStop, match="step 8 is the first that differs") as stop:
         main(["replay", str(folder), "--step", "9", "--from-step", "5"])
     assert stop.value.exit_code == 1

@@ -265,6 +265,7 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
 def start():
     """From here on, torch sees one H100 on this thread."""
     card = types.SimpleNamespace(major=9, minor=0, name="Simulated H100", total_memory=80 << 30)
+    card.multi_processor_count = 132
     answers = {
         "device_count": 1,
         "current_device": 0,
