@@ -38,4 +38,6 @@ def identify(config: TrainConfig, compute: Compute) -> dict[str, Any]:
         fast_path=config.model.fast_path,
         grad_checkpointing=config.towers.grad_checkpointing,
     )
+    # A loader process has one thread, and without one the data is made with the worker's.
+    found["loader threads"] = found["threads"] if config.reading.workers == 0 else 1
     return {"arithmetic": found}
