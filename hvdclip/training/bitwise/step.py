@@ -23,7 +23,7 @@ from hvdclip.models.compute import Compute
 from hvdclip.training.batch_stats import BatchStats
 from hvdclip.training.bitwise.arithmetic import deterministic_kernels
 from hvdclip.training.bitwise.cache import BitwiseCache, Part
-from hvdclip.training.bitwise.cross_check import CrossCheck
+from hvdclip.training.bitwise.cross_check import CrossCheck, Disagreement
 from hvdclip.training.bitwise.graph_budget import GraphBudget
 from hvdclip.training.bitwise.integer_sum import NOT_REACHED, IntegerSum
 from hvdclip.training.bitwise.scales import GradientScales
@@ -91,9 +91,13 @@ class BitwiseStep(Step[BitwiseCache]):
         key: Key,
         watch: Stopwatch,
     ) -> tuple[StepOutput, BatchStats]:
-        self._measured = None
-        with deterministic_kernels():
-            return super().step(group, batches, gather_stats, lr=lr, key=key, watch=watch)
+        self._measured, scaler = None, self.scaler.state_dict()
+        try:
+            with deterministic_kernels():
+                return super().step(group, batches, gather_stats, lr=lr, key=key, watch=watch)
+        except Disagreement:
+            self.scaler.load_state_dict(scaler)  # The faulty worker may have made it overflow.
+            raise
 
     def _new_cache(self, key: Key) -> BitwiseCache:
         parts = self.objective, self._trace, self.compute, self.scaler, self._statistics
