@@ -23,7 +23,8 @@ class GraphBudget:
 
     def bytes_for(self, batch: Batch) -> int:
         """A larger micro-batch has longer texts or more negatives."""
-        return int(self.trial_graph * max(1, tensor_bytes(batch) / max(1, self.trial_batch)))
+        graph = max(1, self.trial_graph)  # At 0, no smaller room would ever keep fewer.
+        return int(graph * max(1, tensor_bytes(batch) / max(1, self.trial_batch)))
 
     def shrink_below(self, too_much: int) -> None:
         self.room = too_much // 2
