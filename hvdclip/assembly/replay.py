@@ -25,7 +25,7 @@ from hvdclip.elastic.job import join, run_call
 from hvdclip.errors import UserError
 from hvdclip.runs import checkpoints, layout
 from hvdclip.training.bad_samples import BadSampleLimit
-from hvdclip.training.bitwise.replay import ReplayDiffers, ReplayDirectory, ReplayStep
+from hvdclip.training.bitwise.replay import ReplayDirectory, ReplayStep
 from hvdclip.training.callbacks.display import ProgressDisplay
 from hvdclip.training.checkpointer import Checkpointer
 from hvdclip.training.job import TrainingJob
@@ -98,8 +98,6 @@ def _run(
         job.run(group := current_group(sums_gradients=True))
         everyone = group.gather_values(step.highest, "replay.samples")  # A joiner has none.
         highest = next((x for x in everyone if x is not None), None)
-        if highest is None and last["samples"]:
-            raise ReplayDiffers(f"no sample of step {last['step']} is usable. Restore the data.")
         data, stage = parts.workload.data, stage_at(stored, last["step"] - 1)
         if not stage.is_last:
             data = earlier(stage, parts.planner(stored["global_batch_size"]))[1]

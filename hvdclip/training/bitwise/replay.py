@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 
 from hvdclip.distributed.group import Group
-from hvdclip.errors import JobStop
+from hvdclip.errors import DataUnavailable, JobStop
 from hvdclip.losses.by_sample import collecting_sample_losses
 from hvdclip.runs.layout import Record
 from hvdclip.training.batch_stats import BatchStats
 from hvdclip.training.bitwise.cache import BitwiseCache
 from hvdclip.training.bitwise.step import BitwiseOutput, BitwiseStep
+from hvdclip.training.gradient_cache import Key
 from hvdclip.training.prefetcher import Prefetcher
 from hvdclip.training.resume.identity import Identity
 from hvdclip.training.resume.opening import Opening
 from hvdclip.training.run_directory import NoRunDirectory
 from hvdclip.training.state import TrainState
-from hvdclip.training.step import Summed
+from hvdclip.training.step import StepOutput, Summed
 from hvdclip.training.stopwatch import Stopwatch
 
 
@@ -38,6 +39,21 @@ class ReplayStep(BitwiseStep):
         self._records, self._last, self._shown = records, max(records), shown
         self.highest: list[Record] | None = None
         """Once it has taken the last step: the `id`, `loss` and `gradient` of its samples."""
+
+    def step(
+        self,
+        group: Group,
+        batches: Prefetcher,
+        gather_stats: Callable[[DataUnavailable | None], BatchStats],
+        *,
+        lr: float,
+        key: Key,
+        watch: Stopwatch,
+    ) -> tuple[StepOutput, BatchStats]:
+        output, stats = super().step(group, batches, gather_stats, lr=lr, key=key, watch=watch)
+        if not stats.samples:  # It has sought no gradient, so nothing has been compared.
+            self._compare(self._records[key[1] + 1], BitwiseOutput(), stats)
+        return output, stats
 
     def _find_gradients(
         self,
@@ -60,7 +76,7 @@ class ReplayStep(BitwiseStep):
 
     def _compare(self, record: Record, output: BitwiseOutput, stats: BatchStats) -> None:
         step, first = record["step"], min(self._records)
-        if (record["grad_digest"], record["loss"]) == (output.grad_digest, output.loss):
+        if all(record[x] == getattr(output, x) for x in ("grad_digest", "loss", "grad_norm")):
             return
         if record["batch_digest"] != stats.digest:
             cause = (
