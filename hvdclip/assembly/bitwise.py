@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from hvdclip.assembly.setup import RunSetup, refuse_flags
@@ -41,3 +42,13 @@ def identify(config: TrainConfig, compute: Compute) -> dict[str, Any]:
     # A loader process has one thread, and without one the data is made with the worker's.
     found["loader threads"] = found["threads"] if config.reading.workers == 0 else 1
     return {"arithmetic": found}
+
+
+def flags_for(arithmetic: Mapping[str, Any], config: TrainConfig) -> dict[str, Any]:
+    """What `config` needs to compute as `identify` once recorded, before an amendment."""
+    flags = {k[2:].replace("-", "_"): x for k, x in arithmetic.items() if k.startswith("--")}
+    if arithmetic.get("loader threads", 1) > 1:
+        flags["workers"] = 0
+    elif arithmetic.get("threads", 1) > 1 and config.reading.workers == 0:
+        flags["workers"] = 1
+    return flags

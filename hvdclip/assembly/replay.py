@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hvdclip.assembly.bitwise import flags_for
 from hvdclip.assembly.earlier_stages import EarlierStages
 from hvdclip.assembly.objects import CustomObjects
 from hvdclip.assembly.parts import RunParts, build_parts
@@ -42,7 +43,8 @@ def replay(
     command: ReplayCommand, given: Mapping[str, Any], objects: CustomObjects
 ) -> dict[str, Any]:
     """`given` are the run's own flags. Every worker must call it."""
-    setup = RunSetup.find({**given, "stop_at_step": command.step}, None)
+    given = {**given, "stop_at_step": command.step}
+    setup = RunSetup.find(given, None)
     if not setup.config.batch.bitwise:
         raise UserError(
             f"{command.run} was trained without --bitwise, so it has no digests to compare with."
@@ -51,7 +53,9 @@ def replay(
     origin = _origin(setup.path, command)
     steps = range(origin.step + 1, command.step + 1)
     origin = replace(origin, identity=_with_arithmetic_of(steps, origin.identity, setup.path))
-    setup, records = replace(setup, origin=origin), _read_records(setup.path, steps)
+    given |= flags_for(origin.identity["arithmetic"], setup.config)
+    setup = replace(RunSetup.find(given, None), origin=origin)
+    records = _read_records(setup.path, steps)
     with contextlib.ExitStack() as cleanup:
         parts = build_parts(setup, objects, cleanup)
         if found := differences(origin.identity, parts.identity):
@@ -114,7 +118,7 @@ def _describe_sample(dataset: Dataset, sample: int) -> layout.Record:
 
 def _require_step(run: Path, command: ReplayCommand) -> None:
     last = (layout.last_record(run, "metrics") or {"step": 0})["step"]
-    if command.step > last:
+    if isinstance(last, int) and command.step > last:
         raise UserError(f"--step is {command.step}, but {command.run} has recorded {last} step(s).")
 
 
@@ -136,9 +140,8 @@ def _origin(run: Path, command: ReplayCommand) -> Origin:
 
 def _read_records(run: Path, steps: range) -> dict[int, layout.Record]:
     kept = ("step", "loss", "grad_norm", "grad_digest", "batch_digest", "samples")
-    records = itertools.takewhile(
-        lambda x: x["step"] < steps.stop, layout.read_records(run, "metrics")
-    )
+    numbered = (x for x in layout.read_records(run, "metrics") if isinstance(x["step"], int))
+    records = itertools.takewhile(lambda x: x["step"] < steps.stop, numbered)
     found = {
         x["step"]: {name: x[name] for name in kept}
         for x in records
@@ -155,7 +158,11 @@ def _read_records(run: Path, steps: range) -> dict[int, layout.Record]:
 def _with_arithmetic_of(steps: range, identity: Identity, run: Path) -> Identity:
     """An amendment may have changed it since."""
     first, last = (stage_at(identity, x - 1) for x in (steps[0], steps[-1]))
-    if first.identity["arithmetic"] != last.identity["arithmetic"]:
+    if "arithmetic" not in first.identity:
+        raise UserError(
+            f"{run / layout.IDENTITY} does not record the arithmetic. Restore the file."
+        )
+    if first.identity["arithmetic"] != last.identity.get("arithmetic"):
         raise UserError(
             f"{run} changed its arithmetic between step {steps[0]} and step {steps[-1]}, so no "
             "worker can compute both. Replay steps on one side of that amendment."
