@@ -8,6 +8,7 @@ from typing import Any
 from hvdclip.assembly.setup import RunSetup, refuse_flags
 from hvdclip.config.training import TrainConfig
 from hvdclip.errors import UserError
+from hvdclip.losses.fused.choice import FUSED_FROM, has_kernels
 from hvdclip.models.compute import Compute
 from hvdclip.training.bitwise.arithmetic import describe_arithmetic, settle_arithmetic
 
@@ -41,6 +42,9 @@ def identify(config: TrainConfig, compute: Compute) -> dict[str, Any]:
     )
     # A loader process has one thread, and without one the data is made with the worker's.
     found["loader threads"] = found["threads"] if config.reading.workers == 0 else 1
+    if compute.device.type == "cuda":
+        is_large = (config.batch.global_batch_size or FUSED_FROM) >= FUSED_FROM
+        found |= {"the loss's kernels": has_kernels(compute.device)} if is_large else {}
     return {"arithmetic": found}
 
 

@@ -132,7 +132,7 @@ class Pool:
             log.info("%s has left.", str(worker).capitalize())
             return
         if code == Faulty.exit_code and worker.member and not worker.stop_message:
-            log.warning("%s has computed wrong numbers, so its slot stays empty.", worker)
+            log.warning("%s was outvoted in a check, so its slot stays empty.", worker)
             self._retired.add(worker.slot)
             return
         blame = 1.0

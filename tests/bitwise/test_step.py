@@ -165,6 +165,27 @@ def test_a_gradient_that_is_not_finite_never_becomes_an_integer(tmp_path):
     assert all(x.isfinite().all() for x in read_weights(last_checkpoint(tmp_path / "run")).values())
 
 
+def test_a_lone_worker_checks_itself_and_tells_data_from_arithmetic(tmp_path):
+    reads = []
+
+    class Flaky(parts.Pairs):
+        """After the fourth step, a sample can be read only once."""
+
+        def __getitem__(self, index):
+            if reads and index in reads[-1]:
+                return None
+            for seen in reads:
+                seen.add(index)
+            return super().__getitem__(index)
+
+    def arm(record):
+        reads.extend([set()] * (record["step"] == 4))
+
+    flags = {"workers": 0, "check_every_steps": 9, "callbacks": [arm], "steps": 10}
+    with pytest.raises(JobStop, match=r"at step 9, rank 0 .* found different samples usable"):
+        parts.train(tmp_path, None, Flaky(400), bitwise=True, **flags)
+
+
 def test_other_arithmetic_is_refused_unless_it_is_an_amendment(tmp_path, monkeypatch):
     def train(**flags):
         return parts.train(tmp_path, bitwise=True, **flags).path

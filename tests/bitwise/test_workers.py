@@ -1,7 +1,6 @@
 """The same bits with any workers, through any fault, and a worker that computes wrong numbers."""
 
 import json
-import shutil
 import sys
 
 import pytest
@@ -98,6 +97,19 @@ def test_a_faulty_worker_is_removed_and_a_replay_finds_its_first_step(training, 
     assert output.count("Steps 10 to 14 have the bits") == 1
 
 
+def test_a_job_of_fixed_size_names_a_worker_that_computes_nan_and_stops(training, tmp_path):
+    """Between two regular checks, and where a NaN would otherwise lower the loss scale."""
+    faults = Faults(tmp_path / "faults", fault(STEP, "compute_nan", rank=2, step=3))
+    flags = *BITWISE, "--steps", 4
+    words = training.words(folder := tmp_path / "run", *flags, precision="amp")
+    output = run(*horovodrun(3), *HVDCLIP, *words, env=faults.env, code=1)
+    assert not faults.unfired() and "at step 3, rank 2 (host" in output
+    assert "Step 2 is saved" in output
+    assert_same_bits(
+        training.here(folder, *flags, precision="amp"), training.reference("amp", *flags)
+    )
+
+
 def test_two_workers_cannot_decide_and_stop(training, tmp_path):
     faults = Faults(tmp_path / "faults", fault(STEP, "miscompute", rank=1, step=5))
     words = training.words(folder := tmp_path / "run", *BITWISE, precision="amp_bf16")
@@ -105,6 +117,5 @@ def test_two_workers_cannot_decide_and_stop(training, tmp_path):
     assert not faults.unfired() and "It takes three workers" in output
     assert steps_done(folder) == 4 and last_checkpoint(folder).name == "step_00000004"
     assert records(folder, "events", "wrong_arithmetic")[0]["undecided"]
-    shutil.rmtree(folder / "workers")
     training.here(folder, *BITWISE, precision="amp_bf16")
     assert_same_bits(folder, training.reference("amp_bf16", *BITWISE))

@@ -55,6 +55,11 @@ def miscompute(arguments):
     arguments[0].objective.network.text_projection.register_hook(lambda x: x * 1.001)
 
 
+def compute_nan(arguments):
+    """At a step."""
+    arguments[0].objective.network.text_projection.register_hook(lambda x: x * float("nan"))
+
+
 def skip_fused_sums(arguments):
     """As Horovod's kernels do on a GPU that they were not compiled for."""
     type(arguments[0]).reduce_together = lambda _, tensors, name: tensors

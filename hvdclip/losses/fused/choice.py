@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 # A smaller global batch takes less time than its launches, and is not worth a compilation.
 FUSED_FROM = 4096
 _WIDEST = 1 << 16  # Places in a tile's features are 32-bit numbers.
+_USUAL_WIDTH = 512
 _TOLERANCE = 1e-2
 
 
@@ -32,6 +33,11 @@ def negatives_of(
 
         return FusedNegatives(a, b, scale, offset, duplicates)
     return TiledNegatives(a, b, scale, offset, duplicates)
+
+
+def has_kernels(device: torch.device) -> bool:
+    """Whether a large enough batch would take them here. It compiles them, to find out."""
+    return _may_round(torch.empty(0, device=device)) and kernels_agree(device, _USUAL_WIDTH, 0)
 
 
 def allows_tf32() -> bool:

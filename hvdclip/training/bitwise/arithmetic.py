@@ -16,6 +16,7 @@ from torch import nn
 
 from hvdclip.elastic.environment import threads_are_chosen
 from hvdclip.errors import UserError
+from hvdclip.losses.fused.choice import allows_tf32
 from hvdclip.runs.libraries import library_versions
 
 # Horovod only moves integers, and each release of hvdclip continues the runs of the one before.
@@ -23,6 +24,7 @@ _FREE_TO_DIFFER = ("hvdclip", "horovod")
 _NO_KERNEL = re.compile(r"(.+?) does not have a deterministic implementation")
 _PROCESSOR = re.compile(r"^(?:model name|cpu family|model|CPU part)\s*: (.*)$", re.MULTILINE)
 _ALIGNMENT = 64
+_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 
 def settle_arithmetic(recorded: Mapping[str, Any]) -> None:
@@ -32,7 +34,7 @@ def settle_arithmetic(recorded: Mapping[str, Any]) -> None:
     """
     own = torch.get_num_threads()
     torch.set_num_threads(own if threads_are_chosen() else recorded.get("threads", 1))
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault(_WORKSPACE, ":4096:8")
 
 
 def align_weights(network: nn.Module) -> None:
@@ -47,6 +49,7 @@ def describe_arithmetic(device: torch.device, **settings: bool) -> dict[str, Any
     found: dict[str, Any] = {"device": _kind_of(device), "threads": torch.get_num_threads()}
     if device.type == "cuda":
         found |= {"CUDA": torch.version.cuda, "cuDNN": torch.backends.cudnn.version()}
+        found |= {"TF32": allows_tf32(), _WORKSPACE: os.environ[_WORKSPACE]}
     found |= {f"--{name.replace('_', '-')}": x for name, x in settings.items()}
     return found | {k: x for k, x in library_versions().items() if k not in _FREE_TO_DIFFER}
 

@@ -17,6 +17,7 @@ from hvdclip.distributed.group import Group, SingleProcess
 from hvdclip.elastic.replicas import checksum
 from hvdclip.models.compute import Compute
 from hvdclip.models.memory import release_memory
+from hvdclip.training.bitwise.cross_check import Checksums
 from hvdclip.training.bitwise.graph_budget import GraphBudget
 from hvdclip.training.bitwise.integer_sum import IntegerSum, Term
 from hvdclip.training.bitwise.statistics import StepStatistics
@@ -61,6 +62,7 @@ class BitwiseCache(GradientCache):
         self._gradients, self._budget = gradients, budget
         self.statistics = StepStatistics(statistics)
         self._changes: dict[int, Tensor] = {}
+        self._samples: dict[int, int] = {}
         self._graph_bytes: list[int] = []
         self._parts: dict[int, Part] = {}
 
@@ -75,7 +77,7 @@ class BitwiseCache(GradientCache):
             total += size
             self.order.append(start)
             self._features[start], self._graphs[start], change = self._first_encoding(micro_batch)
-            self._changes[start] = change
+            self._changes[start], self._samples[start] = change, _samples_of(micro_batch)
             self.statistics.add(change, len(micro_batch.ids))
         self.order.sort(key=lambda start: start not in self._graphs)
 
@@ -102,19 +104,21 @@ class BitwiseCache(GradientCache):
             del encoded  # What the backward pass has not reached still holds memory.
         return [self._parts[start] for start in self.order]
 
-    def checksum_of_own(self, start: int) -> int:
+    def checksums_of_own(self, start: int) -> Checksums:
         """Of a micro-batch that `find_parts` was told to check."""
-        return self._checksum(self._features[start], self._changes[start], self._parts[start])
+        results = self._checksum(self._features[start], self._changes[start], self._parts[start])
+        return Checksums(self._samples[start], results)
 
-    def checksum_anew(self, micro_batch: MicroBatch, count: int) -> int:
+    def checksums_anew(self, micro_batch: MicroBatch, count: int) -> Checksums:
         """The same from both passes over any worker's micro-batch. It adds nothing to the step."""
+        samples = _samples_of(micro_batch)
         if not micro_batch.ids:
-            return 0
+            return Checksums(samples)
         features, encoded, change = self._first_encoding(micro_batch)
         if not self.whole.has_shapes_of(micro_batch.start, features):
-            return checksum(features)
+            return Checksums(samples, checksum(features))
         part = self._part(micro_batch.start, encoded, count, False, True)
-        return self._checksum(features, change, part)
+        return Checksums(samples, self._checksum(features, change, part))
 
     def give_up(self, batches: Prefetcher) -> None:
         self.statistics.take_change()
@@ -147,3 +151,7 @@ class BitwiseCache(GradientCache):
         gradients = torch.tensor([part.term.checksum % 2**63, loss.term.checksum % 2**63])
         others = {"change": change, "gradients": gradients, "own": part.loss, "loss": loss.loss}
         return checksum(features | {f".{name}": x for name, x in others.items()})
+
+
+def _samples_of(micro_batch: MicroBatch) -> int:
+    return hash(tuple(micro_batch.ids))  # Python does not randomise that of integers.

@@ -33,11 +33,11 @@ def remove_or_stop(
     since = step - step % found.every
     details = {"workers": workers, "undecided": not found.faulty, "checked_step": since}
     directory.note(event("wrong_arithmetic", step, **details))
-    finding = f"at step {step + 1}, {_describe(workers, group.size, decided=bool(found.faulty))}"
+    finding = f"at step {step + 1}, {_describe(found, workers, group.size)}"
     advice = ""
     if since < step:
         replay = f"hvdclip replay {directory.path} --step {step} --from-step {since}"
-        advice = f" Steps {since + 1} to {step} may be spoiled, which `{replay}` shows."
+        advice = f" The steps after {since} may be spoiled, which `{replay}` shows."
     if not (found.faulty and len(found.faulty) < group.size and is_elastic()):
         checkpointer.save(group)
         raise JobStop(f"{finding} {directory.describe_saved()}{advice}")
@@ -48,12 +48,14 @@ def remove_or_stop(
     raise HostsUpdatedInterrupt(skip_sync=False)
 
 
-def _describe(workers: Sequence[Record], size: int, *, decided: bool) -> str:
+def _describe(found: Disagreement, workers: Sequence[Record], size: int) -> str:
     names = " and ".join("rank {rank} (host {host}, pid {pid})".format(**x) for x in workers)
-    if decided:
-        return f"{names} computed other numbers than two other workers, from the same samples."
+    if found.samples_differ:
+        other = "other samples than two other workers" if found.faulty else "different samples"
+        return f"{names} found {other} usable in one micro-batch. Look at the data on that host."
+    if found.faulty:
+        return f"{names} computed other numbers than two other workers, for the same samples."
+    why = "It takes three workers to tell which are right."
     if size > 2:
         why = "A third worker agreed with neither, so the model or the data may not be repeatable."
-    else:
-        why = "It takes three workers to tell which are right."
-    return f"{names} computed different numbers from the same samples. {why}"
+    return f"{names} got two different results for the same samples. {why}"

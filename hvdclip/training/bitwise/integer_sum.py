@@ -79,6 +79,8 @@ class IntegerSum:
         self._visits.seen.clear()
         try:
             yield term
+            for number in self._sums:  # A hook is lost if torch swaps the tensor as it loads.
+                self._take(number, self._parameters[number])
             for number, table in self._tables.items():
                 if table.weight in self._visits.seen:
                     self._take_rows(number, table, term)

@@ -90,7 +90,7 @@ class ReplayStep(BitwiseStep):
                 f"{output.grad_norm!r}. If the data and the code are unchanged, one of the two has "
                 "computed wrong numbers, and a replay on another machine shows which."
             )
-        before = f" Steps {first} to {step - 1} match." if step > first else ""
+        before = f" Those from step {first} up to it match." if step > first else ""
         raise ReplayDiffers(f"step {step} is the first that differs from the run.{before} {cause}")
 
     def _rank(

@@ -23,7 +23,7 @@ from hvdclip.models.compute import Compute
 from hvdclip.training.batch_stats import BatchStats
 from hvdclip.training.bitwise.arithmetic import deterministic_kernels
 from hvdclip.training.bitwise.cache import BitwiseCache, Part
-from hvdclip.training.bitwise.cross_check import CrossCheck, Disagreement
+from hvdclip.training.bitwise.cross_check import Checksums, CrossCheck, Disagreement
 from hvdclip.training.bitwise.graph_budget import GraphBudget
 from hvdclip.training.bitwise.integer_sum import NOT_REACHED, IntegerSum
 from hvdclip.training.bitwise.scales import GradientScales
@@ -51,6 +51,8 @@ class _Totals:
     loss: float
     bounds: np.ndarray
     reached: np.ndarray
+    not_finite: set[int]
+    """The first rows of the parts that have such a loss or gradient."""
 
 
 class BitwiseStep(Step[BitwiseCache]):
@@ -76,6 +78,8 @@ class BitwiseStep(Step[BitwiseCache]):
         self.state_parts = {"gradient_scales": self._scales}
         self._measured: np.ndarray | None = None
         """The current step's bounds, if the remembered scales did not fit them."""
+        self._doubted: set[int] | None = None
+        """Once the step has not been finite: the micro-batches that its next attempt checks."""
 
     def reset(self) -> None:
         super().reset()
@@ -91,7 +95,7 @@ class BitwiseStep(Step[BitwiseCache]):
         key: Key,
         watch: Stopwatch,
     ) -> tuple[StepOutput, BatchStats]:
-        self._measured, scaler = None, self.scaler.state_dict()
+        self._measured, self._doubted, scaler = None, None, self.scaler.state_dict()
         try:
             with deterministic_kernels():
                 return super().step(group, batches, gather_stats, lr=lr, key=key, watch=watch)
@@ -114,7 +118,7 @@ class BitwiseStep(Step[BitwiseCache]):
         exponents = self._scales.exponents(self._measured)
         self._gradients.begin(exponents)
         cache.gather(group)
-        checked = self._cross_check.choose(cache.key[1], cache.whole.starts_of)
+        checked = self._cross_check.choose(cache.key[1], cache.whole.starts_of, self._doubted or ())
 
         def passes() -> list[Part]:
             loss = cache.find_loss(is_added=group.rank == 0, is_checked=bool(checked))
@@ -127,14 +131,19 @@ class BitwiseStep(Step[BitwiseCache]):
         watch.lap("encode")
         if (totals := self._add_up(group, parts)) is None:
             return None
-        if not (math.isfinite(totals.loss) and np.isfinite(totals.bounds).all()):
-            return Summed([], torch.zeros(()), BitwiseOutput(totals.loss, math.nan))
-        if not self._scales.fit(exponents, totals.bounds):
+        if totals.not_finite and self._doubted is None and self._cross_check.is_on:
+            # It may be a worker's fault. A feature that is not finite spoils every gradient.
+            self._doubted = cache.whole.not_finite() or totals.not_finite
+            return None
+        if not totals.not_finite and not self._scales.fit(exponents, totals.bounds):
             self._measured = totals.bounds
             return None
         if checked:
-            anew = functools.partial(_checksum_anew, cache, batches, stats.count)
-            self._cross_check.run(group, checked, cache.checksum_of_own, anew)
+            anew = functools.partial(_checksums_anew, cache, batches, stats.count)
+            self._cross_check.run(group, checked, cache.checksums_of_own, anew)
+        if totals.not_finite:
+            self._doubted = set()
+            return Summed([], torch.zeros(()), BitwiseOutput(totals.loss, math.nan))
         summed = self._sum(group, cache, totals, stats.samples)
         watch.lap("allreduce")
         return summed
@@ -152,7 +161,8 @@ class BitwiseStep(Step[BitwiseCache]):
             return None
         peaks = table[:, 2:]
         bounds, reached = peaks.clip(min=0).sum(0), (peaks != NOT_REACHED).any(0)
-        return _Totals(sum(table[:, 1].tolist()), bounds, reached)
+        not_finite = {int(start) for start in table[~np.isfinite(table).all(1), 0]}
+        return _Totals(sum(table[:, 1].tolist()), bounds, reached, not_finite)
 
     def _sum(self, group: Group, cache: BitwiseCache, totals: _Totals, samples: int) -> Summed:
         change = cache.statistics.mean_change(group, samples)
@@ -170,5 +180,5 @@ class BitwiseStep(Step[BitwiseCache]):
         return Summed(parameters, norm, output, keep)
 
 
-def _checksum_anew(cache: BitwiseCache, batches: Prefetcher, count: int, start: int) -> int:
-    return cache.checksum_anew(batches.load_any(start), count)
+def _checksums_anew(cache: BitwiseCache, batches: Prefetcher, count: int, start: int) -> Checksums:
+    return cache.checksums_anew(batches.load_any(start), count)

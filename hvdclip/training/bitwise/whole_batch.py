@@ -46,6 +46,14 @@ class WholeBatch:
         rows = self._rows[start]
         return {name: x.grad[rows[name]] for name, x in self.features.items() if x.grad is not None}
 
+    def not_finite(self) -> set[int]:
+        """The first rows of the micro-batches that have such a feature."""
+        return {
+            start
+            for start, rows in self._rows.items()
+            if not all(x[rows[name]].isfinite().all() for name, x in self.features.items())
+        }
+
     def has_shapes_of(self, start: int, features: Mapping[str, Tensor]) -> bool:
         rows = self._rows[start]
         return all(len(features.get(name, ())) == x.stop - x.start for name, x in rows.items())
