@@ -13,7 +13,7 @@ from hvdclip.errors import JobStop, UserError
 from hvdclip.runs.checkpoints import read_weights
 from hvdclip.training.bitwise.scales import GradientScales
 from tests.api import parts
-from tests.bitwise.runs import BITWISE
+from tests.bitwise.runs import BITWISE, assert_same_bits
 from tests.multitask.corpus import write_coca
 from tests.runs import assert_same_run, last_checkpoint, records
 
@@ -163,6 +163,19 @@ def test_a_gradient_that_is_not_finite_never_becomes_an_integer(tmp_path):
     with pytest.raises(JobStop, match=r"at step 3 the loss is [\d.]+ and the gradient norm nan"):
         parts.train(tmp_path, model, bitwise=True, callbacks=[steps.append])
     assert all(x.isfinite().all() for x in read_weights(last_checkpoint(tmp_path / "run")).values())
+
+
+def test_a_passing_nan_changes_no_bit(tmp_path, caplog):
+    model, pending = parts.Towers(), []
+    model.b.bias.register_hook(lambda x: x * pending.pop() if pending else x)
+
+    def strike(record):
+        pending.extend([torch.nan] * (record["step"] == 2))
+
+    with caplog.at_level("WARNING", "hvdclip"):
+        run = parts.train(tmp_path, model, bitwise=True, callbacks=[strike])
+    assert "step 3 was not finite at first" in caplog.text
+    assert_same_bits(run.path, parts.train(tmp_path, bitwise=True, name="clean").path)
 
 
 def test_a_lone_worker_checks_itself_and_tells_data_from_arithmetic(tmp_path):

@@ -23,7 +23,7 @@ class Checksums(NamedTuple):
     results: int = 0
 
 
-@dataclass
+@dataclass(eq=False)
 class Disagreement(Exception):
     """Raised on all workers alike, before any weight has moved."""
 

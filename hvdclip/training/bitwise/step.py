@@ -7,6 +7,7 @@ one process. Whatever is summed over micro-batches is summed as integers, or in 
 from __future__ import annotations
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ from hvdclip.training.objectives.trace import Trace
 from hvdclip.training.prefetcher import Prefetcher
 from hvdclip.training.step import Step, StepOutput, Summed
 from hvdclip.training.stopwatch import Stopwatch
+
+log = logging.getLogger(__name__)
 
 _FAILED = -2  # In place of a first row, from a worker that could not finish its passes.
 
@@ -144,6 +147,11 @@ class BitwiseStep(Step[BitwiseCache]):
         if totals.not_finite:
             self._doubted = set()
             return Summed([], torch.zeros(()), BitwiseOutput(totals.loss, math.nan))
+        if self._doubted and group.rank == 0:
+            log.warning(
+                f"step {cache.key[1] + 1} was not finite at first, and is finite now that it has "
+                "been redone and checked. Some worker has had a passing fault."
+            )
         summed = self._sum(group, cache, totals, stats.samples)
         watch.lap("allreduce")
         return summed

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
@@ -38,6 +39,11 @@ class Introduction(Callback):
             f"{current_group().size} worker(s), {self._compute.device.type}, "
             f"{self._compute.precision}. Run: {self._run}"
         )
+        if plan.batch.bitwise:
+            log.info(
+                "Any workers of this kind compute the same bits, with %d thread(s) each.",
+                torch.get_num_threads(),
+            )
         if self._depends_on_cuts and not plan.batch.fixed_micro_batches:
             log.info(
                 "This model has dropout or batch norm, so runs at different worker counts agree in "
