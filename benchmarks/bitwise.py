@@ -77,7 +77,7 @@ def comparing_with_float64(errors: list):
 
     def note(self, number, *rest):
         parameter = self._parameters[number]
-        if self._term is not None and self._term.is_added:
+        if self._term is not None and self._term.is_added and parameter.grad is not None:
             exact[parameter] = parameter.grad.double() + exact.get(parameter, 0)
 
     def compare(*_):
