@@ -15,6 +15,7 @@ from pathlib import Path
 
 import fashion_mnist
 import psutil
+import torch
 from training import LONG_STEPS, SHORT_STEPS, TINY, job, shards
 from turns import speed_up, take_turns
 
@@ -78,7 +79,10 @@ def comparing_with_float64(errors: list):
     def note(self, number, *rest):
         parameter = self._parameters[number]
         if self._term is not None and self._term.is_added and parameter.grad is not None:
-            exact[parameter] = parameter.grad.double() + exact.get(parameter, 0)
+            if parameter not in exact:
+                exact[parameter] = torch.zeros_like(parameter, dtype=torch.float64)
+            total = exact[parameter].numpy()
+            total += parameter.grad.numpy()
 
     def compare(*_):
         gaps = [((x.grad - y).norm(), y.norm()) for x, y in exact.items()]
@@ -112,7 +116,7 @@ def train(run: Path, **flags) -> None:
 
 
 def error() -> None:
-    for pieces, steps in [(4, 234), (256, 40)]:
+    for pieces, steps in [(4, 234), (256, 20)]:
         with tempfile.TemporaryDirectory() as folder, comparing_with_float64(errors := []):
             train(Path(folder, "run"), bitwise=True, batch_size=256 // pieces, stop_at_step=steps)
         whole, worst = zip(*errors, strict=True)

@@ -46,6 +46,8 @@ SMALL_RESNET = {
     "text_cfg": {"context_length": 12, "vocab_size": 49408, "width": 8, "heads": 2, "layers": 1},
 }
 HEARTBEAT_TIMEOUT = 4
+# The launcher takes workers that die before a heartbeat shows progress for a crash loop.
+SHORTEST_LIFE = 1
 SIGNALS = {"drain": signal.SIGTERM, "freeze": signal.SIGSTOP}
 
 
@@ -89,7 +91,7 @@ def usage(pid: int) -> tuple[int, int]:
 
 
 def strike(job: subprocess.Popen, run: Path, count: int, kinds: dict, gap: float) -> list[dict]:
-    chance, faults, since = random.Random(0), [], 0.0
+    chance, faults, since, joined = random.Random(0), [], 0.0, {}
     while len(faults) < count:
         deadline = time.monotonic() + 300
         while len(working_group(run, since)) < 2:
@@ -100,8 +102,11 @@ def strike(job: subprocess.Popen, run: Path, count: int, kinds: dict, gap: float
             continue
         # For the first half one worker is spared, to show what many resets do to it.
         prey = pids[1:] if len(faults) < count // 2 else pids
+        now = time.monotonic()
+        if not (prey := [x for x in prey if now - joined.setdefault(x, now) > SHORTEST_LIFE]):
+            continue
         (kind,) = chance.choices(list(kinds), list(kinds.values()))
-        kind = "kill" if kind == "double kill" and len(pids) < 3 else kind
+        kind = "kill" if kind == "double kill" and min(len(pids) - 1, len(prey)) < 2 else kind
         used = {"launcher": usage(job.pid), "oldest": usage(pids[0]), "size": len(pids)}
         if kind not in KINDS:
             faults.append({"kind": kind, "time": time.time(), **used})
