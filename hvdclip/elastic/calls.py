@@ -61,12 +61,15 @@ class CallLog:
     def recording(self, kind: str) -> Iterator[Call]:
         """Around all attempts at one call. The block sets its `result`."""
         call = self.current = Call(kind)
+        position.stopped_at = None
         try:
             yield call
             call.saw_rank0 = environment.announced_rank() == 0
         except BaseException as error:
             call.is_mistake = isinstance(error, UserError)
             call.error = str(error) if call.is_mistake else repr(error)
+            # Or the launcher would take a worker that leaves for one that has finished the call.
+            position.stopped_at = None if call.is_mistake else position.progress
             raise
         finally:
             if environment.is_elastic():  # In any other job, nobody can fall behind.

@@ -15,6 +15,8 @@ class Position:
     """That of this call's last commit."""
     updates: int = 0
     """The commits that followed an update, for a loop that does not move its cursor."""
+    stopped_at: int | None = None
+    """The progress at which this worker left the last call, if the others may still be in it."""
 
     @property
     def start_of_call(self) -> int:
@@ -27,7 +29,7 @@ class Position:
     @property
     def progress(self) -> int:
         """It rises through all calls. By it the launcher tells bad luck from a crash loop."""
-        return self.start_of_call + self.step
+        return self.start_of_call + self.step if self.stopped_at is None else self.stopped_at
 
 
 position = Position()
