@@ -57,7 +57,7 @@ def cost(name: str) -> None:
 def bytes_sent() -> None:
     """As the loopback interface counts them."""
     for name, (model, data, batch, turns) in MODELS.items():
-        sent, steps = [], turns["turns"] * turns["steps"]
+        sent, steps = [], 3 * turns["steps"]
         for mode in ("--fixed-micro-batches", "--bitwise"):
             contestant, counts = job("hvdclip", model, data, batch, mode, workers=2, pieces=2), []
             with contextlib.ExitStack() as stack:

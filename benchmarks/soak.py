@@ -72,7 +72,9 @@ def interrupt(kind: str, job: subprocess.Popen, run: Path, seconds: float) -> No
                     undo.callback(resume, process)
         else:
             folder = run if kind == "run folder outage" else run.parent / "data"
-            undo.callback(folder.rename(folder.with_suffix(".away")).rename, folder)
+            # Not beside it, where a joiner would look for the files that a table names.
+            (far := run.parent / ".outage/far/away").mkdir(parents=True, exist_ok=True)
+            undo.callback(folder.rename(far / "gone").rename, folder)
         time.sleep(seconds)
     ended = time.time()
     while last_record(run, "metrics")["time"] < ended:
