@@ -39,9 +39,10 @@ MODELS = {
 }
 
 
-def cost(name: str) -> None:
+def cost(name: str, *layouts: tuple[int, int]) -> None:
+    """Each layout is a number of workers, and of micro-batches for each."""
     model, data, batch, turns = MODELS[name]
-    for workers, pieces in [(1, 4), (2, 2), (2, 1)]:
+    for workers, pieces in layouts:
         modes = list(MODES.items())[: 2 + (workers == 1)]
         jobs = [
             job("hvdclip", model, data, batch, *x, workers=workers, pieces=pieces) for _, x in modes
@@ -191,8 +192,9 @@ def hashes() -> None:
 
 ROWS = {
     "hashes": hashes,
-    "tiny": lambda: cost("tiny"),
-    "vit": lambda: cost("ViT-B-32"),
+    "tiny": lambda: cost("tiny", (1, 4), (2, 1)),
+    "vit": lambda: cost("ViT-B-32", (1, 4)),
+    "vit-two-workers": lambda: cost("ViT-B-32", (2, 1)),
     "bytes": bytes_sent,
     "error": error,
     "accuracy": accuracy,
