@@ -231,7 +231,7 @@ def second_pass_errors(lines):
     encode, first, errors = GradientCache._encode, {}, []
 
     def compared(cache, micro_batch):
-        encoded, key = encode(cache, micro_batch), cache._key
+        encoded, key = encode(cache, micro_batch), cache.key
         for name, features in encoded.features.items():
             found = features.detach().cpu().double()
             if (wanted := first.setdefault((key, micro_batch.start, name), found)) is not found:
